@@ -1,0 +1,151 @@
+"""Reading files as editors save them, and writing them so that a kill never leaves half of one."""
+
+import codecs
+import json
+import os
+import re
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from autotune.errors import AutotuneError, InputError
+from autotune.units import MIB
+
+MAX_FILE_BYTES = 4 * MIB
+MAX_NESTING = 32
+MAX_ALIASES = 1000
+MAX_VALUES = 200_000
+
+
+def read_text(path: Path, *, max_bytes: int = MAX_FILE_BYTES) -> str:
+    """The file's text with plain newlines, whatever its byte order mark or line ends."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(max_bytes + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > max_bytes:
+        raise InputError(f"{path} is larger than the limit of {max_bytes // MIB} MiB.")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise InputError(f"{path} is not a text file.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """A YAML or JSON file whose top level is a mapping."""
+    return parse_mapping(read_text(path), str(path))
+
+
+def parse_mapping(text: str, source: str) -> dict[str, Any]:
+    document = parse_yaml(text, source)
+    if not isinstance(document, dict):
+        found = "is empty" if document is None else "does not hold `key: value` pairs"
+        raise InputError(f"{source} {found}.")
+    return document
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    """Plain data from YAML or JSON. No tag builds an object, and sizes are bounded."""
+    try:
+        try:
+            # JSON first: YAML rejects the tabs that editors indent JSON with.
+            document = json.loads(text, object_pairs_hook=_unique_keys)
+        except json.JSONDecodeError:
+            document = yaml.load(text, _Loader)
+        _check_size(document)
+    except RecursionError:
+        raise InputError(f"{source} is nested deeper than the limit of {MAX_NESTING} levels.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{source}{line} is not valid YAML or JSON: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{source}: {str(error).splitlines()[0]}.") from None
+    return document
+
+
+def _unique_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    mapping = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"the key {key!r} appears twice")
+        mapping[key] = value
+    return mapping
+
+
+def _check_size(document: Any) -> None:
+    """Counts through aliases, so a small file that expands enormously is refused too."""
+    pending, seen = [(document, 0)], 0
+    while pending:
+        value, depth = pending.pop()
+        seen += 1
+        if depth > MAX_NESTING:
+            raise RecursionError
+        if seen > MAX_VALUES:
+            raise ValueError(f"it expands to more than the limit of {MAX_VALUES:,} values")
+        if isinstance(value, dict | list | tuple):
+            pending += [(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
+
+
+class _Loader(yaml.SafeLoader):
+    aliases = 0
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.aliases += self.check_event(yaml.AliasEvent)
+        if self.aliases > MAX_ALIASES:
+            raise ValueError(f"it has more than the limit of {MAX_ALIASES:,} aliases")
+        if self.depth > MAX_NESTING:
+            raise RecursionError
+        self.depth += 1
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        super().flatten_mapping(node)
+        if len(node.value) > MAX_ALIASES * 10:  # merge keys multiply before any value is built
+            raise ValueError(f"its aliases expand a mapping past the limit of {MAX_ALIASES * 10:,} keys")
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        _unique_keys([(k.value, None) for k, _ in node.value if isinstance(k.value, Hashable)])
+        return node
+
+
+# YAML 1.1 reads 1e-5 as text; people and JSON mean a number.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+class _Dumper(yaml.SafeDumper):
+    yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def dump_yaml(document: Any) -> str:
+    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
+
+
+def write_atomic(path: Path, text: str) -> None:
+    """Replaces `path` in one step: a reader sees the old text or the new, never a mixture."""
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        with temporary.open("w", encoding="utf-8", errors="replace", newline="") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except OSError as error:
+        if temporary.is_file():
+            temporary.unlink()
+        raise AutotuneError(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,0 +1,69 @@
+"""GPU types: the shipped ones in `gpus.yaml`, or one that a user describes."""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import PositiveFloat, PositiveInt
+
+from autotune.errors import unknown_name
+from autotune.files import read_mapping
+from autotune.schema import Record, check_format, normal_key
+
+DEFAULT_GPU = "h100-80gb"
+
+
+class Gpu(Record):
+    """One device and its links. Bandwidths are GB/s per GPU in one direction."""
+
+    name: str
+    memory_gib: PositiveFloat  # what CUDA reports, a little under the marketed size
+    bf16_tflops: PositiveFloat  # dense
+    memory_bandwidth: PositiveFloat
+    intra_node_bandwidth: PositiveFloat
+    inter_node_bandwidth: PositiveFloat
+    host_bandwidth: PositiveFloat
+    compute_capability: PositiveFloat = 9.0
+    multiprocessors: PositiveInt = 132
+    gpus_per_node: PositiveInt = 8
+    nvlink_domain: PositiveInt | None = None  # GPUs on one NVLink fabric, where that is more than a node
+    source: str = ""
+
+
+@cache
+def _shipped() -> dict[str, Any]:
+    return read_mapping(Path(__file__).with_name("gpus.yaml"))
+
+
+def load_gpu(name: str) -> Gpu:
+    """A shipped type by name, in any letter case, or a YAML file."""
+    path = Path(name).expanduser()
+    if path.suffix.lower() in (".yaml", ".yml", ".json") or path.is_file():
+        return _read_gpu(path)
+    return _shipped_gpu(name)
+
+
+def _shipped_gpu(name: str) -> Gpu:
+    wanted = re.sub(r"[\s_]+", "-", name.strip().lower())
+    for key, figures in _shipped().items():
+        if wanted in (key, key.split("-")[0], key.removesuffix("gb")):
+            return Gpu.parse(figures | {"name": key})
+    raise unknown_name("GPU type", name, _shipped())
+
+
+def _read_gpu(path: Path) -> Gpu:
+    figures = {normal_key(key): value for key, value in read_mapping(path).items()}
+    check_format(figures, 1, path)
+    figures.pop("format", None)
+    like = _shipped_gpu(str(figures.pop("like"))).model_dump() if "like" in figures else {}
+    return Gpu.parse(like | {"name": path.stem, "source": ""} | figures, path)
+
+
+def match_gpu(product_name: str, memory_gib: float) -> Gpu | None:
+    """The shipped type for a device that the driver calls `product_name`, with that device's memory."""
+    words = set(re.split(r"[\s-]+", product_name.lower()))
+    family = [_shipped_gpu(key) for key in _shipped() if key.split("-")[0] in words]
+    named = [gpu for gpu in family if set(gpu.name.split("-")[1:]) & words & {"pcie", "nvl"}]
+    nearest = min(named or family, key=lambda gpu: abs(gpu.memory_gib - memory_gib) // 4, default=None)
+    return nearest.but(memory_gib=round(memory_gib, 2)) if nearest else None

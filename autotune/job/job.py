@@ -1,0 +1,62 @@
+"""What stays fixed while the knobs are searched: the model, the hardware and the batch."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from autotune.job.hardware import DEFAULT_GPU, Gpu, load_gpu
+from autotune.job.model import Model, Size
+from autotune.schema import Record
+
+MAX_GPUS = 2**20
+GpuCount = Annotated[int, Field(gt=0, le=MAX_GPUS)]
+
+
+class Job(Record):
+    model: Model
+    gpus: GpuCount
+    gpu_type: str
+    gpus_per_node: GpuCount
+    seq_length: Size
+    global_batch_size: Size
+    optimizer: Literal["adam", "muon"] = "adam"
+    gpu: Gpu  # the figures behind `gpu_type`, so that a stored job needs no other file
+
+    @model_validator(mode="before")
+    @classmethod
+    def _describe_gpu(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        gpu = Gpu.parse(data.get("gpu") or load_gpu(str(data.get("gpu_type", DEFAULT_GPU))), "gpu")
+        per_node = data.get("gpus_per_node")
+        if per_node is None and isinstance(data.get("gpus"), int):
+            per_node = min(data["gpus"], gpu.gpus_per_node)
+        return data | {"gpu": gpu, "gpu_type": gpu.name, "gpus_per_node": per_node}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.gpus % self.gpus_per_node:
+            raise ValueError(
+                f"{self.gpus} GPUs do not fill nodes of {self.gpus_per_node}. Set --gpus or --gpus-per-node."
+            )
+        positions = self.model.max_position_embeddings or 0
+        if self.model.learned_positions and self.seq_length > positions:
+            raise ValueError(
+                f"The sequence length {self.seq_length} exceeds the {positions} learned positions "
+                f"of {self.model.name}."
+            )
+        return self
+
+    @property
+    def nodes(self) -> int:
+        return self.gpus // self.gpus_per_node
+
+    def tokens_per_s_per_gpu(self, step_time_s: Any) -> Any:
+        """Takes one step time or an array of them."""
+        return self.global_batch_size * self.seq_length / self.gpus / step_time_s
+
+    def __str__(self) -> str:
+        return (
+            f"{self.model.name} on {self.gpus} x {self.gpu_type}, "
+            f"sequence {self.seq_length}, global batch {self.global_batch_size}"
+        )

@@ -1,0 +1,59 @@
+"""Jobs from what users type."""
+
+import re
+from pathlib import Path
+
+from autotune.errors import InputError, unknown_name
+from autotune.job.hardware import DEFAULT_GPU, Gpu, load_gpu
+from autotune.job.huggingface import download_config, read_config
+from autotune.job.job import MAX_GPUS, Job
+from autotune.job.presets import PRESETS, Preset, preset
+
+
+def load_model(name: str) -> Preset:
+    """A preset's name, a config.json, its folder, or a Hugging Face hub id."""
+    name = name.strip()
+    for key in PRESETS:
+        if re.sub(r"[\s_-]", "", name.lower()) == key.replace("-", ""):
+            return preset(key)
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        return read_config(path / "config.json", path.resolve().name)
+    if path.is_file() or path.suffix.lower() == ".json" or name.startswith((".", "/", "~")):
+        in_own_folder = path.name.lower() == "config.json"
+        return read_config(path, path.resolve().parent.name if in_own_folder else path.stem)
+    if name.count("/") == 1:
+        return read_config(download_config(name), name)
+    error = unknown_name("model", name, PRESETS)
+    raise InputError(
+        f"{error} A config.json, its folder or a hub id like facebook/esm2_t6_8M_UR50D works too."
+    )
+
+
+def make_job(
+    model: str,
+    gpus: int,
+    *,
+    gpu_type: str | Gpu = DEFAULT_GPU,
+    gpus_per_node: int | None = None,
+    seq_length: int | None = None,
+    global_batch_size: int | None = None,
+    optimizer: str = "adam",
+) -> Job:
+    """The job for a model's name, path or hub id. What is left out takes the model's usual value."""
+    if not 0 < gpus <= MAX_GPUS:
+        raise InputError(f"The GPU count must be between 1 and {MAX_GPUS:,}, not {gpus:,}.")
+    usual = load_model(model)
+    if global_batch_size is None:
+        global_batch_size = -(-usual.global_batch_size // gpus) * gpus
+    return Job.parse(
+        {
+            "model": usual.model,
+            "gpus": gpus,
+            "gpu": load_gpu(gpu_type) if isinstance(gpu_type, str) else gpu_type,
+            "gpus_per_node": gpus_per_node and min(gpus_per_node, gpus),
+            "seq_length": usual.seq_length if seq_length is None else seq_length,
+            "global_batch_size": global_batch_size,
+            "optimizer": optimizer.lower(),
+        }
+    )

@@ -1,0 +1,94 @@
+"""A study as it is stored and shown: what was asked, what was tried and what was decided."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from autotune.job import Job, Stack
+from autotune.result import Budget, Point, Result, StoredConfig
+from autotune.schema import Record
+
+STUDY_FORMAT = 1
+
+
+class Trial(Point):
+    """`result` is measured, or predicted when the backend is `predict`."""
+
+    number: int
+    # "repeat" reruns a finalist at the real global batch. "check" trains briefly, to compare numerics
+    # and rehearse a checkpoint; its speed and memory are not the job's.
+    role: Literal["baseline", "search", "repeat", "check"]
+    predicted: Result  # before any trial corrected it
+    folder: str | None = None  # relative to the study's folder; holds the log and the trace
+    wall_s: float = 0.0
+
+
+class Finalist(Record):
+    config: StoredConfig
+    speeds: tuple[float, ...]  # tokens/s/GPU of each repeat
+    tied: bool  # with the fastest, within noise
+
+
+class Check(Record):
+    """One test of whether a config is safe to train on."""
+
+    config: StoredConfig
+    name: str
+    status: Literal["passed", "failed", "not tried"]
+    detail: str
+
+
+class Verdict(Record):
+    winner: Point | None = None
+    baseline: Point | None = None
+    gain: float | None = None  # the winner's speed over the baseline's, less 1; None unless the baseline ran
+    keep_baseline: bool = False  # nothing beat it by more than noise
+    runner_up: Point | None = None  # a safer choice: more headroom or fewer moving parts
+    full_precision: Point | None = None  # the best with fp32 gradients, where the winner has bf16 ones
+    noise: float = 0.0  # speeds that differ by less than this share are tied
+    finalists: tuple[Finalist, ...] = ()
+    checks: tuple[Check, ...] = ()
+    stopped_because: str = ""
+    warnings: tuple[str, ...] = ()  # whole sentences, to show prominently
+    advice: tuple[str, ...] = ()  # with no winner: by how much nothing fits, and what would help
+
+
+class Setup(Record):
+    """The study's question."""
+
+    format: int = STUDY_FORMAT
+    job: Job
+    backend: Literal["cuda", "cpu", "predict"]
+    stack: Stack
+    versions: dict[str, str] = {}
+    budget: Budget
+    space: str = "default"
+    fixed: dict[str, str] = {}
+    candidates: int = 0  # legal, distinct configs in the space
+    exclusions: tuple[str, ...] = ()  # why the others were left out
+    target: str | None = None
+    seed: int = 0
+    baseline_is_users: bool = False
+    user_arguments: tuple[str, ...] = ()  # the Megatron-LM arguments given to --from, less any secret
+
+
+class Study(Record):
+    setup: Setup
+    trials: tuple[Trial, ...] = ()
+    # One point for each config that ran: its trials pooled, with `failure` set if it was disqualified.
+    points: tuple[Point, ...] = ()
+    verdict: Verdict = Verdict()
+
+    @property
+    def front(self) -> list[Point]:
+        """Leanest first. It goes past the GPU budget, but not past the host budget."""
+        any_gpu = self.setup.budget.but(memory_gib=float("inf"))
+        return pareto_front(point for point in self.points if any_gpu.admits(point.result))
+
+
+def pareto_front(points: Iterable[Point]) -> list[Point]:
+    """The points that no other beats in both speed and memory, leanest first."""
+    front: list[Point] = []
+    for point in sorted(points, key=lambda p: (p.result.memory, -p.result.speed)):
+        if not front or point.result.speed > front[-1].result.speed:
+            front.append(point)
+    return front

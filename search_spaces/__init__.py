@@ -1,0 +1,1 @@
+"""The shipped search spaces. Installed as `autotune.search_spaces`."""

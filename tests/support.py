@@ -1,0 +1,32 @@
+"""Helpers that many tests share."""
+
+import subprocess
+import sys
+
+from autotune.job import Job, Model
+
+AUTOTUNE = [sys.executable, "-P", "-m", "autotune"]
+TINY_ESM = {
+    "model_type": "esm",
+    "num_hidden_layers": 4,
+    "hidden_size": 64,
+    "num_attention_heads": 4,
+    "intermediate_size": 256,
+    "vocab_size": 33,
+    "position_embedding_type": "rotary",
+    "hidden_dropout_prob": 0.0,
+    "attention_probs_dropout_prob": 0.0,
+}
+
+
+def autotune(*arguments, **options):
+    """Runs the real command."""
+    return subprocess.run([*AUTOTUNE, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def tiny_job(gpus=2, seq_length=64, global_batch_size=8, optimizer="adam", **shape):
+    """A job that two CPU ranks step in a fraction of a second."""
+    usual = {"name": "tiny", "family": "esm2", "num_layers": 4, "hidden_size": 64, "num_attention_heads": 4}
+    model = Model.parse(usual | {"vocab_size": 33} | shape)
+    batch = {"seq_length": seq_length, "global_batch_size": global_batch_size}
+    return Job.parse({"model": model, "gpus": gpus, "gpu_type": "cpu", "optimizer": optimizer} | batch)

@@ -1,0 +1,1 @@
+"""What runs on each rank. Installed as `autotune.trials`."""
