@@ -20,6 +20,10 @@ class Trial(Point):
     predicted: Result  # before any trial corrected it
     folder: str | None = None  # relative to the study's folder; holds the log and the trace
     wall_s: float = 0.0
+    question: str = ""  # the `Setup.question` that it ran for
+    subject: StoredConfig | None = (
+        None  # of a check: the config under test, itself or the one it is plain for
+    )
 
 
 class Finalist(Record):
@@ -69,6 +73,9 @@ class Setup(Record):
     seed: int = 0
     baseline_is_users: bool = False
     user_arguments: tuple[str, ...] = ()  # the Megatron-LM arguments given to --from, less any secret
+    # A digest of the budget, the space and the baseline. A folder can answer several such questions
+    # about one job, and each gets its own allowance of trials.
+    question: str = ""
 
 
 class Study(Record):

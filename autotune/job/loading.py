@@ -30,8 +30,13 @@ def load_model(name: str) -> Preset:
     )
 
 
+def check_gpu_count(count: int, flag: str) -> None:
+    if not 0 < count <= MAX_GPUS:
+        raise InputError(f"{flag} must be from 1 to the limit of {MAX_GPUS:,}, not {count:,}.")
+
+
 def make_job(
-    model: str,
+    model: str | Preset,
     gpus: int,
     *,
     gpu_type: str | Gpu = DEFAULT_GPU,
@@ -41,9 +46,8 @@ def make_job(
     optimizer: str = "adam",
 ) -> Job:
     """The job for a model's name, path or hub id. What is left out takes the model's usual value."""
-    if not 0 < gpus <= MAX_GPUS:
-        raise InputError(f"The GPU count must be between 1 and {MAX_GPUS:,}, not {gpus:,}.")
-    usual = load_model(model)
+    check_gpu_count(gpus, "--gpus")
+    usual = load_model(model) if isinstance(model, str) else model
     if global_batch_size is None:
         global_batch_size = -(-usual.global_batch_size // gpus) * gpus
     return Job.parse(

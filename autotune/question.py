@@ -1,0 +1,113 @@
+"""From the flags that describe a job to the checked objects that the commands work with."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from autotune.backends import Machine, select_machine
+from autotune.errors import InputError
+from autotune.job import Job, Stack, load_model
+from autotune.job.loading import check_gpu_count, make_job
+from autotune.job.presets import Preset
+from autotune.knobs import Config, parse_fixes
+from autotune.result import Budget
+from autotune.units import GIB, format_gib, parse_size
+
+if TYPE_CHECKING:
+    from autotune.exports import UserRun
+
+DEFAULT_BUDGET = "90%"
+
+
+@dataclass(frozen=True)
+class Question:
+    job: Job
+    machine: Machine
+    stack: Stack
+    budget: Budget
+    fixed: dict[str, Any]
+    baseline: Config | None = None  # the user's own config
+    user_arguments: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # sentences to announce
+
+
+def resolve(
+    *,
+    backend: str,
+    model: str | None = None,
+    gpus: int | None = None,
+    gpu_type: str | None = None,
+    gpus_per_node: int | None = None,
+    seq_length: int | None = None,
+    global_batch_size: int | None = None,
+    optimizer: str | None = None,
+    from_file: str | Path | None = None,
+    memory_budget: str | None = None,
+    host_memory_budget: str | None = None,
+    fix: Iterable[str] | Mapping[str, Any] = (),
+) -> Question:
+    """Flags win over what `from_file` says."""
+    fixed = parse_fixes(fix)
+    run = _read_run(from_file, model, gpus) if from_file else None
+    if run:
+        usual = Preset(run.model, run.seq_length, run.global_batch_size)
+        gpus = run.gpus if gpus is None else gpus
+        gpus_per_node = run.gpus_per_node if gpus_per_node is None else gpus_per_node
+        global_batch_size = run.global_batch_size if global_batch_size is None else global_batch_size
+    elif model is None:
+        raise InputError(
+            "Name a model with --model, like --model esm2-15b, or pass your own run with --from."
+        )
+    else:
+        usual = load_model(model)
+    if gpus is None:
+        raise InputError("Say how many GPUs the run uses, like --gpus 8.")
+    check_gpu_count(gpus, "--gpus")
+    if gpus_per_node is not None:
+        check_gpu_count(gpus_per_node, "--gpus-per-node")
+
+    machine = select_machine(backend.lower(), gpus, gpu_type, gpus_per_node)  # type: ignore[arg-type]
+    job = make_job(
+        usual,
+        gpus,
+        gpu_type=machine.gpu,
+        gpus_per_node=gpus_per_node or machine.gpus_per_node,
+        seq_length=seq_length,
+        global_batch_size=global_batch_size,
+        optimizer=optimizer or (run.optimizer if run else "adam"),
+    )
+    machine.check_job(job)
+    return Question(
+        job,
+        machine,
+        machine.stack(job.model),
+        _budget(job, machine, memory_budget, host_memory_budget),
+        fixed,
+        baseline=run.config if run else None,
+        user_arguments=run.arguments if run else (),
+        notes=(*machine.notes, *(run.warnings if run else ())),
+    )
+
+
+def _read_run(path: str | Path, model: str | None, gpus: int | None) -> "UserRun":
+    from autotune.exports import read_user_run
+
+    if model is not None:
+        raise InputError(
+            "--from holds the model already. Leave out --model, or pass a config with --baseline."
+        )
+    return read_user_run(Path(path), gpus)
+
+
+def _budget(job: Job, machine: Machine, memory: str | None, host: str | None) -> Budget:
+    memory_gib = parse_size(memory or DEFAULT_BUDGET, whole=job.gpu.memory_gib * GIB) / GIB
+    # A card is sold as a little more than CUDA reports: 80GiB on an 80 GB card means all of it.
+    if memory_gib > job.gpu.memory_gib * 1.03:
+        raise InputError(
+            f"The memory budget of {format_gib(memory_gib)} is more than the "
+            f"{format_gib(job.gpu.memory_gib)} that one {job.gpu_type} has."
+        )
+    limit = machine.host_memory_gib and machine.host_memory_gib * GIB
+    host_gib = parse_size(host or DEFAULT_BUDGET, whole=limit) / GIB if host or limit else None
+    return Budget(memory_gib=min(memory_gib, job.gpu.memory_gib), host_memory_gib=host_gib)
