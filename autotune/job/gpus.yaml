@@ -1,7 +1,9 @@
 # Bandwidths are GB/s per GPU in one direction. A bare family name means its first entry.
+# The two efficiencies are calibrated on published runs (docs/accuracy.md); the rest is from `source`.
 a100-80gb: &a100
   {memory_gib: 79.15, bf16_tflops: 312, memory_bandwidth: 2039, intra_node_bandwidth: 300,
    inter_node_bandwidth: 25, host_bandwidth: 32, compute_capability: 8.0, multiprocessors: 108,
+   matmul_efficiency: 0.87, attention_efficiency: 0.65,
    source: NVIDIA A100 SXM and DGX A100 specifications}
 a100-40gb: {<<: *a100, memory_gib: 39.39, memory_bandwidth: 1555}
 a800-80gb: {<<: *a100, intra_node_bandwidth: 200, source: NVIDIA A800 SXM specifications}
@@ -12,6 +14,7 @@ l40s-48gb:
 h100-80gb: &h100
   {memory_gib: 79.11, bf16_tflops: 989, memory_bandwidth: 3350, intra_node_bandwidth: 450,
    inter_node_bandwidth: 50, host_bandwidth: 64, compute_capability: 9.0, multiprocessors: 132,
+   matmul_efficiency: 0.75, attention_efficiency: 0.6,
    source: NVIDIA H100 SXM and DGX H100 specifications}
 h100-pcie:
   {<<: *h100, bf16_tflops: 756, memory_bandwidth: 2000, intra_node_bandwidth: 64, multiprocessors: 114,
@@ -23,13 +26,15 @@ h800-80gb: {<<: *h100, intra_node_bandwidth: 200, source: NVIDIA H800 SXM specif
 h200-141gb: {<<: *h100, memory_gib: 139.8, memory_bandwidth: 4800, source: NVIDIA H200 SXM specifications}
 gh200-96gb:
   {<<: *h100, memory_gib: 94.5, memory_bandwidth: 4000, intra_node_bandwidth: 150, inter_node_bandwidth: 25,
-   host_bandwidth: 450, gpus_per_node: 4, source: NVIDIA GH200 specifications}
+   host_bandwidth: 450, gpus_per_host_link: 1, gpus_per_node: 4, source: NVIDIA GH200 specifications}
 b200-180gb: &b200
   {memory_gib: 178.35, bf16_tflops: 2250, memory_bandwidth: 7700, intra_node_bandwidth: 900,
    inter_node_bandwidth: 50, host_bandwidth: 64, compute_capability: 10.0, multiprocessors: 148,
+   matmul_efficiency: 0.65, attention_efficiency: 0.55,
    source: NVIDIA HGX B200 and DGX B200 specifications}
 gb200-186gb:
   {<<: *b200, memory_gib: 184.0, bf16_tflops: 2500, memory_bandwidth: 8000, host_bandwidth: 225,
+   gpus_per_host_link: 1,
    multiprocessors: 152, gpus_per_node: 4, nvlink_domain: 72, source: NVIDIA GB200 NVL72 specifications}
 # One core as one rank of `--backend cpu`. Orders of magnitude only: the study learns the rest.
 cpu:

@@ -3,15 +3,16 @@
 import re
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from autotune.errors import unknown_name
 from autotune.files import read_mapping
 from autotune.schema import Record, check_format, normal_key
 
 DEFAULT_GPU = "h100-80gb"
+Share = Annotated[float, Field(gt=0, le=1)]
 
 
 class Gpu(Record):
@@ -24,6 +25,10 @@ class Gpu(Record):
     intra_node_bandwidth: PositiveFloat
     inter_node_bandwidth: PositiveFloat
     host_bandwidth: PositiveFloat
+    gpus_per_host_link: PositiveInt = 2  # behind one PCIe switch, so sharing `host_bandwidth`
+    # The shares of `bf16_tflops` that the largest kernels sustain through a training run.
+    matmul_efficiency: Share = 0.75
+    attention_efficiency: Share = 0.6
     compute_capability: PositiveFloat = 9.0
     multiprocessors: PositiveInt = 132
     gpus_per_node: PositiveInt = 8

@@ -16,6 +16,18 @@ class Stack(Record):
     attention: Literal["fused", "flash", "unfused", "math"] = "fused"
     gradient_accumulation_fusion: bool = True
 
+    # Settings that no knob searches. Trials run the defaults; the others describe published runs.
+    cross_entropy_fusion: Literal["native", "te"] | None = None
+    attention_mask: bool = False  # the data loader builds an s x s mask for each sample
+    deterministic: bool = False
+    fp8: bool = False
+    cp_comm_type: Literal["p2p", "a2a"] = "p2p"
+    wgrad_deferral_limit: int = 0  # micro batches whose output-layer weight gradient waits for the flush
+    num_distributed_optimizer_instances: int = 1
+    microbatch_group_size_per_vp_stage: int | None = None
+    # The layers of the first and the last pipeline stage, where they differ from the others'.
+    end_stage_layers: tuple[int, int] | None = None
+
 
 def local_stack(device: Literal["cuda", "cpu"], attention_dropout: float = 0.0) -> Stack:
     """What a trial runs where Transformer Engine is not installed."""

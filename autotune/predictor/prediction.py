@@ -1,0 +1,44 @@
+"""What the predictor answers."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autotune.result import Result
+
+
+class Predictions(NamedTuple):
+    """One value for each row of a table."""
+
+    step_time_s: NDArray[np.float64]
+    peak_memory_gib: NDArray[np.float64]  # the whole device, on the worst rank
+    peak_allocated_gib: NDArray[np.float64]
+    host_memory_gib: NDArray[np.float64]  # of one node
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prediction:
+    step_time_s: float
+    tokens_per_s_per_gpu: float
+    peak_memory_gib: float
+    peak_allocated_gib: float
+    host_memory_gib: float
+    memory_gib: dict[str, float]  # the parts of `peak_memory_gib`
+    time_s: dict[str, float]  # the parts of `step_time_s`
+    # For each pipeline stage, the most that is allocated in "forward", "backward" and "optimizer step".
+    stage_allocated_gib: tuple[dict[str, float], ...]
+    peak_stage: int
+    peak_phase: str
+
+    def result(self) -> Result:
+        return Result(
+            evidence="predicted",
+            backend="predict",
+            tokens_per_s_per_gpu=self.tokens_per_s_per_gpu,
+            step_time_s=self.step_time_s,
+            peak_memory_gib=self.peak_memory_gib,
+            peak_allocated_gib=self.peak_allocated_gib,
+            host_memory_gib=self.host_memory_gib,
+        )
