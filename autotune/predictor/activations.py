@@ -126,13 +126,13 @@ def workspaces(p: Passes) -> Array:
     large = p.job.gpu.compute_capability >= 9
     # PyTorch keeps a cuBLAS workspace for the forward thread and one for the backward thread.
     size = 2 * (32 if large or stack.deterministic else 8.125) * MIB
-    size += stack.transformer_engine * (32 if large else 4) * MIB * (1 + 3 * p.table["tp_comm_overlap"])
+    size = size + stack.transformer_engine * (32 if large else 4) * MIB * (1 + 3 * p.table["tp_comm_overlap"])
     # Megatron's own layers gather their input, and compute attention scores, in buffers that stay.
-    size += p.whole * p.sequence_parallel * (p.last | (not stack.transformer_engine))
-    size += 2 * p.scores * (stack.attention == "unfused" and not stack.transformer_engine)
+    size = size + p.whole * p.sequence_parallel * (p.last | (not stack.transformer_engine))
+    size = size + 2 * p.scores * (stack.attention == "unfused" and not stack.transformer_engine)
     if stack.gradient_accumulation_fusion and stack.transformer_engine:
         # One stand-in gradient for each shape of weight.
-        size += 2 * (sum(p.matrices) + p.last * p.embedding)
+        size = size + 2 * (sum(p.matrices) + p.last * p.embedding)
     return size
 
 
