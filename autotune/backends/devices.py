@@ -1,0 +1,73 @@
+"""This node's GPUs, as NVML sees them. No CUDA context is created."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from autotune.errors import AutotuneError
+from autotune.units import GIB, format_gib
+
+# A display or a monitoring daemon holds less than this, and another job's CUDA context more.
+IDLE_GIB = 0.4
+
+
+class Device(NamedTuple):
+    id: str  # as CUDA_VISIBLE_DEVICES spells it
+    name: str
+    memory_gib: float
+    used_gib: float
+    pids: list[int]
+
+    @property
+    def busy(self) -> bool:
+        return self.used_gib > max(IDLE_GIB, 0.02 * self.memory_gib)
+
+    def occupancy(self) -> str:
+        owners = f" by process {', '.join(map(str, self.pids))}" if self.pids else ""
+        return f"GPU {self.id} has {format_gib(self.used_gib)} in use{owners}"
+
+
+def visible_devices() -> list[Device]:
+    """The GPUs that CUDA_VISIBLE_DEVICES leaves. A GPU that is present but does not answer is an error."""
+    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if mask is not None and mask.strip().lower() in ("", "-1", "none", "nodevfiles"):
+        return []
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        absent = error.value in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+        if absent and not any(Path("/dev").glob("nvidia[0-9]*")):
+            return []
+        raise AutotuneError(f"The NVIDIA driver does not answer: {error}.") from None
+    try:
+        every = [str(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        ids = every if mask is None else [word.strip() for word in mask.split(",") if word.strip()]
+        return [_describe(pynvml, id, every) for id in dict.fromkeys(ids) if every and id != "-1"]
+    except pynvml.NVMLError as error:
+        raise AutotuneError(f"A GPU does not answer: {error}.") from None
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _describe(nvml: Any, id: str, every: list[str]) -> Device:
+    if id.startswith("MIG-"):
+        handle = nvml.nvmlDeviceGetHandleByUUID(id)
+    else:
+        # Only the GPUs asked for are touched: another one may have fallen off the bus.
+        handles = (nvml.nvmlDeviceGetHandleByIndex(int(i)) for i in every if i == id or id not in every)
+        handle = next((h for h in handles if id in every or nvml.nvmlDeviceGetUUID(h).startswith(id)), None)
+    if handle is None:
+        raise AutotuneError(f"CUDA_VISIBLE_DEVICES names GPU {id!r}, but this node has {len(every)} GPUs.")
+    try:
+        # The second version tells the driver's own reserve, which CUDA never offers, from memory in use.
+        memory = nvml.nvmlDeviceGetMemoryInfo(handle, version=nvml.nvmlMemory_v2)
+    except nvml.NVMLError:
+        memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+    pids = []
+    with suppress(nvml.NVMLError):
+        pids = [process.pid for process in nvml.nvmlDeviceGetComputeRunningProcesses(handle)]
+    total = memory.total - getattr(memory, "reserved", 0)
+    return Device(id, nvml.nvmlDeviceGetName(handle), total / GIB, memory.used / GIB, pids)

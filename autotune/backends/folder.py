@@ -1,0 +1,75 @@
+"""A trial's folder, as the driver reads and writes it."""
+
+import os
+import re
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from autotune.backends.redaction import Redactor
+from autotune.protocol import TRACE_FILE
+from autotune.schema import Record
+from autotune.units import MIB
+
+LOG_FILE = "trial.log"
+MAX_LOG_BYTES = 16 * MIB  # of one attempt; past that, only its last lines are kept
+TAIL_LINES = 2000
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+R = TypeVar("R", bound=Record)
+
+
+def clear_results(folder: Path) -> None:
+    """Removes what an earlier attempt's ranks wrote."""
+    for pattern in ("rank*.json", ".rank*.tmp", TRACE_FILE):
+        for path in folder.glob(pattern):
+            path.unlink(missing_ok=True)
+
+
+def read_record(kind: type[R], path: Path) -> R | None:
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except (OSError, ValidationError):
+        return None
+
+
+class Log:
+    """One attempt's output, added to the trial's log without secrets. A failed write sets `error`."""
+
+    def __init__(self, folder: Path, heading: str) -> None:
+        self.error: OSError | None = None
+        self._path = folder / LOG_FILE
+        self._redact = Redactor(os.environ)
+        self._head: list[str] = []
+        self._tail: deque[str] = deque(maxlen=TAIL_LINES)
+        self._size = 0
+        self._file = self._path.open("a", encoding="utf-8", buffering=1)
+        self._append(f"=== {heading}\n")
+
+    def write(self, line: str) -> None:
+        line = self._redact(_COLOUR.sub("", line))
+        self._size += len(line)
+        if self._size <= MAX_LOG_BYTES:
+            self._head.append(line)
+            self._append(line)
+        else:
+            self._tail.append(line[:2000].rstrip("\n") + "\n")
+
+    @property
+    def text(self) -> str:
+        return "".join([*self._head, *self._tail])
+
+    def close(self) -> None:
+        if self._tail:
+            self._append("=== The log is too long; only its last lines follow.\n" + "".join(self._tail))
+        with suppress(OSError):  # already in `error`
+            self._file.close()
+
+    def _append(self, text: str) -> None:
+        try:
+            self._file.write(text)
+        except OSError as error:
+            self.error = OSError(error.errno, error.strerror, str(self._path))

@@ -1,0 +1,199 @@
+"""Runs trials to a result or a named failure, whatever the ranks do."""
+
+import os
+import re
+import shlex
+import sys
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from autotune.backends.deadlines import STARTUP_S, Deadline
+from autotune.backends.folder import LOG_FILE, Log, clear_results, read_record
+from autotune.backends.launch import Launch
+from autotune.backends.machine import Machine, Slot
+from autotune.backends.redaction import Redactor
+from autotune.backends.verdict import Evidence, Verdict, judge
+from autotune.errors import AutotuneError
+from autotune.files import write_atomic
+from autotune.job import Job
+from autotune.protocol import (
+    REQUEST_FILE,
+    Progress,
+    RankError,
+    RankReport,
+    TrialRequest,
+    error_path,
+    progress_path,
+    report_path,
+)
+from autotune.result import Failure
+
+POLL_S = 0.1
+LAST_WORDS_S = 5.0  # after one rank fails, for torchrun to say how the others ended
+SHARED_DISK_S = 10.0  # for another node's files to show on this one
+SAME_FAILURES = 3
+_INTERRUPTED = Failure(cause="interrupted", message="The study was stopped.")
+
+OnProgress = Callable[[Progress], None] | None
+
+
+class Outcome(NamedTuple):
+    reports: tuple[RankReport, ...]  # every rank's in order, or none
+    failure: Failure | None
+    wall_s: float
+
+
+class TrialRunner:
+    """`run` may be called from as many threads as the machine has slots."""
+
+    def __init__(
+        self,
+        machine: Machine,
+        job: Job,
+        study_dir: Path,
+        *,
+        startup_timeout_s: float | None = None,
+        step_timeout_s: float | None = None,
+    ) -> None:
+        self.machine, self.job, self.study_dir = machine, job, study_dir.absolute()
+        self._startup_s = startup_timeout_s or STARTUP_S.get(machine.backend, 0)
+        self._step_s = step_timeout_s
+        self._cancelled = False
+        self._any_success = False
+        self._unexplained: list[str] = []
+        self._free: SimpleQueue[Slot] = SimpleQueue()
+        for slot in machine.places:
+            self._free.put(slot)
+
+    def cancel(self) -> None:
+        """Ends running and later calls as interrupted. It takes no lock, so a signal handler may call it."""
+        self._cancelled = True
+
+    def run(
+        self, request: TrialRequest, folder: Path, expected_step_s: float, on_progress: OnProgress = None
+    ) -> Outcome:
+        """`expected_step_s` is a guess at the longest of the request's steps."""
+        folder = folder.absolute()
+        slot = self._free.get()
+        started = time.monotonic()
+        try:
+            result = self._attempts(slot, request, folder, expected_step_s, on_progress)
+        except (OSError, AutotuneError) as error:
+            result = Failure(cause="environment", message=str(error))
+        finally:
+            self._free.put(slot)
+        wall_s = time.monotonic() - started
+        if isinstance(result, Failure):
+            return Outcome((), self._finish(result, folder), wall_s)
+        self._any_success = True
+        return Outcome(result, None, wall_s)
+
+    def _attempts(
+        self, slot: Slot, request: TrialRequest, folder: Path, expected_step_s: float, on_progress: OnProgress
+    ) -> tuple[RankReport, ...] | Failure:
+        if self._cancelled:
+            return _INTERRUPTED
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomic(folder / REQUEST_FILE, request.model_dump_json(indent=1))
+        (folder / LOG_FILE).write_text("")
+        heading, attempt = f"{request.config} on {', '.join(slot.nodes) or 'this machine'}", 1
+        while True:
+            clear_results(folder)
+            # A guess that was too tight must not cost the config its second chance.
+            guess_s = expected_step_s * attempt**2
+            deadline = Deadline(request, guess_s, self._startup_s, self._step_s, time.monotonic())
+            log = Log(folder, f"Attempt {attempt}: {heading}")
+            result = self._attempt(slot, request, folder, log, deadline, on_progress)
+            if not isinstance(result, Verdict):
+                return result
+            if self._cancelled:
+                return _INTERRUPTED
+            if attempt >= result.attempts:
+                return result.failure
+            heading, attempt = f"again after {result.failure.cause}: {result.failure.message}", attempt + 1
+
+    def _attempt(
+        self,
+        slot: Slot,
+        request: TrialRequest,
+        folder: Path,
+        log: Log,
+        deadline: Deadline,
+        on_progress: OnProgress,
+    ) -> tuple[RankReport, ...] | Verdict:
+        ranks = range(self.job.gpus)
+        command, env = ["autotune.trials", str(folder)], request.config.env(self.job)
+        with (
+            closing(log),
+            Launch(
+                self.machine, slot, len(ranks), command, env, folders=[self.study_dir], output=log.write
+            ) as launch,
+        ):
+            hung = self._watch(launch, folder, log, deadline, on_progress)
+            if hung:
+                launch.dump_stacks()
+        reports = [report for rank in ranks if (report := read_record(RankReport, report_path(folder, rank)))]
+        if len(reports) == len(ranks):
+            return tuple(reports)
+        if log.error:
+            raise log.error
+        evidence = Evidence(
+            log=log.text,
+            errors={r: error for r in ranks if (error := read_record(RankError, error_path(folder, r)))},
+            progress={r: state for r in ranks if (state := read_record(Progress, progress_path(folder, r)))},
+            events=launch.events,
+            waited_s=deadline.allowed_s if hung else None,
+            status=launch.status,
+        )
+        return judge(evidence)
+
+    def _watch(
+        self, launch: Launch, folder: Path, log: Log, deadline: Deadline, on_progress: OnProgress
+    ) -> bool:
+        """Returns when there is nothing more to wait for, and says whether the trial hangs."""
+        reports = {report_path(folder, rank).name for rank in range(self.job.gpus)}
+        errors = {error_path(folder, rank).name for rank in range(self.job.gpus)}
+        give_up = float("inf")
+        while not self._cancelled and not log.error:
+            launch.wait(POLL_S * (1 + self.job.gpus // 64))
+            status, now = launch.status, time.monotonic()
+            present = {path.name for path in folder.iterdir()}  # a listing also refreshes NFS's cache
+            progress = read_record(Progress, progress_path(folder, 0))
+            if progress and progress != deadline.progress:
+                if deadline.progress is None:
+                    launch.remember_descendants()
+                deadline.advance(progress, now)
+                if on_progress:
+                    on_progress(progress)
+            if reports <= present:
+                break  # the ranks have nothing left to do but exit, which is slow and can hang
+            if status == 0 and self.machine.allocation:
+                give_up = min(give_up, now + SHARED_DISK_S)
+                time.sleep(POLL_S)
+            elif status is not None or launch.heard("refused"):
+                break
+            elif errors & present or launch.failing:
+                give_up = min(give_up, now + LAST_WORDS_S)
+            elif deadline.passed(now):
+                return True
+            if now > give_up:
+                break
+        return False
+
+    def _finish(self, failure: Failure, folder: Path) -> Failure:
+        message = Redactor(os.environ)(failure.message)
+        if failure.cause in ("crash", "timeout", "invalid_config") and not self._any_success:
+            self._unexplained.append(re.sub(r"\d+", "#", message))
+            if self._unexplained[-SAME_FAILURES:] == self._unexplained[-1:] * SAME_FAILURES:
+                message = f"{SAME_FAILURES} trials in a row failed alike, and none has succeeded. {message}"
+                failure = failure.but(cause="environment")
+        log = os.path.relpath(folder / LOG_FILE, self.study_dir)
+        rerun = shlex.join([sys.executable, "-P", "-m", "autotune.backends", str(folder)])
+        with suppress(OSError):
+            if (folder / LOG_FILE).exists():
+                return failure.but(message=message, log=log, rerun=rerun)
+        return failure.but(message=message)
