@@ -1,0 +1,106 @@
+"""A job and a config as Megatron-Core's three config objects."""
+
+import dataclasses
+from importlib.metadata import version
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.optimizer import OptimizerConfig
+from megatron.core.transformer import TransformerConfig
+
+from autotune.errors import AutotuneError
+from autotune.job import Job, Model, Stack
+from autotune.knobs import KNOBS, Config
+
+
+class MegatronConfigs(NamedTuple):
+    """The fields are named as in `Knob.holders`."""
+
+    transformer: TransformerConfig
+    ddp: DistributedDataParallelConfig
+    optimizer: OptimizerConfig
+
+
+def megatron_configs(job: Job, config: Config, stack: Stack) -> MegatronConfigs:
+    """What a trial trains with. Whatever is not a knob follows Megatron-LM's command-line defaults."""
+    return MegatronConfigs(
+        _build(TransformerConfig, "transformer", config, _transformer(job.model, config, stack)),
+        _build(DistributedDataParallelConfig, "ddp", config, {"check_for_nan_in_grad": True}),
+        _build(OptimizerConfig, "optimizer", config, _optimizer(job, config)),
+    )
+
+
+def learning_rate(model: Model) -> float:
+    """Moves the loss from the first step, with no warm-up and no spike.
+
+    Adam's first updates move every weight by the whole rate, and their effects add up over width and depth.
+    """
+    return min(1e-3, 0.25 / (model.hidden_size * model.num_layers))
+
+
+def field_names(holder: Any) -> set[str]:
+    return {field.name for field in dataclasses.fields(holder)}
+
+
+def _build(holder: Any, name: str, config: Config, settings: dict[str, Any]) -> Any:
+    # An older Megatron may lack a knob. That matters only if the knob is in use, and then it raises.
+    wanted = field_names(holder) | config.changes().keys()
+    knobs = {k: value for k, value in config.to_dict().items() if name in KNOBS[k].holders and k in wanted}
+    return holder(**knobs | settings)
+
+
+def _transformer(model: Model, config: Config, stack: Stack) -> dict[str, Any]:
+    shape = model.model_dump(include=field_names(TransformerConfig))
+    interleaved = config.virtual_pipeline_model_parallel_size is not None
+    fused = stack.transformer_engine
+    settings = shape | {
+        "activation_func": torch.nn.functional.silu if model.gated_linear_unit else torch.nn.functional.gelu,
+        "bf16": True,
+        "params_dtype": torch.bfloat16,
+        "pipeline_dtype": torch.bfloat16,
+        "attention_softmax_in_fp32": False,
+        "cpu_offloading": config.cpu_offloading_num_layers > 0,
+        "deallocate_pipeline_outputs": True,
+        "overlap_p2p_comm": interleaved,
+        "batch_p2p_comm": not interleaved,
+        "transformer_impl": "transformer_engine" if fused else "local",
+        "gradient_accumulation_fusion": stack.gradient_accumulation_fusion,
+        "bias_activation_fusion": fused and (model.gated_linear_unit or model.add_bias_linear),
+        "bias_dropout_fusion": fused,
+        "masked_softmax_fusion": fused,
+        "persist_layer_norm": fused,
+        "apply_rope_fusion": fused and not model.learned_positions,
+    }
+    if fused and stack.attention in ("flash", "unfused"):  # otherwise Transformer Engine chooses
+        from megatron.core.transformer.enums import AttnBackend
+
+        settings["attention_backend"] = AttnBackend[stack.attention]
+    return settings
+
+
+def _optimizer(job: Job, config: Config) -> dict[str, Any]:
+    settings = {
+        "optimizer": job.optimizer,
+        "lr": learning_rate(job.model),
+        "min_lr": 0.0,
+        "bf16": True,
+        "params_dtype": torch.bfloat16,
+    }
+    if job.optimizer != "muon":
+        return settings
+    if "muon_ns_batch_size" not in field_names(OptimizerConfig) or not find_spec("emerging_optimizers"):
+        raise AutotuneError(
+            "Muon needs megatron-core 0.20.1 with emerging-optimizers 0.3.0, on Python 3.12 or later. "
+            f"This is megatron-core {version('megatron-core')}, "
+            f"{'with' if find_spec('emerging_optimizers') else 'without'} emerging-optimizers."
+        )
+    # As Megatron-LM rewrites `--optimizer muon --use-distributed-optimizer`: whole matrices go to each rank.
+    return settings | {
+        "use_distributed_optimizer": False,
+        "use_layer_wise_distributed_optimizer": config.use_distributed_optimizer,
+        "muon_tp_mode": "layer_sharded",
+        "muon_split_qkv": False,
+        "muon_momentum": 0.9,
+    }

@@ -1,0 +1,121 @@
+"""Peak memory: from the allocator and the driver on a GPU, and by following every tensor elsewhere."""
+
+import contextlib
+import gc
+import resource
+import threading
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class Peak:
+    """The most that was in use while `watch` was on."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.allocated_bytes = 0
+        self.device_bytes = 0
+
+    @contextlib.contextmanager
+    def watch(self) -> Iterator[None]:
+        with self._watch_gpu() if self.device.type == "cuda" else self._watch_tensors():
+            yield
+
+    @contextlib.contextmanager
+    def _watch_gpu(self) -> Iterator[None]:
+        torch.cuda.reset_peak_memory_stats()
+        before = _outside_pytorch()
+        yield
+        self.allocated_bytes = max(self.allocated_bytes, torch.cuda.max_memory_allocated())
+        whole = torch.cuda.max_memory_reserved() + max(before, _outside_pytorch())
+        self.device_bytes = max(self.device_bytes, whole)
+
+    @contextlib.contextmanager
+    def _watch_tensors(self) -> Iterator[None]:
+        with _Tracker(self.device) as tracker:
+            yield
+        self.allocated_bytes = self.device_bytes = max(self.allocated_bytes, tracker.peak)
+
+
+def _outside_pytorch() -> int:
+    """The CUDA context, NCCL's buffers and loaded kernels."""
+    free, total = torch.cuda.mem_get_info()
+    return max(0, total - free - torch.cuda.memory_reserved())
+
+
+def forget_existing_objects() -> None:
+    """Hides all that exists so far from the tracker, and from the garbage collector, whose scans of
+    PyTorch's and Megatron's modules would stall timed steps."""
+    gc.freeze()
+
+
+def peak_host_bytes() -> int:
+    """The process's peak resident memory, pinned buffers included."""
+    with contextlib.suppress(OSError, IndexError):
+        # Unlike `ru_maxrss`, this does not start from the peak of the process that launched us.
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+class _Tracker(TorchDispatchMode):
+    """Counts the storages that are alive on entry, and each that an operator returns, until it is freed."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+        self.live = self.peak = 0
+        self._sizes: dict[int, int] = {}
+        self._references: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+        self._lock = threading.RLock()  # gloo's threads free tensors too
+
+    def __enter__(self) -> "_Tracker":
+        gc.collect()
+        for candidate in gc.get_objects():
+            if issubclass(type(candidate), torch.Tensor):
+                self._see(candidate)
+                self._see(candidate.grad if candidate.is_leaf else None)
+        # Recomputed norms drop their outputs by resizing the storage, which is not an operator.
+        resize = self._resize = torch.UntypedStorage.resize_
+
+        def resize_and_count(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
+            resize(storage, size)
+            self._count(storage)
+            return storage
+
+        torch.UntypedStorage.resize_ = resize_and_count  # type: ignore[method-assign, assignment]
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        torch.UntypedStorage.resize_ = self._resize  # type: ignore[method-assign]
+        super().__exit__(*exception)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for value in (result,) if isinstance(result, torch.Tensor) else tree_leaves(result):
+            self._see(value)
+        return result
+
+    def _see(self, value: Any) -> None:
+        if isinstance(value, torch.Tensor) and value.device == self.device:
+            self._count(value.untyped_storage())
+
+    def _count(self, storage: torch.UntypedStorage) -> None:
+        key, size = id(storage), storage.nbytes()
+        with self._lock:
+            if key not in self._references:
+                self._references[key] = weakref.ref(storage, lambda _: self._free(key))
+            growth = size - self._sizes.get(key, 0)
+            self._sizes[key] = size
+            self.live += growth
+            self.peak = max(self.peak, self.live)
+
+    def _free(self, key: int) -> None:
+        with self._lock:
+            del self._references[key]
+            self.live -= self._sizes.pop(key)

@@ -1,0 +1,104 @@
+"""Builds this rank's part of the model and wraps it for data parallelism, as Megatron-LM does."""
+
+import contextlib
+from typing import Any
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallel
+from megatron.core.enums import ModelType
+from megatron.core.models.bert.bert_model import BertModel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.optimizer import DistributedOptimizer
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import Float16Module
+
+from autotune.job import Job, Stack
+
+from .configs import MegatronConfigs
+from .layers import layer_spec
+from .weights import seed_weights
+
+
+class _LocalBertModel(BertModel):
+    def _sanity_check_attention_and_get_attn_mask_dimension(self) -> str:
+        """Megatron takes any attention but its own for Transformer Engine's, and asks for its version."""
+        return "b11s"
+
+
+def build_chunks(
+    job: Job, stack: Stack, config: TransformerConfig, device: torch.device, seed: int
+) -> list[Any]:
+    """One module for each virtual pipeline stage."""
+    chunks = []
+    interleaved = config.virtual_pipeline_model_parallel_size
+    for vp_stage in range(interleaved) if interleaved else [None]:
+        # Moving a parameter to the meta device would replace it, and lose Megatron's marks on it.
+        with device if device.type == "meta" else contextlib.nullcontext():
+            chunk = _build_chunk(job, stack, config, vp_stage)
+        chunk.model_type = ModelType.encoder_or_decoder
+        for parameter in chunk.parameters():
+            tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
+        seed_weights(chunk.to(device), job.model, seed)
+        if chunk.post_process:
+            _hide_padded_vocabulary(chunk.output_layer, job.model.vocab_size)
+        chunks.append(Float16Module(config, chunk))
+    return chunks
+
+
+def _build_chunk(job: Job, stack: Stack, config: TransformerConfig, vp_stage: int | None) -> Any:
+    model = job.model
+    shared = {
+        "config": config,
+        "transformer_layer_spec": layer_spec(model, stack),
+        "vocab_size": model.padded_vocab_size(config.tensor_model_parallel_size),
+        "max_sequence_length": model.max_position_embeddings if model.learned_positions else job.seq_length,
+        "pre_process": parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
+        "post_process": parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
+        "share_embeddings_and_output_weights": model.share_embeddings_and_output_weights,
+        "position_embedding_type": model.position_embedding_type,
+        "vp_stage": vp_stage,
+    }
+    if not model.masked_lm:
+        return GPTModel(**shared, rotary_base=model.rotary_base)
+    bert = BertModel if stack.transformer_engine else _LocalBertModel
+    return bert(**shared, num_tokentypes=model.num_tokentypes, add_binary_head=False)
+
+
+def _hide_padded_vocabulary(output_layer: torch.nn.Module, vocab_size: int) -> None:
+    """The padding grows with tensor parallelism. Left in the softmax, it would change the loss."""
+
+    def hide(module: Any, inputs: Any, outputs: Any) -> None:
+        logits = outputs[0].data  # no need for autograd: a probability of zero has no gradient
+        real = max(0, vocab_size - parallel_state.get_tensor_model_parallel_rank() * logits.size(-1))
+        logits[..., real:].fill_(-1e4)
+
+    output_layer.register_forward_hook(hide)
+
+
+def default_bucket_size(replicas: int) -> int:
+    return max(40_000_000, 1_000_000 * replicas)
+
+
+def wrap_in_ddp(chunks: list[Any], configs: MegatronConfigs) -> list[Any]:
+    ddp = configs.ddp
+    replicas = parallel_state.get_data_parallel_world_size(with_context_parallel=True)
+    if ddp.overlap_grad_reduce and ddp.bucket_size is None:
+        ddp.bucket_size = default_bucket_size(replicas)
+    # Newer releases want the buffers' layout from the optimizer that will shard them.
+    plan_layout = getattr(DistributedOptimizer, "compute_full_param_layout", None)
+    if configs.optimizer.optimizer == "muon":
+        from megatron.core.optimizer import layer_wise_optimizer
+
+        layer_wise_optimizer.tag_params_for_buffer_routing(chunks)
+        plan_layout = layer_wise_optimizer.LayerWiseDistributedOptimizer.compute_full_param_layout
+
+    wrapped = []
+    for index, chunk in enumerate(chunks):
+        options: dict[str, Any] = {"disable_bucketing": index > 0}
+        if plan_layout and ddp.use_distributed_optimizer:
+            bucketed = index == 0 and parallel_state.get_pipeline_model_parallel_rank() == 0
+            size = ddp.bucket_size if bucketed else None
+            options["full_param_layout"] = plan_layout(list(chunk.parameters()), size, replicas, ddp)
+        wrapped.append(DistributedDataParallel(configs.transformer, ddp, chunk, **options))
+    return wrapped

@@ -1,0 +1,55 @@
+"""Megatron's process groups, random streams and communication buffers for one layout."""
+
+import numpy as np
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.rerun_state_machine import destroy_rerun_state_machine, initialize_rerun_state_machine
+
+from autotune.job import Job
+from autotune.knobs import Config
+
+from .data import Tokens
+from .runtime import COLLECTIVE_TIMEOUT
+
+
+def initialize_parallelism(job: Job, config: Config, seed: int, meta: bool) -> None:
+    if parallel_state.model_parallel_is_initialized():  # by an earlier trial in this process
+        parallel_state.destroy_model_parallel()
+        destroy_rerun_state_machine()
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=config.tensor_model_parallel_size,
+        pipeline_model_parallel_size=config.pipeline_model_parallel_size,
+        virtual_pipeline_model_parallel_size=config.virtual_pipeline_model_parallel_size,
+        context_parallel_size=config.context_parallel_size,
+        distributed_timeout_minutes=int(COLLECTIVE_TIMEOUT.total_seconds() / 60),
+        create_gloo_process_groups=not meta,
+    )
+    initialize_rerun_state_machine()  # Megatron's check for NaN gradients reports to it
+    dropout_seed = seed % 2**31 + 100 * parallel_state.get_pipeline_model_parallel_rank()
+    torch.manual_seed(dropout_seed)
+    tensor_parallel.model_parallel_cuda_manual_seed(dropout_seed)
+    if config.tp_comm_overlap:
+        _allocate_overlap_buffers(job, config)
+
+
+def _allocate_overlap_buffers(job: Job, config: Config) -> None:
+    """The flag alone does nothing: Transformer Engine needs buffers of one micro batch's exact shape."""
+    from transformer_engine.pytorch.module.base import initialize_ub
+
+    tokens = job.seq_length * config.micro_batch_size // config.context_parallel_size
+    initialize_ub(
+        shape=[tokens, job.model.hidden_size],
+        tp_size=config.tensor_model_parallel_size,
+        ub_cfgs={},
+        bootstrap_backend="nccl",
+    )
+
+
+def own_positions(seq_length: int) -> Tokens:
+    """The places in a sequence that this rank holds.
+
+    Context parallelism gives a rank one piece from each end, which evens out causal attention's work.
+    """
+    ranks, rank = parallel_state.get_context_parallel_world_size(), parallel_state.get_context_parallel_rank()
+    positions = np.arange(seq_length)
+    return positions if ranks == 1 else positions.reshape(2 * ranks, -1)[[rank, -1 - rank]].ravel()

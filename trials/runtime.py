@@ -1,0 +1,73 @@
+"""A rank's process: its environment, its device and its process group. Importing this imports no torch."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import warnings
+from datetime import timedelta
+from typing import TYPE_CHECKING, NoReturn
+
+from autotune.errors import AutotuneError, InputError
+from autotune.job import Job, Stack
+from autotune.knobs import Config
+
+if TYPE_CHECKING:
+    import torch
+
+# Long enough for a checkpoint. A study has its own, shorter deadlines.
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+
+
+def start(job: Job, config: Config, stack: Stack, meta_rank: int | None = None) -> torch.device:
+    """Joins the other ranks. It must come before Megatron is imported."""
+    for name, value in config.env(job).items():
+        os.environ.setdefault(name, value)
+    on_gpu = stack.device == "cuda" and meta_rank is None
+    if stack.transformer_engine and not on_gpu:
+        raise InputError("Transformer Engine's layers run only on a GPU, not on a CPU or on meta tensors.")
+    if not stack.transformer_engine:
+        # Megatron takes its optimizer and final norm from whatever it can import.
+        sys.modules.setdefault("transformer_engine", None)  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", ".*(Transformer ?Engine|Apex|absl).* not (installed|available)")
+    # What Megatron's own code sets off would bury a real warning in every log.
+    warnings.filterwarnings("ignore", ".*deprecated", module="megatron|torch")
+    logging.getLogger("megatron.core.rerun_state_machine").setLevel(logging.ERROR)
+    if not on_gpu:
+        sys.modules.setdefault("apex", None)  # type: ignore[arg-type]
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+    import torch
+    import torch.distributed as dist
+
+    from . import standins
+
+    if meta_rank is not None:
+        return standins.join_on_meta(meta_rank, job.gpus, fused_attention=stack.attention != "math")
+    if (ranks := int(os.environ.get("WORLD_SIZE", 0))) != job.gpus:
+        raise InputError(f"The job has {job.gpus} ranks, but torchrun started {ranks}.")
+    if on_gpu:
+        if not torch.cuda.is_available():
+            raise AutotuneError(f"No CUDA GPUs are available to PyTorch {torch.__version__}.")
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    else:
+        device = standins.run_on_cpu()
+    if not dist.is_initialized():
+        dist.init_process_group("nccl" if on_gpu else "gloo", timeout=COLLECTIVE_TIMEOUT)
+    return device
+
+
+def wait_for_all() -> None:
+    """A rank that left early would break its peers' last collective."""
+    import torch.distributed as dist
+
+    dist.barrier()
+
+
+def leave(status: int) -> NoReturn:
+    """Exits at once. Tearing down process groups can wait for ever on a peer that has failed."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

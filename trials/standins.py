@@ -1,0 +1,172 @@
+"""Everything that lets Megatron-Core run without a GPU: on CPU ranks, or on meta tensors.
+
+Megatron's own code runs unchanged. What changes is PyTorch's answer when that code asks for CUDA.
+"""
+
+import contextlib
+import functools
+import logging
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+_FACTORIES = ("arange", "as_tensor", "empty", "empty_like", "full", "ones", "tensor", "zeros", "zeros_like")
+_pytorch_attention = functional.scaled_dot_product_attention
+
+
+@functools.cache
+def run_on_cpu() -> torch.device:
+    _multiply_in_fp32()
+    # The interleaved schedule swaps out a tensor's data as soon as its send is queued. NCCL holds on to the
+    # memory; gloo holds only the tensor, so it gets one of its own.
+    isend = dist.isend
+
+    def isend_safely(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+        return isend(tensor.detach(), *arguments, **options)
+
+    _patch(dist, isend=isend_safely)
+    _patch(dist.distributed_c10d, isend=isend_safely)
+    return _replace_cuda(torch.device("cpu"))
+
+
+def join_on_meta(rank: int, ranks: int, fused_attention: bool) -> torch.device:
+    """One process stands for one rank of many. Tensors have true sizes and no values."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    dist.init_process_group("cpu:fake,meta:fake", rank=rank, world_size=ranks, store=FakeStore())
+    attention = _fused_meta_attention if fused_attention else _pytorch_attention
+    _patch(functional, scaled_dot_product_attention=attention)
+    return _run_on_meta()
+
+
+@functools.cache
+def _run_on_meta() -> torch.device:
+    def all_gather_object(gathered: list[Any], mine: Any, group: Any = None) -> None:
+        gathered[:] = [mine] * len(gathered)
+
+    _patch(dist, all_gather_object=all_gather_object)
+    # Without Apex, Megatron's gradient norm is torch.tensor(list of norms), which reads values unseen.
+    tensor = torch.tensor
+    _patch(
+        torch,
+        tensor=lambda data, *rest, **options: tensor(
+            tree_map_only(torch.Tensor, float, data), *rest, **options
+        ),
+    )
+    _Valueless().__enter__()
+    return _replace_cuda(torch.device("meta"))
+
+
+def _replace_cuda(device: torch.device) -> torch.device:
+    def here(place: Any) -> Any:
+        cuda = type(place) is int or (isinstance(place, str | torch.device) and "cuda" in str(place))
+        return device if cuda else place
+
+    def redirected(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any, **options: Any) -> Any:
+            if "device" in options:
+                options["device"] = here(options["device"])
+            return function(*arguments, **options)
+
+        return call
+
+    # Wrappers, since a TorchFunctionMode slows every operator and is off during the backward pass.
+    for name in _FACTORIES:
+        setattr(torch, name, redirected(getattr(torch, name)))
+    to, type_name = redirected(torch.Tensor.to), torch.Tensor.type
+    _patch(
+        torch.Tensor,
+        to=lambda self, *arguments, **options: to(self, *map(here, arguments), **options),
+        cuda=lambda self, *_, **__: to(self, device),
+        type=lambda self, *arguments: (
+            type_name(self, *arguments) if arguments else f"torch.cuda.{type_name(self).split('.')[-1]}"
+        ),
+    )
+    _patch(
+        torch.cuda,
+        current_device=lambda: 0,
+        synchronize=lambda *_: None,
+        is_current_stream_capturing=lambda: False,
+        stream=lambda _: contextlib.nullcontext(),
+        **dict.fromkeys(("Stream", "Event", "current_stream", "default_stream"), _Stream),
+    )
+    # The CPU's generator plays the GPU's, so that recompute replays the same dropout.
+    generator = torch.default_generator
+    for module in (torch.cuda, torch.cuda.random):
+        _patch(
+            module, get_rng_state=lambda *_, **__: generator.get_state(), manual_seed=generator.manual_seed
+        )
+    _patch(torch.cuda, default_generators=(generator,), _lazy_call=lambda call, **_: call())
+    logging.getLogger("megatron.core.tensor_parallel.random").setLevel(logging.ERROR)
+    _patch(torch, compile=lambda function=None, **_: function or (lambda function: function))
+    return device
+
+
+def _patch(owner: object, **attributes: Any) -> None:
+    for name, value in attributes.items():
+        setattr(owner, name, value)
+
+
+class _Stream:
+    """A stream or an event. Work on a CPU is done when its call returns, so there is nothing to wait for."""
+
+    def __init__(self, *_: Any, **__: Any) -> None: ...
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *_, **__: None
+
+
+@functools.cache
+def _multiply_in_fp32() -> torch.library.Library:
+    """Most CPUs multiply bf16 many times slower. Inside a kernel, the fp32 copies escape the memory tracker.
+
+    The cache keeps the library, and so its kernels, alive.
+    """
+
+    def widened(operator: Any) -> Callable[..., torch.Tensor]:
+        def kernel(*tensors: torch.Tensor, **scales: Any) -> torch.Tensor:
+            dtype = tensors[-1].dtype
+            wide = [tensor.float() if dtype == torch.bfloat16 else tensor for tensor in tensors]
+            return operator.out(*wide, **scales, out=wide[-1].new_empty(0)).to(dtype)
+
+        return kernel
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings(action="ignore"):  # PyTorch warns of any replaced kernel
+        for name in ("mm", "bmm", "addmm", "baddbmm"):
+            library.impl(name, widened(getattr(torch.ops.aten, name)), "CPU")
+    return library
+
+
+def _fused_meta_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    is_causal: bool = False,
+    **_: Any,
+) -> torch.Tensor:
+    """On meta tensors PyTorch picks the kernel that keeps the s x s matrix, which no device would run."""
+    mask = None if attn_mask is None else attn_mask.to(query.dtype)
+    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return attend(query, key, value, is_causal=is_causal, attn_mask=mask)[0]
+
+
+class _Valueless(TorchDispatchMode):
+    """Answers what meta tensors cannot: the value of a scalar, and collectives."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+            return 1.0 if args[0].is_floating_point() else False if args[0].dtype == torch.bool else 1
+        if func.namespace == "c10d":
+            work = torch._C._distributed_c10d.FakeWork().boxed()
+            return work if len(func._schema.returns) == 1 else (args[0], work)
+        return func(*args, **(kwargs or {}))
