@@ -39,8 +39,8 @@ def saved_tensors(p: Passes) -> Saved:
     else:
         attention = [4 * p.tokens * p.heads]
         if stack.attention == "flash":
-            # Its output is batch first, so the projection keeps a transposed copy.
-            outputs.append(query * ((p.table.mbs > 1) & (p.cp == 1)))
+            # Its output is batch first, so the projection keeps a transposed copy. Unpadding copies it too.
+            outputs.append(query * (((p.table.mbs > 1) | model.masked_lm) & (p.cp == 1)))
         if stack.cp_comm_type == "a2a":
             outputs.append(query * (p.cp > 1))
     statistics = 4 * p.hidden / model.hidden_size

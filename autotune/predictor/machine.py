@@ -17,6 +17,7 @@ class Constants:
     network_efficiency: float = 0.8
     overlap_cost: float = 0.25  # the share of a hidden transfer's time that the kernels beside it lose
     operator_s: float = 40e-6  # host time to issue one operator, from Python to the launch
+    engine_operator_s: float = 80e-6  # the same under Transformer Engine, whose modules do more in Python
     matmul_ramp: float = 200  # the inner dimension at which a product reaches half its speed
 
 
@@ -40,12 +41,13 @@ class Machine:
     def __init__(self, job: Job, stack: Stack, constants: Constants) -> None:
         self.gpu, self.constants = job.gpu, constants
         self.on_cpu = stack.device == "cpu"
+        self.operator_s = constants.engine_operator_s if stack.transformer_engine else constants.operator_s
         self.flops = job.gpu.bf16_tflops * 1e12
         self.domain = job.gpu.nvlink_domain or job.gpus_per_node
         self.gpus_per_node = job.gpus_per_node
 
     def issue(self, operators: Array) -> Array:
-        return operators * self.constants.operator_s
+        return operators * self.operator_s
 
     def stream(self, size: Array, kernels: Array = 1) -> Array:
         """Memory-bound kernels that read and write `size` bytes in all."""

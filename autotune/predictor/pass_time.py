@@ -80,12 +80,12 @@ def _attention(p: Passes, machine: Machine) -> Work:
     ring = p.cp if stack.cp_comm_type == "p2p" else np.ones_like(p.cp)
     keys = s / ring * (1 if model.masked_lm else 0.5)  # that a query meets in one kernel
     # Each block of queries has a fixed cost, and softmax weighs more on narrow heads.
-    shape = keys / (keys + 256) * min(1, (width / 128) ** 0.4) * machine.occupancy(p.tokens * p.heads / 128)
+    shape = keys / (keys + 160) * min(1, (width / 128) ** 0.25) * machine.occupancy(p.tokens * p.heads / 128)
     rate = machine.flops * gpu.attention_efficiency * shape * (0.75 if dropout else 1)
     if stack.attention == "flash" and gpu.compute_capability >= 9:
         rate = rate * FLASH_2_SHARE
     forward = 4 * p.tokens * keys * ring * p.query / rate + machine.stream(0, ring)
-    backward = forward * (3.5 if stack.deterministic else 2.75)
+    backward = forward * (3.5 if stack.deterministic else 2.6)
 
     if stack.cp_comm_type == "a2a":
         there = back = machine.gather(4 * p.tokens * (p.query + p.kv), p.cp, p.tp, calls=4)
@@ -141,7 +141,7 @@ def _block(
         + machine.exposed(half, weight_grads[0])
     )
     tensor_back = np.where(p.sequence_parallel, sequence_parallel, machine.exposed(2 * half, weight_grads[0]))
-    issue = machine.issue(operators + 6 + (p.tp > 1) * (1 + p.sequence_parallel))
+    issue = machine.issue(operators + 6 + (p.tp > 1) / 2 + p.sequence_parallel)
     return Work(
         {
             MATMUL: sum(outputs),

@@ -35,6 +35,11 @@ def predict_table(table: ConfigTable) -> Predictions:
     return Predictions(*columns)
 
 
+def time_parts(table: ConfigTable) -> dict[str, NDArray[np.float64]]:
+    """The parts of each row's step time, labelled as in `Prediction.time_s`."""
+    return Estimate(table, TELLING_STAGES).time_parts()
+
+
 def predict_configs(job: Job, configs: Sequence[Config], stack: Stack) -> list[Prediction]:
     if not configs:
         return []
@@ -61,6 +66,9 @@ class Cases:
     def spread(self, values: Array) -> NDArray[np.float64]:
         """From a value for each case to a value for each row."""
         return (values + np.zeros(len(self.table))).take(self._case, axis=-1)
+
+    def spread_parts(self, parts: Parts) -> Parts:
+        return {label: self.spread(part) for label, part in parts.items()}
 
 
 class Estimate:
@@ -109,25 +117,25 @@ class Estimate:
             "optimizer": of_step(self.optimizer.seconds.max(axis=0)),
         }
 
-    def explain(self) -> list[Prediction]:
-        def spread(cases: Cases, parts: Parts) -> Parts:
-            return {label: cases.spread(part) for label, part in parts.items()}
+    def time_parts(self) -> Parts:
+        return self.by_pass.spread_parts(self.pass_time.parts) | self.step_time
 
-        phases = {name: spread(self.by_pass, parts) for name, parts in self.pass_peaks.items()}
-        phases["optimizer step"] = spread(self.by_step, self.optimizer.temporaries)
+    def explain(self) -> list[Prediction]:
+        phases = {name: self.by_pass.spread_parts(parts) for name, parts in self.pass_peaks.items()}
+        phases["optimizer step"] = self.by_step.spread_parts(self.optimizer.temporaries)
         allocated = np.stack([self.kept + total(parts) for parts in phases.values()], axis=-1) / GIB
         rows, stage = np.arange(len(self.table)), self.device.argmax(axis=0)
         phase = allocated[stage, rows].argmax(axis=-1)
 
-        memory = spread(self.by_step, self.optimizer.state)
+        memory = self.by_step.spread_parts(self.optimizer.state)
         for number, parts in enumerate(phases.values()):
             for label, part in parts.items():
                 memory[label] = memory.pop(label, 0) + part * (phase == number)
-        memory |= spread(self.by_pass, {"workspaces": self.workspaces} | self.outside)
+        memory |= self.by_pass.spread_parts({"workspaces": self.workspaces} | self.outside)
         memory["allocator reserve"] = self.reserve
         at_peak = {k: np.broadcast_to(v, self.device.shape)[stage, rows] / GIB for k, v in memory.items()}
         memory_gib = _by_row(at_peak)
-        time_s = _by_row(spread(self.by_pass, self.pass_time.parts) | self.step_time)
+        time_s = _by_row(self.time_parts())
         figures = np.transpose(self.figures).tolist()
         names = list(phases)
         return [

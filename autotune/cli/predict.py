@@ -1,0 +1,116 @@
+"""`autotune predict`: will one config fit, and how fast will it run?"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from autotune.cli.options import job_options
+from autotune.units import format_gib, format_seconds
+
+if TYPE_CHECKING:
+    from autotune.knobs import Config
+    from autotune.predictor import Prediction
+    from autotune.question import Question
+
+BAR_WIDTH = 30
+SMALLEST_SHARE = 0.005  # smaller parts are shown as one
+
+
+@click.command()
+@job_options
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+def command(as_json: bool, **job_flags: Any) -> None:
+    """Predicts the memory and step time of one config. Needs no GPU.
+
+    Knobs that --fix and --from leave open take Megatron-LM's defaults, with micro batch 1 and the distributed
+    optimizer. The exit status is 0 whether or not the config fits.
+    """
+    from autotune.knobs import Config, check_config
+    from autotune.predictor import predict_config
+    from autotune.question import resolve
+
+    question = resolve(backend="predict", **job_flags)
+    config = (question.baseline or Config()).but(**question.fixed)
+    check_config(question.job, question.stack, config)
+    prediction = predict_config(question.job, config, question.stack)
+    for note in question.notes:
+        click.echo(note, err=True)
+    if as_json:
+        click.echo(json.dumps(_document(question, config, prediction), indent=2))
+    else:
+        click.echo("\n".join(_lines(question, config, prediction)))
+
+
+def _document(question: Question, config: Config, prediction: Prediction) -> dict[str, Any]:
+    job, budget = question.job, question.budget
+    return {
+        "format": 1,
+        "evidence": "predicted",
+        "job": job.model_dump(mode="json", exclude={"gpu"}),
+        "config": config.to_dict(),
+        "parameters": job.model.parameters,
+        "fits": budget.admits(prediction.result()),
+        "memory_budget_gib": budget.memory_gib,
+        "headroom_gib": budget.memory_gib - prediction.peak_memory_gib,
+        "host_memory_budget_gib": budget.host_memory_gib,
+    } | vars(prediction)
+
+
+def _lines(question: Question, config: Config, prediction: Prediction) -> Iterator[str]:
+    job, stages = question.job, prediction.stage_allocated_gib
+    yield f"Job     {job}, {job.model.parameters:,} parameters"
+    yield f"Config  {config}, data-parallel size {config.data_parallel_size(job):,}"
+    yield ""
+    place = f"stage {prediction.peak_stage}'s" if len(stages) > 1 else "the"
+    phase = prediction.peak_phase + ("" if prediction.peak_phase.endswith("step") else " pass")
+    yield _bold(f"Predicted peak memory: {format_gib(prediction.peak_memory_gib)} a GPU, in {place} {phase}")
+    yield from _bars(prediction.memory_gib, format_gib)
+    yield ""
+    yield f"  {'Most allocated in':<18}" + "".join(f"{phase:>16}" for phase in stages[0])
+    for number in range(len(stages)) if len(stages) <= 8 else (0, 1, len(stages) - 2, len(stages) - 1):
+        peaks = "".join(f"{format_gib(peak):>16}" for peak in stages[number].values())
+        yield f"  {f'stage {number}':<18}{peaks}"
+    yield ""
+    yield _bold(
+        f"Predicted step time: {format_seconds(prediction.step_time_s)}, "
+        f"{prediction.tokens_per_s_per_gpu:,.0f} tokens/s/GPU"
+    )
+    yield from _bars(prediction.time_s, format_seconds)
+    yield ""
+    yield from _verdict(question, prediction)
+
+
+def _verdict(question: Question, prediction: Prediction) -> Iterator[str]:
+    budget, card = question.budget, question.job.gpu.memory_gib
+    headroom = budget.memory_gib - prediction.peak_memory_gib
+    limit = f"the budget of {format_gib(budget.memory_gib)} (the GPU has {format_gib(card)})"
+    host_over = prediction.host_memory_gib - (budget.host_memory_gib or math.inf)
+    if headroom < 0:
+        yield _bold(f"Does not fit: {format_gib(-headroom)} over {limit}.", "red")
+    elif host_over > 0:
+        yield _bold(f"Does not fit: {format_gib(host_over)} over the host memory budget.", "red")
+    else:
+        yield _bold(f"Fits, with {format_gib(headroom)} of headroom under {limit}.", "green")
+    yield f"Host memory: about {format_gib(prediction.host_memory_gib)} a node."
+    if headroom < 0 or host_over > 0:
+        yield "To search for a config that fits, run `autotune --backend predict` with the same job flags."
+
+
+def _bars(parts: dict[str, float], spell: Callable[[float], str]) -> Iterator[str]:
+    whole = sum(parts.values())
+    ranked = sorted(parts.items(), key=lambda part: -part[1])
+    shown = [part for part in ranked if part[1] >= SMALLEST_SHARE * whole]
+    rest = ranked[len(shown) :]
+    shown += rest if len(rest) < 2 else [("the rest", sum(amount for _, amount in rest))]
+    for label, amount in shown:
+        bar = "#" * round(BAR_WIDTH * amount / ranked[0][1])
+        yield f"  {label:<28}{spell(amount):>12}{amount / whole:>6.0%}  {bar}".rstrip()
+
+
+def _bold(text: str, colour: str | None = None) -> str:
+    return click.style(text, fg=colour, bold=True)
