@@ -13,6 +13,7 @@ from autotune.errors import InputError, unknown_name
 
 if TYPE_CHECKING:
     from autotune.job import Job
+    from autotune.knobs.spelling import Spelling
     from autotune.knobs.table import ConfigTable
 
 # A question asked of every row of a table at once. A plain bool answers for all rows.
@@ -48,6 +49,8 @@ class Knob:
     numerics: Literal["same", "rounding", "lower precision"]
     # The Megatron-Core config classes that have a field of this name.
     holders: tuple[Literal["transformer", "ddp", "optimizer"], ...]
+    label: str  # stands for a value other than the default in a config's short name; `{}` is the value
+    spelling: Spelling
     choices: tuple[str, ...] = ()
     needs: Need | None = None
     null_means: Any = None  # what Megatron makes of null where the need is met
@@ -84,6 +87,15 @@ class Knob:
         if word not in self.choices:
             raise unknown_name(f"value of {self.name}", word, self.choices)
         return word
+
+
+def knob(default: Any, **declaration: Any) -> Any:
+    """Declares a field of `Config`."""
+    return field(default=default, metadata={"knob": Knob(default=default, **declaration)})
+
+
+def flag(default: bool, **declaration: Any) -> Any:
+    return knob(default, kind="flag", values=lambda job: (False, True), **declaration)
 
 
 def divisors(number: int) -> list[int]:
