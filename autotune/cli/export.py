@@ -1,0 +1,63 @@
+"""`autotune export`: a study's answer in a trainer's spelling."""
+
+from pathlib import Path
+
+import click
+
+from autotune.best import BEST_FILE, FRONT_FILE, to_yaml
+from autotune.cli.options import choice
+from autotune.errors import InputError
+from autotune.exports import TARGETS, Export, export
+from autotune.exports.choose import choose
+from autotune.exports.draft import comment
+from autotune.files import write_atomic
+
+
+@click.command()
+@click.argument("study", metavar="BEST.YAML|DIR", type=click.Path(path_type=Path))
+@click.option(
+    "--to", required=True, type=choice(*TARGETS, "best"), help="A trainer, or `best` for a best.yaml."
+)
+@click.option("--point", type=int, metavar="N", help="Point N of the front, from 1 for the leanest.")
+@click.option("--memory-budget", metavar="SIZE", help="The fastest point within this, like 60GiB or 75%.")
+@click.option("-o", "--out", metavar="FILE", type=click.Path(path_type=Path), help="Write it here. [stdout]")
+def command(study: Path, to: str, point: int | None, memory_budget: str | None, out: Path | None) -> None:
+    """Prints a tuned config as a trainer takes it. Runs no trials.
+
+    \b
+    Examples:
+      autotune export best.yaml --to megatron-lm > megatron-lm.sh
+      autotune export DIR --to bridge --memory-budget 60GiB
+      autotune export DIR --to best --point 3 --out lean.yaml
+    """
+    if point is not None and memory_budget is not None:
+        raise InputError("Give --point or --memory-budget, not both.")
+    study = study.expanduser()
+    best, caveats = choose(study, point, memory_budget)
+    if to == "best":
+        exported = Export(comment(caveats) + to_yaml(best), tuple(caveats))
+    else:
+        exported = export(best, to, caveats=caveats)
+
+    if out is None or str(out) == "-":
+        click.echo(exported.text, nl=False)
+    else:
+        out = _destination(out.expanduser(), study, BEST_FILE if to == "best" else TARGETS[to].filename)
+        write_atomic(out, exported.text)
+        click.echo(f"Wrote {out}", err=True)
+    if exported.diff:
+        click.echo(f"Changes to your arguments:\n{exported.diff}", err=True)
+    for warning in exported.warnings:
+        click.echo(f"Warning: {warning}", err=True)
+
+
+def _destination(out: Path, study: Path, usual_name: str) -> Path:
+    file = out / usual_name if out.is_dir() else out
+    folder = study if study.is_dir() else study.parent
+    if file.resolve() in {path.resolve() for path in (study, folder / BEST_FILE, folder / FRONT_FILE)}:
+        raise InputError(f"{file} is the study's own record. Give --out another name.")
+    if not file.parent.is_dir():
+        raise InputError(f"Cannot write {file}: there is no folder {file.parent}.")
+    if file.exists() and not file.is_file():
+        raise InputError(f"Cannot write {file}: it is not a plain file.")
+    return file

@@ -1,0 +1,68 @@
+"""Another point of a finished study's front, in place of its winner."""
+
+from pathlib import Path
+
+from autotune.best import BEST_FILE, FRONT_FILE, Best, Front, load_best, load_front
+from autotune.errors import InputError, NothingFitsError
+from autotune.files import read_mapping
+from autotune.result import Point
+from autotune.units import GIB, format_gib, parse_size
+
+UNCHECKED = (
+    "This is not the study's winner, so it did not get the winner's checks: repeats at the real global "
+    "batch, the loss against a plain config, and a checkpoint save and load."
+)
+
+
+def choose(path: Path, point: int | None, memory_budget: str | None) -> tuple[Best, list[str]]:
+    """The winner, the front's point number `point` or the fastest under a budget, and its caveats."""
+    if point is None and memory_budget is None:
+        return load_best(path), []
+    folder = path if path.is_dir() else path.parent
+    given_front = path.is_file() and "points" in map(str.lower, map(str, read_mapping(path)))
+    if path.is_file() and not given_front and not (folder / FRONT_FILE).is_file():
+        raise InputError(f"The other points are in the study's {FRONT_FILE}, which is not beside {path}.")
+    if not path.exists():
+        raise InputError(f"Cannot read {path}: No such file or directory.")
+    front = load_front(path if given_front else folder)
+    if path.is_file() and not given_front and load_best(path).job != front.job:
+        raise InputError(f"The {FRONT_FILE} beside {path} is from another job.")
+    winner = load_best(folder) if (folder / BEST_FILE).is_file() else None
+    if memory_budget is None:
+        chosen = _numbered(front, point or 0)
+    else:
+        chosen = _fastest_within(front, winner, memory_budget)
+
+    caveats = [] if winner and winner.config == chosen.config else [UNCHECKED]
+    memory, budget = chosen.result.memory, chosen.result.memory_budget_gib
+    limit = min(budget or front.job.gpu.memory_gib, front.job.gpu.memory_gib)
+    if memory > limit:
+        whose = "the study's budget" if limit == budget else "the GPU's memory"
+        caveats.append(f"It needs {format_gib(memory)}, more than {whose} of {format_gib(limit)}.")
+    return Best.of(front, chosen), caveats
+
+
+def _numbered(front: Front, number: int) -> Point:
+    if not 1 <= number <= len(front.points):
+        raise InputError(f"--point {number} is not on the front, which has points 1 to {len(front.points)}.")
+    return front.points[number - 1]
+
+
+def _fastest_within(front: Front, winner: Best | None, memory_budget: str) -> Point:
+    card = front.job.gpu.memory_gib
+    budget = parse_size(memory_budget, whole=card * GIB) / GIB
+    if budget > card and front.job.gpu_type != "cpu":
+        raise InputError(f"{memory_budget} is more than the {format_gib(card)} of one {front.job.gpu_type}.")
+    fitting = [point for point in front.points if point.result.memory <= budget]
+    # Under a tighter budget that it still meets, the winner has already beaten every rival.
+    if winner and winner.result.memory <= budget <= (winner.result.memory_budget_gib or 0):
+        fitting = [Point(config=winner.config, result=winner.result)]
+    if not fitting:
+        leanest = min((point.result.memory for point in front.points), default=None)
+        needs = f"The leanest needs {format_gib(leanest)}." if leanest else "The front is empty."
+        raise NothingFitsError(
+            f"No point of this study fits {format_gib(budget)}. {needs} "
+            "A new study with that --memory-budget may find a leaner one."
+        )
+    chosen = max(fitting, key=lambda point: point.result.speed)
+    return chosen.but(result=chosen.result.but(memory_budget_gib=round(budget, 4)))
