@@ -4,7 +4,9 @@ Several folders run one after another in the same processes, which saves their s
 the device and the number of ranks. A study never does this: its trials each get fresh processes.
 """
 
+import faulthandler
 import os
+import signal
 import sys
 import time
 import traceback
@@ -18,10 +20,13 @@ from .progress import Heartbeat
 
 
 def main(folders: list[Path]) -> int:
+    faulthandler.register(signal.SIGUSR2)  # how the driver asks a hung rank for its stack
     for folder in folders:
         heartbeat = Heartbeat(folder, rank=int(os.environ.get("RANK", 0)))
         try:
             heartbeat.enter("start")
+            for earlier in (report_path, error_path):  # of a trial that is being run again
+                earlier(folder, heartbeat.rank).unlink(missing_ok=True)
             request = TrialRequest.parse(read_mapping(folder / REQUEST_FILE), folder / REQUEST_FILE)
             meta_rank = request.meta_rank if request.meta else None
             device = runtime.start(request.job, request.config, request.stack, meta_rank)
@@ -30,6 +35,7 @@ def main(folders: list[Path]) -> int:
             report = Trial(request, device, heartbeat).run()
             write_atomic(report_path(folder, heartbeat.rank), report.model_dump_json(indent=1))
             heartbeat.enter("done")
+            _wait_for_reports(folder, 1 if request.meta else request.job.gpus)
         except Exception as error:
             record = RankError(
                 time=time.time(),
@@ -41,8 +47,16 @@ def main(folders: list[Path]) -> int:
             print(record.traceback, file=sys.stderr)
             write_atomic(error_path(folder, heartbeat.rank), record.model_dump_json(indent=1))
             return 1
-    runtime.wait_for_all()
     return 0
+
+
+def _wait_for_reports(folder: Path, ranks: int) -> None:
+    """A rank that left early could break its peers' last collective. This is no barrier, since a failed
+    rehearsal leaves the process group unusable."""
+    deadline = time.monotonic() + runtime.COLLECTIVE_TIMEOUT.total_seconds()
+    for rank in range(ranks):
+        while not report_path(folder, rank).exists() and time.monotonic() < deadline:
+            time.sleep(0.02)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import multiprocessing
 import os
 import sys
 import warnings
@@ -33,6 +34,7 @@ def start(job: Job, config: Config, stack: Stack, meta_rank: int | None = None) 
         warnings.filterwarnings("ignore", ".*(Transformer ?Engine|Apex|absl).* not (installed|available)")
     # What Megatron's own code sets off would bury a real warning in every log.
     warnings.filterwarnings("ignore", ".*deprecated", module="megatron|torch")
+    warnings.filterwarnings("ignore", "MimoModelConfig|Please use DTensor|.*Profiler clears events")
     logging.getLogger("megatron.core.rerun_state_machine").setLevel(logging.ERROR)
     if not on_gpu:
         sys.modules.setdefault("apex", None)  # type: ignore[arg-type]
@@ -59,15 +61,10 @@ def start(job: Job, config: Config, stack: Stack, meta_rank: int | None = None) 
     return device
 
 
-def wait_for_all() -> None:
-    """A rank that left early would break its peers' last collective."""
-    import torch.distributed as dist
-
-    dist.barrier()
-
-
 def leave(status: int) -> NoReturn:
     """Exits at once. Tearing down process groups can wait for ever on a peer that has failed."""
+    for child in multiprocessing.active_children():  # Megatron's checkpoint writers
+        child.kill()
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)

@@ -50,6 +50,7 @@ class Trainer:
             configs.optimizer, self.chunks, use_gloo_process_groups=device.type != "meta"
         )
         self._connect_schedule(configs.transformer)
+        torch.cuda.empty_cache()  # of the whole matrices that the weights were cut from
 
     def _connect_schedule(self, transformer: Any) -> None:
         def of_chunks(method: str) -> Any:
@@ -67,7 +68,7 @@ class Trainer:
     def step(self, phase: Any, micro_batches: int) -> Step:
         """One update. The clock covers what production does in a step, and none of our book-keeping."""
         batches, labelled = self._load(micro_batches)
-        before = self._sample_master_weights()
+        before = self.sample_master_weights()
         dist.barrier()
         torch.cuda.synchronize()
         start = time.perf_counter()
@@ -82,7 +83,7 @@ class Trainer:
         seconds = time.perf_counter() - start
         self.steps_done += 1
         # A rank can own nothing but a buffer's padding.
-        unchanged = len(before) > 0 and bool((before == self._sample_master_weights()).all())
+        unchanged = len(before) > 0 and bool((before == self.sample_master_weights()).all())
         return Step(
             phase=phase,
             micro_batches=micro_batches,
@@ -103,6 +104,15 @@ class Trainer:
         finally:
             for chunk in self.chunks:
                 chunk.train()
+
+    def master_weights(self) -> list[torch.Tensor]:
+        """The fp32 weights that this rank's optimizer updates."""
+        return [weight.detach() for group in self.optimizer.param_groups for weight in group["params"]]
+
+    def sample_master_weights(self) -> torch.Tensor:
+        """A few values from each: enough to see a change, and too few to show in the peak."""
+        samples = [weight.view(-1)[:: weight.numel() // 16 + 1] for weight in self.master_weights()]
+        return torch.cat(samples) if samples else torch.empty(0)
 
     def reduce(self, value: Any, operation: Any = dist.ReduceOp.SUM, group: Any = None) -> float:
         """One number from every rank's."""
@@ -160,10 +170,3 @@ class Trainer:
         """Only the last pipeline stage has losses, and every rank of its tensor group has the same ones."""
         total = sum(loss["total"].double() for loss in losses)
         return self.reduce(total) / self.config.tensor_model_parallel_size / labelled
-
-    def _sample_master_weights(self) -> torch.Tensor:
-        weights = [
-            weight.detach().view(-1) for group in self.optimizer.param_groups for weight in group["params"]
-        ]
-        samples = [weight[:: len(weight) // 16 + 1].float() for weight in weights]
-        return torch.cat(samples) if samples else torch.empty(0)

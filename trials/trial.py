@@ -8,6 +8,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from autotune.protocol import TRACE_FILE, RankReport, Step, TrialRequest, fit_step_time
+from autotune.result import Rehearsal
 
 from . import profiling
 from .data import synthetic
@@ -33,7 +34,6 @@ class Trial:
             on_micro_batch=heartbeat.beat,
         )
         read_back(self.trainer)
-        torch.cuda.empty_cache()  # of the whole matrices that the weights were cut from
         self.steps: list[Step] = []
         self.peak = Peak(device)
         self.steps_watched = 0
@@ -52,10 +52,11 @@ class Trial:
                 self._step("memory", micro_batches)
         host_bytes = peak_host_bytes()  # before the profiler, whose trace production does not hold
 
-        profile_s, collectives = {}, {}
+        profile_s: dict[str, float] = {}
+        collectives: dict[str, int] = {}
         if request.profile and not ended_early and not request.meta:
             profile_s, collectives = self._profile()
-        rehearsals = ()
+        rehearsals: tuple[Rehearsal, ...] = ()
         if request.rehearse and not ended_early and not request.meta:
             from .rehearsal import rehearse
 

@@ -1,0 +1,46 @@
+"""Megatron's distributed checkpoint of the model and the optimizer, in Megatron-LM's default format."""
+
+from pathlib import Path
+from typing import Any
+
+from megatron.core import dist_checkpointing, parallel_state
+from megatron.core.dist_checkpointing.serialization import get_default_save_sharded_strategy
+from megatron.core.dist_checkpointing.strategies.fully_parallel import FullyParallelSaveStrategyWrapper
+from megatron.core.utils import unwrap_model
+
+from .trainer import Trainer
+
+# bf16 weights, and fp32 master weights with two moments.
+BYTES_PER_PARAMETER = 2 + 3 * 4
+
+
+def save(trainer: Trainer, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    strategy = FullyParallelSaveStrategyWrapper(get_default_save_sharded_strategy(), _replicas())
+    dist_checkpointing.save(_sharded_state(trainer, is_loading=False), str(folder), strategy)
+
+
+def load(trainer: Trainer, folder: Path) -> None:
+    state = dist_checkpointing.load(_sharded_state(trainer, is_loading=True), str(folder))
+    for index, chunk in enumerate(trainer.chunks):
+        chunk.load_state_dict(state[f"model{index}"])
+    trainer.optimizer.load_state_dict(state["optimizer"])
+
+
+def _sharded_state(trainer: Trainer, is_loading: bool) -> dict[str, Any]:
+    metadata = {
+        "distrib_optim_sharding_type": "dp_reshardable",
+        "singleton_local_shards": False,
+        "chained_optim_avoid_prefix": True,
+        "dp_cp_group": _replicas(),
+    }
+    state = {
+        f"model{i}": model.sharded_state_dict(metadata=metadata)
+        for i, model in enumerate(unwrap_model(trainer.chunks))
+    }
+    state["optimizer"] = trainer.optimizer.sharded_state_dict(state, is_loading=is_loading, metadata=metadata)
+    return state
+
+
+def _replicas() -> Any:
+    return parallel_state.get_data_parallel_group(with_context_parallel=True)
