@@ -1,4 +1,4 @@
-"""`python -m autotune.backends FOLDER` runs one trial again, alone, and leaves its first results as they are."""
+"""`python -m autotune.backends FOLDER` runs one trial again, alone, in a new folder inside FOLDER."""
 
 import shutil
 import sys

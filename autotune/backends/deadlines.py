@@ -22,16 +22,19 @@ class Deadline:
         self._startup_s = startup_s
         self._step_s = step_s
         self._micro_batch_s: float | None = None  # of the slowest step seen, but for the first
-        self._since = now
+        self._step_began = self._last_beat = now
         self.progress: Progress | None = None
 
     def advance(self, progress: Progress, now: float) -> None:
-        before = self.progress
+        """Takes a heartbeat: a new phase or step, or one more micro batch done."""
+        before, self._last_beat = self.progress, now
+        if progress == before:
+            return
         if before and before.phase in ("warmup", "timed") and before.steps_done > 0:
             micro_batches = sum(self._lengths[before.steps_done : progress.steps_done])
             if micro_batches:
-                self._micro_batch_s = max(self._micro_batch_s or 0, (now - self._since) / micro_batches)
-        self.progress, self._since = progress, now
+                self._micro_batch_s = max(self._micro_batch_s or 0, (now - self._step_began) / micro_batches)
+        self.progress, self._step_began = progress, now
 
     @property
     def allowed_s(self) -> float:
@@ -48,4 +51,4 @@ class Deadline:
         return step_s if plain else step_s + self._startup_s
 
     def passed(self, now: float) -> bool:
-        return now - self._since > self.allowed_s
+        return now - self._last_beat > self.allowed_s

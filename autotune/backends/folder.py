@@ -5,12 +5,12 @@ import re
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
 from autotune.backends.redaction import Redactor
-from autotune.protocol import TRACE_FILE
+from autotune.protocol import TRACE_FILE, Progress, progress_path
 from autotune.schema import Record
 from autotune.units import MIB
 
@@ -34,6 +34,19 @@ def read_record(kind: type[R], path: Path) -> R | None:
         return kind.model_validate_json(path.read_bytes())
     except (OSError, ValidationError):
         return None
+
+
+class Heartbeat(NamedTuple):
+    progress: Progress
+    written_ns: int  # a rank rewrites the same text as micro batches complete
+
+
+def read_heartbeat(folder: Path) -> Heartbeat | None:
+    path = progress_path(folder, 0)
+    with suppress(OSError):
+        if progress := read_record(Progress, path):
+            return Heartbeat(progress, path.stat().st_mtime_ns)
+    return None
 
 
 class Log:

@@ -55,7 +55,7 @@ class Keeper:
                 finally:
                     reap()
         except EOFError:
-            pass
+            status = 128 + signal.SIGTERM if self.signalled else 0
         except (AutotuneError, OSError) as error:
             self.tell("refused", why=str(error))
         self.tell("ended", status=status, oom_kills=oom_kills() - kills, signalled=self.signalled)

@@ -6,16 +6,17 @@ import shlex
 import sys
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from queue import SimpleQueue
 from typing import NamedTuple
 
 from autotune.backends.deadlines import STARTUP_S, Deadline
-from autotune.backends.folder import LOG_FILE, Log, clear_results, read_record
+from autotune.backends.folder import LOG_FILE, Log, clear_results, read_heartbeat, read_record
 from autotune.backends.launch import Launch
 from autotune.backends.machine import Machine, Slot
 from autotune.backends.redaction import Redactor
+from autotune.backends.slurm import OPTIONS_VARIABLE
 from autotune.backends.verdict import Evidence, Verdict, judge
 from autotune.errors import AutotuneError
 from autotune.files import write_atomic
@@ -157,18 +158,19 @@ class TrialRunner:
         """Returns when there is nothing more to wait for, and says whether the trial hangs."""
         reports = {report_path(folder, rank).name for rank in range(self.job.gpus)}
         errors = {error_path(folder, rank).name for rank in range(self.job.gpus)}
-        give_up = float("inf")
+        give_up, last_beat = float("inf"), None
         while not self._cancelled and not log.error:
             launch.wait(POLL_S * (1 + self.job.gpus // 64))
             status, now = launch.status, time.monotonic()
             present = {path.name for path in folder.iterdir()}  # a listing also refreshes NFS's cache
-            progress = read_record(Progress, progress_path(folder, 0))
-            if progress and progress != deadline.progress:
-                if deadline.progress is None:
+            # The first rank speaks for all: it cannot finish a step without the others.
+            if (beat := read_heartbeat(folder)) and beat != last_beat:
+                if last_beat is None:
                     launch.remember_descendants()
-                deadline.advance(progress, now)
-                if on_progress:
-                    on_progress(progress)
+                if on_progress and beat.progress != deadline.progress:
+                    on_progress(beat.progress)
+                deadline.advance(beat.progress, now)
+                last_beat = beat
             if reports <= present:
                 break  # the ranks have nothing left to do but exit, which is slow and can hang
             if status == 0 and self.machine.allocation:
@@ -191,9 +193,13 @@ class TrialRunner:
             if self._unexplained[-SAME_FAILURES:] == self._unexplained[-1:] * SAME_FAILURES:
                 message = f"{SAME_FAILURES} trials in a row failed alike, and none has succeeded. {message}"
                 failure = failure.but(cause="environment")
-        log = os.path.relpath(folder / LOG_FILE, self.study_dir)
+        if not os.access(folder / LOG_FILE, os.F_OK):
+            return failure.but(message=message)
         rerun = shlex.join([sys.executable, "-P", "-m", "autotune.backends", str(folder)])
-        with suppress(OSError):
-            if (folder / LOG_FILE).exists():
-                return failure.but(message=message, log=log, rerun=rerun)
-        return failure.but(message=message)
+        if (allocation := self.machine.allocation) and allocation.options:
+            rerun = Redactor(os.environ)(
+                f"{OPTIONS_VARIABLE}={shlex.quote(shlex.join(allocation.options))} {rerun}"
+            )
+        return failure.but(
+            message=message, log=os.path.relpath(folder / LOG_FILE, self.study_dir), rerun=rerun
+        )

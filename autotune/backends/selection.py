@@ -8,7 +8,7 @@ from typing import TypeVar
 from autotune.backends.devices import Device, visible_devices
 from autotune.backends.machine import Machine, Slot
 from autotune.backends.slurm import Allocation, current_allocation
-from autotune.backends.survey import Node, survey
+from autotune.backends.survey import Node, problems, survey
 from autotune.errors import AutotuneError, InputError, unknown_name
 from autotune.job import DEFAULT_GPU, Gpu, load_gpu, match_gpu
 from autotune.units import format_gib
@@ -43,40 +43,9 @@ def select_machine(
             f"No GPU is visible{_mask()}. Run on a GPU node, submit the study with `--slurm`, "
             f"try a small model with `--backend cpu`, or {_PREDICT}."
         )
-    for node in nodes:
-        if found := problems(node, cuda=backend != "cpu"):
-            raise AutotuneError(f"{f'On {node.name}: ' if allocation else ''}{found[0]} Or {_PREDICT}.")
-        if node.versions != nodes[0].versions:
-            raise AutotuneError(
-                f"The nodes' software differs: {nodes[0].name} has {nodes[0].versions}, "
-                f"and {node.name} has {node.versions}."
-            )
+    if found := problems(nodes, cuda=backend != "cpu"):
+        raise AutotuneError(f"{found[0]} Or {_PREDICT}.")
     return (_cpu if backend == "cpu" else _cuda)(nodes, allocation, gpus, named, gpus_per_node)
-
-
-def problems(node: Node, *, cuda: bool) -> list[str]:
-    """What keeps trials from running on the node, each with its remedy."""
-    found = [
-        f"{name} is not installed. Install it with `pip install {name}`."
-        for name in ("torch", "megatron-core")
-        if name not in node.versions
-    ]
-    remedies = {
-        "driver": "{} Check `nvidia-smi`; a container needs `--gpus all` or `--nv`.",
-        "torch": "torch does not import ({}). Reinstall it.",
-        "cuda": "A GPU is present, but torch cannot use it ({}). Install a build for this driver's CUDA.",
-        "transformer-engine": "Transformer Engine is installed but does not import ({}). Complete it with "
-        "`pip install --no-build-isolation 'transformer-engine[pytorch]'`, or uninstall it.",
-        "megatron-core": "megatron-core does not import ({}). Install a release that matches this torch.",
-    }
-    if not (cuda and node.devices):
-        del remedies["cuda"]
-    found = found or [
-        remedy.format(node.broken[name]) for name, remedy in remedies.items() if name in node.broken
-    ]
-    if cuda and node.devices and not found and "nccl" not in node.versions:
-        found.append("This torch was built without NCCL. Install a CUDA build for Linux.")
-    return found
 
 
 def _predict(gpu: Gpu | None, gpus_per_node: int | None, *notes: str) -> Machine:
@@ -140,6 +109,11 @@ def _cuda(
             "context parallelism or TP overlap. See `autotune doctor`."
         )
     used = [node for group, _ in shares for node in group]
+    if starved := next((node for node in used if node.cores < per_node * used.count(node)), None):
+        notes.append(
+            f"{starved.name} grants {starved.cores} CPU cores to {per_node * used.count(starved)} ranks, "
+            "which will slow their steps. Ask for at least one core a GPU."
+        )
     return Machine(
         backend="cuda",
         gpu=gpu,
@@ -184,9 +158,11 @@ def _too_few(nodes: list[Node], allocation: Allocation | None, gpus: int, per_no
 
 
 def _placement(allocation: Allocation | None, nodes: int, slots: int) -> list[str]:
-    notes = [
-        f"Each trial runs on {nodes} of Slurm job {a.job_id}'s {a.nodes} nodes." for a in [allocation] if a
-    ]
+    notes = []
+    if allocation:
+        notes.append(
+            f"Each trial runs on {nodes} of Slurm job {allocation.job_id}'s {allocation.nodes} nodes."
+        )
     return notes + ([f"{slots} trials run side by side."] if slots > 1 else [])
 
 

@@ -61,7 +61,7 @@ SIGNATURES = (
     Signature("environment", r"EADDRINUSE|address already in use", 3, advice="Three ports were tried."),
     Signature(
         "environment",
-        r"\b(ModuleNotFoundError|ImportError):|No module named|pyxis: .*fail|execve\(\)"
+        r"\b(ModuleNotFound|Import|Input|Autotune)Error:|No module named|pyxis: .*fail|execve\(\)"
         r"|no kernel image is available|invalid device ordinal"
         r"|driver version is insufficient|No CUDA GPUs are available|busy or unavailable"
         r"|Unable to create step|Unable to confirm allocation|Too many open files",

@@ -1,6 +1,7 @@
 """The Slurm allocation that this process is in, and job steps inside it."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -22,7 +23,7 @@ _TASK_LAYOUT = (
     "SLURM_CPUS_PER_",
     "SLURM_DISTRIBUTION",
     "SLURM_GPU_BIND",
-    "SLURM_GPUS_PER_TASK",
+    "SLURM_GPUS",
     "SLURM_LABELIO",
     "SLURM_NPROCS",
     "SLURM_NTASKS",
@@ -36,6 +37,7 @@ _TASK_LAYOUT = (
 class Allocation:
     job_id: str
     nodes: int
+    gpus_per_node: int  # of the node with the fewest
     options: tuple[str, ...]  # for every step, such as a container image
     python: str
 
@@ -48,6 +50,8 @@ class Allocation:
             f"--ntasks={count}",
             "--ntasks-per-node=1",
             *([f"--nodelist={','.join(nodes)}"] if nodes else []),
+            # Left to inherit the job's --gpus or --gpus-per-task, a step gets only one GPU on some nodes.
+            *([f"--gres=gpu:{self.gpus_per_node}"] if self.gpus_per_node else []),
             "--overlap",
             "--whole",
             "--cpu-bind=none",
@@ -101,15 +105,21 @@ def current_allocation() -> Allocation | None:
         return None
     contained = any(option.startswith("--container") for option in options)
     python = os.environ.get(PYTHON_VARIABLE) or ("python" if contained else sys.executable)
-    return Allocation(job_id, nodes, tuple(options), python)
+    return Allocation(job_id, nodes, _granted_gpus(job_id), tuple(options), python)
+
+
+def _granted_gpus(job_id: str) -> int:
+    if not shutil.which("scontrol"):
+        return 0
+    job = subprocess.run(
+        ["scontrol", "--details", "show", "job", job_id], capture_output=True, errors="replace"
+    )
+    grants = re.findall(r"^ +Nodes=.* GRES=(\S*)", job.stdout, re.M)  # like gpu:h100:8(IDX:0-7)
+    return min((sum(map(int, re.findall(r"\bgpu(?::[^:(,]+)?:(\d+)", grant))) for grant in grants), default=0)
 
 
 def step_environment() -> dict[str, str]:
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith(_TASK_LAYOUT) and name != "SLURM_GPUS"
-    }
+    return {name: value for name, value in os.environ.items() if not name.startswith(_TASK_LAYOUT)}
 
 
 def has_option(options: Sequence[str], *names: str) -> bool:

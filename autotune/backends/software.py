@@ -15,6 +15,7 @@ PACKAGES = {  # distribution: module
     "apex": "apex",
     "emerging-optimizers": "emerging_optimizers",
 }
+INSTALL_TE = "pip install --no-build-isolation 'transformer-engine[pytorch]'"
 IMPORT_TIMEOUT_S = 600  # a first import from a cold shared file system takes minutes
 
 _IMPORT_CHECK = """

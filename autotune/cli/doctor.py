@@ -1,0 +1,112 @@
+"""`autotune doctor`: what this machine can run, and how to get the rest."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import textwrap
+from collections import Counter
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from autotune.backends.survey import Node
+
+_LABEL_WIDTH = 21
+
+
+@click.command()
+def command() -> None:
+    """Reports the GPUs, the training software and Slurm, and which knobs this stack can run.
+
+    Inside a Slurm allocation it asks every node. The exit status is 1 if something keeps trials from running.
+    """
+    from autotune.backends.slurm import current_allocation
+    from autotune.backends.survey import problems, survey
+
+    allocation = current_allocation()
+    nodes = (
+        allocation.survey("auto", "--always-import") if allocation else [survey("auto", always_import=True)]
+    )
+    _hardware(nodes)
+    _software(nodes[0])
+    if allocation:
+        _row(
+            "Slurm", f"job {allocation.job_id}; trials start with srun on {', '.join(n.name for n in nodes)}"
+        )
+    else:
+        sbatch = shutil.which("sbatch")
+        _row("Slurm", f"{sbatch}; `--slurm` submits a study" if sbatch else "not found; one node needs none")
+    click.echo()
+    _knobs(nodes[0])
+    click.echo()
+    found = problems(nodes, cuda=True)
+    for problem in found:
+        _row("Problem", problem)
+    if found:
+        _row("Backends", "predict")
+        sys.exit(1)
+    gpu = nodes[0].devices
+    _row("Backends", "cuda (the default here), cpu, predict" if gpu else "predict (the default here), cpu")
+
+
+def _hardware(nodes: list[Node]) -> None:
+    from autotune.job import match_gpu
+    from autotune.units import format_gib
+
+    kinds = Counter((device.name, round(device.memory_gib, 1)) for node in nodes for device in node.devices)
+    for (name, memory), count in kinds.items():
+        gpu = match_gpu(name, memory)
+        known = f"as {gpu.name}" if gpu else "not a known type: pass --gpu-type"
+        _row("GPUs", f"{count} x {name}, {format_gib(memory)}, {known}")
+    if not kinds:
+        _row("GPUs", "none visible")
+    for node in nodes:
+        for device in node.devices:
+            if device.busy:
+                _row("Busy", f"{node.name}: {device.occupancy()}")
+    _row("Host memory", format_gib(min(node.memory_gib for node in nodes)))
+
+
+def _software(node: Node) -> None:
+    from autotune.backends.software import PACKAGES
+
+    for name in ("python", "torch", "cuda", "nccl", *list(PACKAGES)[1:]):
+        version = node.versions.get(
+            name, "not in this torch" if name in ("cuda", "nccl") else "not installed"
+        )
+        broken = name in PACKAGES and name in node.versions and name in node.broken
+        _row(name.upper() if name in ("cuda", "nccl") else name, version + ", does not import" * broken)
+
+
+def _knobs(node: Node) -> None:
+    """Asks the knobs' own rules, on a job that gives each knob something to act on."""
+    from autotune.backends.machine import MUON_NEEDS, Machine, runs_muon
+    from autotune.backends.software import INSTALL_TE
+    from autotune.job import load_model, make_job
+    from autotune.knobs import KNOBS, legal_configs, load_space
+
+    job = make_job(load_model("llama3-8b"), 4, global_batch_size=4)
+    job = job.but(model=job.model.but(num_layers=4))
+    working = {name: version for name, version in node.versions.items() if name not in node.broken}
+    machine = Machine(backend="cuda" if node.devices else "cpu", gpu=job.gpu, versions=working)
+    idle = list(KNOBS)
+    for optimizer in ("adam", "muon") if runs_muon(working) else ("adam",):
+        table = legal_configs(
+            job.but(optimizer=optimizer), machine.stack(job.model), load_space("default")
+        ).table
+        idle = [name for name in idle if table.equals(name, KNOBS[name].default).all()]
+    _row("Knobs that run", ", ".join(name for name in KNOBS if name not in idle))
+    if without_te := [name for name in idle if not name.startswith("muon")]:
+        _row(
+            "Knobs that do not",
+            f"{', '.join(without_te)}: they need a GPU and Transformer Engine ({INSTALL_TE}).",
+        )
+    if without_muon := [name for name in idle if name not in without_te]:
+        _row("" if without_te else "Knobs that do not", f"{', '.join(without_muon)}: {MUON_NEEDS}.")
+
+
+def _row(label: str, text: str) -> None:
+    first, rest = label.ljust(_LABEL_WIDTH), " " * _LABEL_WIDTH
+    click.echo(textwrap.fill(text, 110, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False))
