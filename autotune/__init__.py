@@ -1,0 +1,18 @@
+"""Finds the fastest Megatron-Core training config that fits your GPUs.
+
+The names listed here are the public Python surface. Every module below is internal.
+"""
+
+from autotune.api import megatron_configs, tune
+from autotune.best import Best, load_best
+from autotune.errors import AutotuneError, InputError, NothingFitsError
+
+__all__ = [
+    "AutotuneError",
+    "Best",
+    "InputError",
+    "NothingFitsError",
+    "load_best",
+    "megatron_configs",
+    "tune",
+]

@@ -15,6 +15,7 @@ from autotune.result import Rehearsal, StoredConfig
 from autotune.schema import Record
 
 REQUEST_FILE = "request.json"
+LOG_FILE = "trial.log"
 TRACE_FILE = "trace.json.gz"  # of the first rank
 
 

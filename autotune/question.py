@@ -1,16 +1,16 @@
 """From the flags that describe a job to the checked objects that the commands work with."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from autotune.backends import Machine, select_machine
 from autotune.errors import InputError
-from autotune.job import Job, Stack, load_model
+from autotune.job import Job, Stack, load_gpu, load_model
 from autotune.job.loading import check_gpu_count, make_job
 from autotune.job.presets import Preset
-from autotune.knobs import Config, parse_fixes
+from autotune.knobs import Config, ExtraRules, parse_fixes
 from autotune.result import Budget
 from autotune.units import GIB, format_gib, parse_size
 
@@ -29,6 +29,7 @@ class Question:
     fixed: dict[str, Any]
     baseline: Config | None = None  # the user's own config
     user_arguments: tuple[str, ...] = ()
+    rules: ExtraRules = field(default_factory=dict)  # what the user's other arguments forbid
     notes: tuple[str, ...] = ()  # sentences to announce
 
 
@@ -67,7 +68,9 @@ def resolve(
     if gpus_per_node is not None:
         check_gpu_count(gpus_per_node, "--gpus-per-node")
 
-    machine = select_machine(backend.lower(), gpus, gpu_type, gpus_per_node)  # type: ignore[arg-type]
+    machine = select_machine(backend.lower(), gpus, gpu_type, gpus_per_node)
+    if run and run.gpu_type and gpu_type is None and machine.backend == "predict":
+        machine = replace(machine, gpu=load_gpu(run.gpu_type))
     job = make_job(
         usual,
         gpus,
@@ -86,6 +89,7 @@ def resolve(
         fixed,
         baseline=run.config if run else None,
         user_arguments=run.arguments if run else (),
+        rules=run.rules if run else {},
         notes=(*machine.notes, *(run.warnings if run else ())),
     )
 

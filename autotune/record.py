@@ -9,14 +9,16 @@ from autotune.schema import Record
 
 STUDY_FORMAT = 1
 
+# "repeat" reruns a finalist at the real global batch. "check" trains briefly, to compare numerics
+# and rehearse a checkpoint; its speed and memory are not the job's.
+Role = Literal["baseline", "search", "repeat", "check"]
+
 
 class Trial(Point):
     """`result` is measured, or predicted when the backend is `predict`."""
 
     number: int
-    # "repeat" reruns a finalist at the real global batch. "check" trains briefly, to compare numerics
-    # and rehearse a checkpoint; its speed and memory are not the job's.
-    role: Literal["baseline", "search", "repeat", "check"]
+    role: Role
     predicted: Result  # before any trial corrected it
     folder: str | None = None  # relative to the study's folder; holds the log and the trace
     wall_s: float = 0.0
@@ -24,6 +26,16 @@ class Trial(Point):
     subject: StoredConfig | None = (
         None  # of a check: the config under test, itself or the one it is plain for
     )
+
+    @property
+    def judged(self) -> bool:
+        """Whether the outcome says something about the config."""
+        failure = self.result.failure
+        return failure is None or failure.cause not in ("interrupted", "environment")
+
+    @property
+    def searched(self) -> bool:
+        return self.judged and self.role in ("baseline", "search")
 
 
 class Finalist(Record):
@@ -61,6 +73,7 @@ class Setup(Record):
 
     format: int = STUDY_FORMAT
     job: Job
+    autotune_version: str = ""
     backend: Literal["cuda", "cpu", "predict"]
     stack: Stack
     versions: dict[str, str] = {}
@@ -89,7 +102,12 @@ class Study(Record):
     def front(self) -> list[Point]:
         """Leanest first. It goes past the GPU budget, but not past the host budget."""
         any_gpu = self.setup.budget.but(memory_gib=float("inf"))
-        return pareto_front(point for point in self.points if any_gpu.admits(point.result))
+        points = [point for point in self.points if any_gpu.admits(point.result)]
+        if winner := self.verdict.winner:
+            # What seems to beat the winner on both counts does so within noise, or was never confirmed.
+            speed, memory = winner.result.speed, winner.result.memory
+            points = [winner, *(p for p in points if p.result.speed < speed or p.result.memory > memory)]
+        return pareto_front(points)
 
 
 def pareto_front(points: Iterable[Point]) -> list[Point]:

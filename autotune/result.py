@@ -80,6 +80,10 @@ class Result(Record):
         return self.failure is None
 
     @property
+    def ran_out_of_memory(self) -> bool:
+        return self.failure is not None and self.failure.cause == "out_of_memory"
+
+    @property
     def speed(self) -> float:
         """Tokens/s/GPU for ranking: zero where there is none."""
         return self.tokens_per_s_per_gpu or 0.0

@@ -1,0 +1,19 @@
+"""`autotune report`"""
+
+from pathlib import Path
+
+import click
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+def command(folder: Path) -> None:
+    """Write report.html and trials.csv again from the study in DIR.
+
+    The report is one file that opens offline, wherever it is copied.
+    """
+    from autotune.study.folder import REPORT_FILE, load_study
+    from autotune.study.outputs import write_report
+
+    write_report(folder, load_study(folder))
+    click.echo(folder / REPORT_FILE)

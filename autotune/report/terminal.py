@@ -1,0 +1,152 @@
+"""A study in the terminal: live on a TTY, and a plain line for each trial in a log."""
+
+import sys
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.progress import Progress as Spinners
+from rich.progress import SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from autotune.best import Best
+from autotune.exports import Export, export
+from autotune.protocol import Progress
+from autotune.record import Study, Trial
+from autotune.report import wording
+from autotune.result import Budget
+from autotune.units import format_gib, format_seconds
+
+
+class Terminal:
+    def __init__(self) -> None:
+        # FORCE_COLOR is often set on clusters, and must not put control codes in a Slurm log.
+        self.live = sys.stdout.isatty()
+        self.console = Console(
+            force_terminal=self.live,
+            markup=False,
+            highlight=False,
+            emoji=False,
+            width=None if self.live else 200,
+        )
+
+    def say(self, text: str = "", style: str = "") -> None:
+        self.console.print(Text(wording.printable(text), style), soft_wrap=True)
+
+    def summary(self, study: Study, folder: Path, files: list[str]) -> None:
+        verdict, winner = study.verdict, study.verdict.winner
+        if study.setup.backend != "predict":
+            self.say(f"\nThe search stopped because {verdict.stopped_because}.")
+        if winner:
+            self._front(study)
+            self.say(f"\nWinner: {winner.config}", "bold")
+            step = format_seconds(winner.result.step_time_s or 0)
+            self.say(
+                f"  {wording.figures(winner.result)}, {step} a step ({wording.evidence(winner.result)})."
+            )
+            self.say(f"  {wording.comparison(study)}", "bold")
+            self.say(f"  Headroom: {wording.headroom(study, winner)}.")
+            others = {
+                "Baseline": verdict.baseline,
+                "Safer": verdict.runner_up,
+                "With fp32 gradients": verdict.full_precision,
+            }
+            for name, point in others.items():
+                if point:
+                    self.say(f"  {name}: {wording.describe(point)}")
+            self._confirmation(study)
+            if study.setup.target:
+                self._export(export(Best.of(study.setup, winner), study.setup.target))
+        self.say(f"\nFiles in {folder}: {', '.join(files)}")
+        for line in reversed(wording.caveats(study)):  # the gravest ends up last, where the eye rests
+            self.say(line, "bold red" if line.startswith("DISQUALIFIED") else "yellow")
+
+    def _front(self, study: Study) -> None:
+        self.say(
+            f"\nThe front, leanest first ({'predicted' if study.setup.backend == 'predict' else 'measured'}):"
+        )
+        table = Table(box=box.SIMPLE_HEAD if self.live else None, show_edge=False)
+        for title in ("#", "tokens/s/GPU", "peak memory"):
+            table.add_column(title, justify="right", no_wrap=True)
+        table.add_column("")
+        table.add_column("config")
+        for number, point in enumerate(study.front, start=1):
+            won = point == study.verdict.winner
+            note = "winner" if won else "" if study.setup.budget.admits(point.result) else "over budget"
+            speed = "~" * point.result.extrapolated + wording.speed(point.result.speed)
+            cells = (str(number), speed, format_gib(point.result.memory), note, str(point.config))
+            table.add_row(*cells, style="bold" if won else "dim" if note else "")
+        if self.live:
+            self.console.print(table)
+        else:
+            for line in self.console.render_lines(table, pad=False):
+                self.say("".join(segment.text for segment in line).rstrip())
+        if any(point.result.extrapolated for point in study.front):
+            self.say("  ~ extrapolated from short steps to the real global batch", "dim")
+
+    def _export(self, exported: Export) -> None:
+        if exported.diff:
+            self.say(f"\nChanges to your arguments:\n{exported.diff.rstrip()}")
+        for warning in exported.warnings:
+            self.say(warning, "yellow")
+
+    def _confirmation(self, study: Study) -> None:
+        verdict = study.verdict
+        if verdict.finalists:
+            self.say(f"\nFinalists at the real global batch (tokens/s/GPU; a tie is {verdict.noise:.1%}):")
+        for finalist in verdict.finalists:
+            speeds = " / ".join(map(wording.speed, finalist.speeds))
+            self.say(f"  {speeds}  {'tied  ' if finalist.tied else 'slower'}  {finalist.config}")
+        tried = [c for c in verdict.checks if verdict.winner and c.config == verdict.winner.config]
+        if any(check.status != "not tried" for check in tried):
+            self.say("\nChecks of the winner:")
+            for check in tried:
+                self.say(f"  {check.name}: {check.status}. {check.detail}")
+
+
+class TrialLines:
+    """A study's watcher: a spinner for each running trial, then a line that stays."""
+
+    def __init__(self, terminal: Terminal, budget: Budget, folder: Path) -> None:
+        self._terminal, self._budget, self._folder = terminal, budget, folder
+        self._tasks: dict[int, TaskID] = {}
+        self.spinners = Spinners(
+            SpinnerColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.fields[phase]:<18} {task.description}", markup=False),
+            console=terminal.console,
+            transient=True,
+            disable=not terminal.live,
+        )
+
+    def resumed(self, trials: list[Trial]) -> None:
+        if done := sum(trial.judged for trial in trials):
+            self._terminal.say(f"Continuing in {self._folder}, which holds {done} finished trials.")
+
+    def started(self, number: int, role: str, label: str) -> None:
+        self._tasks[number] = self.spinners.add_task(f"trial {number} {role}: {label}", phase="starting")
+
+    def progressed(self, number: int, progress: Progress) -> None:
+        step = f", step {progress.steps_done + 1}" if progress.phase in ("warmup", "timed") else ""
+        self.spinners.update(self._tasks[number], phase=progress.phase + step)
+
+    def finished(self, trial: Trial) -> None:
+        self.spinners.remove_task(self._tasks.pop(trial.number))
+        result, failure = trial.result, trial.result.failure
+        outcome = wording.outcome(result, self._budget)
+        shown = (
+            "" if failure or trial.role == "check" else "~" * result.extrapolated + wording.figures(result)
+        )
+        shown = ", ".join(filter(None, [shown, outcome if outcome != "ok" or not shown else ""]))
+        line = f"trial {trial.number:>2} {trial.role:<8} {trial.wall_s:>4.0f} s  {shown:<32}  {trial.config}"
+        self._terminal.say(line, "red" if failure else "")
+        if failure and failure.cause != "interrupted":
+            rank = "" if failure.rank is None else f"rank {failure.rank}: "
+            self._terminal.say(f"    {rank}{' '.join(failure.message.split())[:300]}")
+            for name, value in (
+                ("log", failure.log and self._folder / failure.log),
+                ("rerun", failure.rerun),
+            ):
+                if value:
+                    self._terminal.say(f"    {name}: {value}", "dim")

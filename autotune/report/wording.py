@@ -1,0 +1,109 @@
+"""The sentences that the terminal, the report and best.yaml share."""
+
+import re
+
+from autotune.record import Study
+from autotune.result import Budget, Point, Result
+from autotune.units import format_gib
+
+
+def printable(text: str) -> str:
+    """Without the escape sequences and control codes that a name or a log line may carry."""
+    return re.sub(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff]", "", text)
+
+
+def evidence(result: Result) -> str:
+    if result.evidence == "predicted":
+        return "predicted"
+    place = "CPU ranks" if result.backend == "cpu" else result.device
+    return f"measured on {place}" + ", extrapolated from short steps" * result.extrapolated
+
+
+def speed(tokens_per_s: float) -> str:
+    return f"{tokens_per_s:,.0f}" if abs(tokens_per_s) >= 100 else f"{tokens_per_s:.3g}"
+
+
+def figures(result: Result) -> str:
+    parts = [f"{speed(result.speed)} tokens/s/GPU"] * bool(result.speed)
+    return ", ".join(parts + [format_gib(result.memory)] * bool(result.peak_memory_gib))
+
+
+def describe(point: Point) -> str:
+    if failure := point.result.failure:
+        return f"{point.config} ({cause(failure.cause)})"
+    return f"{point.config} ({figures(point.result)}, {point.result.evidence})"
+
+
+def cause(name: str) -> str:
+    return name.replace("_", " ")
+
+
+def outcome(result: Result, budget: Budget) -> str:
+    if result.failure:
+        return cause(result.failure.cause)
+    if (result.peak_memory_gib or 0) > budget.memory_gib:
+        return "over budget"
+    if budget.host_memory_gib and (result.host_memory_gib or 0) > budget.host_memory_gib:
+        return "over host budget"
+    return "ended early" if result.ended_early else "ok"
+
+
+def headroom(study: Study, winner: Point) -> str:
+    budget_gib, card_gib = study.setup.budget.memory_gib, study.setup.job.gpu.memory_gib
+    return (
+        f"{format_gib(budget_gib - winner.result.memory)} under the budget of {format_gib(budget_gib)}, "
+        f"{format_gib(card_gib - winner.result.memory)} under the device's size"
+    )
+
+
+def comparison(study: Study) -> str:
+    """The winner against the baseline."""
+    verdict = study.verdict
+    winner, baseline = verdict.winner, verdict.baseline
+    name = "your baseline" if study.setup.baseline_is_users else "the hand-tuned baseline"
+    if winner is None or baseline is None:
+        return "No baseline ran, so there is no gain to state."
+    if baseline.result.failure:
+        return f"There is no gain to state: {name} failed ({cause(baseline.result.failure.cause)})."
+    predicted = winner.result.evidence == "predicted"
+    if verdict.keep_baseline:
+        surely = "predicted to be" if predicted else "measurably"
+        keep = f"Keep what you have: nothing is {surely} faster than {name}."
+        saved_gib = baseline.result.memory - winner.result.memory
+        if winner.config == baseline.config:
+            return keep
+        return f"{keep} The winner ties with it" + (
+            f" and needs {format_gib(saved_gib)} less." if saved_gib > 0 else " and is simpler."
+        )
+    gain = verdict.gain or 0.0
+    change = f"{abs(gain):.1%} {'faster' if gain >= 0 else 'slower'} than {name}"
+    if not study.setup.budget.admits(baseline.result):
+        change += ", which is over the budget"
+    elif abs(gain) <= verdict.noise:
+        change += f", which is within the noise of {verdict.noise:.1%}"
+    return f"Predicted to be {change}." if predicted else f"{change}."
+
+
+def not_tried(study: Study) -> list[str]:
+    """What stands between the winner and a production run."""
+    winner = study.verdict.winner
+    if winner is None:
+        return []
+    missing = [c.name for c in study.verdict.checks if c.config == winner.config and c.status == "not tried"]
+    repeated = any(finalist.config == winner.config for finalist in study.verdict.finalists)
+    return ["repeats at the real global batch"] * (not repeated) + [
+        *missing,
+        "your data loader",
+        "a long run",
+    ]
+
+
+def caveats(study: Study) -> list[str]:
+    lines = list(study.verdict.warnings)
+    if study.setup.backend == "predict":
+        lines.insert(
+            0, "PREDICTED, not measured: no trial ran. Run the study on the GPUs before you train on this."
+        )
+    if missing := not_tried(study):
+        lines.append(f"Not tried: {', '.join(missing)}.")
+    return [printable(line) for line in lines]

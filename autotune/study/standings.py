@@ -1,0 +1,134 @@
+"""Who leads, from the trials so far. Everything here is derived, so a resumed study finds the same."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from statistics import fmean, median, variance
+
+from scipy.special import stdtrit
+
+from autotune.knobs import Config
+from autotune.record import Check, Finalist, Setup, Trial
+from autotune.result import Point
+from autotune.study.checks import judge, lowers_precision
+
+MAX_FINALISTS = 3  # the baseline among them
+# A config that looked this much slower than the leader, beyond noise, is no finalist.
+FINALIST_MARGIN = 0.10
+# Runs on one machine drift by about this much, however well their repeats agree.
+LEAST_TIE = 0.01
+SAME_MEMORY = 0.02
+
+
+class Standings:
+    def __init__(
+        self,
+        setup: Setup,
+        trials: Sequence[Trial],
+        baseline: Config | None,
+        eligible: Callable[[Config], bool],
+    ) -> None:
+        self.setup, self.trials, self.baseline_config = setup, trials, baseline
+        self._searched = {trial.config: trial for trial in trials if trial.searched}
+        self.repeats: dict[Config, list[Trial]] = defaultdict(list)
+        for trial in trials:
+            if trial.role == "repeat" and trial.judged and trial.question == setup.question:
+                self.repeats[trial.config].append(trial)
+        self.by_config = {config: self._pool(trial) for config, trial in self._searched.items()}
+        self.points = [point for point in self.by_config.values() if eligible(point.config)]
+        self.fitting = [point for point in self.points if setup.budget.admits(point.result)]
+        self.baseline = self.by_config.get(baseline) if baseline else None
+        self.noise = self._tie_margin()
+        self.finalists = self._finalists()
+        self.winner = self._winner()
+
+    def tied_or_better(self, point: Point, other: Point) -> bool:
+        return point.result.speed >= other.result.speed * (1 - self.noise)
+
+    @property
+    def leader(self) -> Point:
+        return max(self.finalists, key=lambda point: point.result.speed)
+
+    def finalist_records(self) -> list[Finalist]:
+        return [
+            Finalist(config=point.config, speeds=speeds, tied=self.tied_or_better(point, self.leader))
+            for point in self.finalists
+            if (speeds := self._repeat_speeds(point.config))
+        ]
+
+    def checks(self) -> list[Check]:
+        """The winner's, then those of every config that they disqualified."""
+        subjects = [self.winner.config] if self.winner else []
+        checked = dict.fromkeys(trial.subject for trial in self.trials if trial.subject)
+        subjects += [
+            config for config in checked if config in self.by_config and not self.by_config[config].result.ok
+        ]
+        return [check for config in subjects for check in judge(self.setup, self.trials, config)[0]]
+
+    def _repeat_speeds(self, config: Config) -> tuple[float, ...]:
+        return tuple(trial.result.speed for trial in self.repeats[config] if trial.result.ok)
+
+    def _pool(self, searched: Trial) -> Point:
+        """Repeats replace the short trial's speed, which was picked for being high and so is biased."""
+        config, result = searched.config, searched.result
+        if speeds := self._repeat_speeds(config):
+            job, speed = self.setup.job, fmean(speeds)
+            repeats = [trial.result for trial in self.repeats[config]]
+            result = result.but(
+                tokens_per_s_per_gpu=speed,
+                step_time_s=job.tokens_per_s_per_gpu(1.0) / speed,
+                noise=math.sqrt(variance(speeds) / len(speeds)) / speed
+                if len(speeds) > 1
+                else repeats[0].noise,
+                peak_memory_gib=max(r.peak_memory_gib or 0 for r in (result, *repeats)),
+                extrapolated=False,
+                ended_early=False,
+            )
+        failures = [trial.result.failure for trial in (searched, *self.repeats[config])]
+        failure = next(filter(None, failures), None) or judge(self.setup, self.trials, config)[1]
+        budget_gib = self.setup.budget.memory_gib
+        return Point(config=config, result=result.but(failure=failure, memory_budget_gib=budget_gib))
+
+    def _tie_margin(self) -> float:
+        """The gap between two means that noise alone exceeds one time in twenty."""
+        if self.setup.backend == "predict":
+            return 0.0
+        within = [t.result.noise for t in self.trials if t.result.noise is not None and t.role != "check"]
+        groups = [speeds for config in list(self.repeats) if len(speeds := self._repeat_speeds(config)) > 1]
+        if not groups:
+            return max(LEAST_TIE, 2 * math.sqrt(2) * median(within or [0.0]))
+        spread = math.sqrt(fmean(variance(speeds) / fmean(speeds) ** 2 for speeds in groups))
+        freedom = sum(len(speeds) - 1 for speeds in groups)
+        return min(
+            0.5, max(LEAST_TIE, stdtrit(freedom, 0.95) * spread * math.sqrt(2 / fmean(map(len, groups))))
+        )
+
+    def _finalists(self) -> list[Point]:
+        """By the short trials alone, so that the list holds still while its members are repeated."""
+
+        def short(point: Point) -> float:
+            return self._searched[point.config].result.speed
+
+        ranked = sorted(self.fitting, key=short, reverse=True)
+        if not ranked:
+            return []
+        margin = FINALIST_MARGIN + 2 * (self._searched[ranked[0].config].result.noise or 0)
+        near = [p for p in ranked if p is not self.baseline and short(p) >= short(ranked[0]) * (1 - margin)]
+        baseline = [point for point in ranked if point is self.baseline]
+        return sorted(near[: MAX_FINALISTS - len(baseline)] + baseline, key=short, reverse=True)
+
+    def _winner(self) -> Point | None:
+        """Of those tied with the fastest, the leanest, and of equally lean ones the simplest."""
+        if not self.finalists:
+            return None
+        tied = [point for point in self.finalists if self.tied_or_better(point, self.leader)]
+        least_gib = min(point.result.memory for point in tied)
+        lean = [point for point in tied if point.result.memory <= least_gib * (1 + SAME_MEMORY)]
+        if self.setup.baseline_is_users and self.baseline in lean:
+            return self.baseline
+        return min(lean, key=lambda point: (moving_parts(point.config), point.result.memory))
+
+
+def moving_parts(config: Config) -> tuple[bool, int]:
+    """Orders configs from the plainest to the most involved."""
+    return lowers_precision(config), len(config.changes().keys() - {"micro_batch_size"})

@@ -1,0 +1,114 @@
+"""The answer: the winner, what it gains, the safer choices, and what to beware of."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from autotune.knobs import Config
+from autotune.knobs.table import Mask
+from autotune.predictor import predict_config
+from autotune.record import Check, Setup, Verdict
+from autotune.result import Point
+from autotune.study.checks import lowers_precision
+from autotune.study.field import Field
+from autotune.study.standings import Standings, moving_parts
+
+# A runner-up is safer for needing this much less memory.
+SAFER_MEMORY = 0.05
+
+
+def decide(standings: Standings, field: Field, stopped_because: str) -> Verdict:
+    winner, baseline, checks = standings.winner, standings.baseline, standings.checks()
+    verdict = Verdict(
+        baseline=baseline,
+        noise=standings.noise,
+        checks=tuple(checks),
+        stopped_because=stopped_because,
+        warnings=tuple(_warnings(standings, checks)),
+    )
+    if winner is None:
+        return verdict
+    verdict = verdict.but(
+        winner=winner,
+        runner_up=_runner_up(standings, field, winner),
+        full_precision=_full_precision(standings, field) if lowers_precision(winner.config) else None,
+        finalists=tuple(standings.finalist_records()),
+    )
+    if baseline is None or not baseline.result.ok:
+        return verdict
+    holds = baseline in standings.fitting and standings.tied_or_better(baseline, standings.leader)
+    return verdict.but(gain=winner.result.speed / baseline.result.speed - 1, keep_baseline=holds)
+
+
+def predicted_point(setup: Setup, config: Config) -> Point:
+    result = predict_config(setup.job, config, setup.stack).result()
+    return Point(config=config, result=result.but(memory_budget_gib=setup.budget.memory_gib))
+
+
+def _fastest(points: list[Point]) -> Point | None:
+    return max(points, key=lambda point: point.result.speed, default=None)
+
+
+def _fastest_untried(standings: Standings, field: Field, allowed: Mask) -> Point | None:
+    """A predicted stand-in, where no trial has shown such a config."""
+    allowed = allowed & field.fits
+    while (row := field.fastest(allowed)) is not None:
+        if field.table.config(row) not in standings.by_config:
+            return predicted_point(standings.setup, field.table.config(row))
+        allowed[row] = False
+    return None
+
+
+def _runner_up(standings: Standings, field: Field, winner: Point) -> Point | None:
+    others = [point for point in standings.fitting if point is not winner]
+    roomier = [point for point in others if point.result.memory <= winner.result.memory * (1 - SAFER_MEMORY)]
+    plainer = [
+        point
+        for point in others
+        if moving_parts(point.config) < moving_parts(winner.config)
+        and point.result.memory <= winner.result.memory
+    ]
+    predicted_gib = predicted_point(standings.setup, winner.config).result.memory
+    leaner = _fastest_untried(standings, field, field.memory <= predicted_gib * (1 - SAFER_MEMORY))
+    if standings.setup.backend == "predict":
+        roomier += filter(None, [leaner])
+    simplest = min(others, key=lambda point: moving_parts(point.config), default=None)
+    everything = np.ones(len(field.table), bool)
+    return (
+        _fastest(roomier)
+        or _fastest(plainer)
+        or leaner
+        or simplest
+        or _fastest_untried(standings, field, everything)
+    )
+
+
+def _full_precision(standings: Standings, field: Field) -> Point | None:
+    tried = [point for point in standings.fitting if not lowers_precision(point.config)]
+    untried = _fastest_untried(standings, field, field.full_precision)
+    if standings.setup.backend == "predict":
+        tried += filter(None, [untried])
+    return _fastest(tried) or untried
+
+
+def _warnings(standings: Standings, checks: list[Check]) -> Iterator[str]:
+    setup, winner, baseline = standings.setup, standings.winner, standings.baseline
+    for point in standings.by_config.values():
+        failure = point.result.failure
+        # Figures beside a failure mean that it passed its short trial and fell later.
+        if failure and (failure.cause == "bad_numerics" or point.result.speed):
+            yield f"DISQUALIFIED: `{point.config}`. {failure.message}"
+    if baseline and not setup.budget.admits(baseline.result) and baseline.result.ok:
+        yield "The baseline is over the memory budget."
+    if winner is None:
+        return
+    for check in checks:
+        if check.config == winner.config and check.status == "failed":
+            yield f"The winner failed its {check.name}. {check.detail}"
+    if lowers_precision(winner.config):
+        yield (
+            "The winner accumulates and reduces gradients in bf16, which lowers their precision. "
+            "A short study cannot show what that does to a long run."
+        )
+    if setup.backend == "cpu":
+        yield "These speeds were measured on CPU ranks and say nothing about GPUs."
