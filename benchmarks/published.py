@@ -129,6 +129,7 @@ def _stack(run: Run, job: Job, config: Config, settings: dict[str, Any], flags: 
     deferred = flags.get("wgrad_deferral_limit") or config.micro_batches(job)
     return Stack(
         transformer_engine=engine,
+        apex=not engine,
         attention=attention,
         gradient_accumulation_fusion=not flags.get("no_gradient_accumulation_fusion"),
         cross_entropy_fusion=fusion if flags.get("cross_entropy_loss_fusion") else None,

@@ -3,7 +3,7 @@
 a100-80gb: &a100
   {memory_gib: 79.15, bf16_tflops: 312, memory_bandwidth: 2039, intra_node_bandwidth: 300,
    inter_node_bandwidth: 25, host_bandwidth: 32, compute_capability: 8.0, multiprocessors: 108,
-   matmul_efficiency: 0.87, attention_efficiency: 0.65,
+   matmul_efficiency: 0.88, attention_efficiency: 0.7,
    source: NVIDIA A100 SXM and DGX A100 specifications}
 a100-40gb: {<<: *a100, memory_gib: 39.39, memory_bandwidth: 1555}
 a800-80gb: {<<: *a100, intra_node_bandwidth: 200, source: NVIDIA A800 SXM specifications}
@@ -14,7 +14,7 @@ l40s-48gb:
 h100-80gb: &h100
   {memory_gib: 79.11, bf16_tflops: 989, memory_bandwidth: 3350, intra_node_bandwidth: 450,
    inter_node_bandwidth: 50, host_bandwidth: 64, compute_capability: 9.0, multiprocessors: 132,
-   matmul_efficiency: 0.75, attention_efficiency: 0.6,
+   matmul_efficiency: 0.69, attention_efficiency: 0.59,
    source: NVIDIA H100 SXM and DGX H100 specifications}
 h100-pcie:
   {<<: *h100, bf16_tflops: 756, memory_bandwidth: 2000, intra_node_bandwidth: 64, multiprocessors: 114,
@@ -30,7 +30,7 @@ gh200-96gb:
 b200-180gb: &b200
   {memory_gib: 178.35, bf16_tflops: 2250, memory_bandwidth: 7700, intra_node_bandwidth: 900,
    inter_node_bandwidth: 50, host_bandwidth: 64, compute_capability: 10.0, multiprocessors: 148,
-   matmul_efficiency: 0.65, attention_efficiency: 0.55,
+   matmul_efficiency: 0.47, attention_efficiency: 0.45,
    source: NVIDIA HGX B200 and DGX B200 specifications}
 gb200-186gb:
   {<<: *b200, memory_gib: 184.0, bf16_tflops: 2500, memory_bandwidth: 8000, host_bandwidth: 225,

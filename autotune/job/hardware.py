@@ -27,7 +27,7 @@ class Gpu(Record):
     host_bandwidth: PositiveFloat
     gpus_per_host_link: PositiveInt = 2  # behind one PCIe switch, so sharing `host_bandwidth`
     # The shares of `bf16_tflops` that the largest kernels sustain through a training run.
-    matmul_efficiency: Share = 0.75
+    matmul_efficiency: Share = 0.7
     attention_efficiency: Share = 0.6
     compute_capability: PositiveFloat = 9.0
     multiprocessors: PositiveInt = 132

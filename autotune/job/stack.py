@@ -17,6 +17,7 @@ class Stack(Record):
     gradient_accumulation_fusion: bool = True
 
     # Settings that no knob searches. Trials run the defaults; the others describe published runs.
+    apex: bool = False  # local layers with fused norms, activations and Adam
     cross_entropy_fusion: Literal["native", "te"] | None = None
     attention_mask: bool = False  # the data loader builds an s x s mask for each sample
     deterministic: bool = False
@@ -27,6 +28,10 @@ class Stack(Record):
     microbatch_group_size_per_vp_stage: int | None = None
     # The layers of the first and the last pipeline stage, where they differ from the others'.
     end_stage_layers: tuple[int, int] | None = None
+
+    @property
+    def fused_kernels(self) -> bool:
+        return self.transformer_engine or self.apex
 
 
 def local_stack(device: Literal["cuda", "cpu"], attention_dropout: float = 0.0) -> Stack:

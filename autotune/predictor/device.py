@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from autotune.predictor.activations import offloaded_bytes
+from autotune.predictor.saved import pinned_bytes
 from autotune.predictor.stages import Array, Parts, Passes
 from autotune.units import GIB
 
@@ -33,4 +33,4 @@ def allocator_reserve(on_cpu: bool, passes: Array, step: Array) -> Array:
 
 def host_bytes(p: Passes) -> Array:
     """Of one rank. A CPU rank's tensors come on top."""
-    return (CPU_PROCESS if p.stack.device == "cpu" else CUDA_PROCESS) + p.offloaded * offloaded_bytes(p)[1]
+    return (CPU_PROCESS if p.stack.device == "cpu" else CUDA_PROCESS) + p.offloaded * pinned_bytes(p)

@@ -12,12 +12,12 @@ from autotune.predictor.stages import Array
 class Constants:
     """The same on every GPU. `benchmarks/calibrate.py` fits and cross-validates them."""
 
-    memory_efficiency: float = 0.75  # of the memory's bandwidth, in a streaming kernel
+    memory_efficiency: float = 0.72  # of the memory's bandwidth, in a streaming kernel
     nvlink_efficiency: float = 0.7  # of the link's bandwidth, in a large collective
     network_efficiency: float = 0.8
     overlap_cost: float = 0.25  # the share of a hidden transfer's time that the kernels beside it lose
-    operator_s: float = 40e-6  # host time to issue one operator, from Python to the launch
-    engine_operator_s: float = 80e-6  # the same under Transformer Engine, whose modules do more in Python
+    operator_s: float = 43e-6  # host time to issue one operator, from Python to the launch
+    engine_operator_s: float = 76e-6  # the same under Transformer Engine, whose modules do more in Python
     matmul_ramp: float = 200  # the inner dimension at which a product reaches half its speed
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autotune.predictor.machine import Machine, slower
-from autotune.predictor.stages import Array, Parts, Stages
+from autotune.predictor.stages import Array, Parts, Stages, most
 
 NEWTON_SCHULZ_STEPS = 5
 # Bytes that a step moves for each parameter: norm, clipping, update, and the copy to bf16.
@@ -39,10 +39,21 @@ def optimizer(s: Stages, machine: Machine) -> Optimizer:
         "gradients": grad * s.parameters,
         "optimizer state": 12 * adam + 8 * muon,
     }
-    temporaries = {"fp32 copy of gradients": 4 * owned * (grad == 2), "temporaries": working}
+    temporaries = {"fp32 copy of gradients": 4 * owned * (grad == 2), "temporaries": np.maximum(working, _adam_temporaries(s, adam))}
     traffic = ADAM_TRAFFIC * adam + MUON_TRAFFIC * muon + 6 * owned * (grad == 2) + grad * s.parameters
     issue = machine.issue(60 + s.tensors * (1 + 1 / shards(s)) / 2)
     return Optimizer(state, temporaries, machine.stream(traffic) + issue + seconds)
+
+
+def _adam_temporaries(s: Stages, owned: Array) -> Array:
+    """PyTorch's own Adam builds its denominators: all at once on a GPU, and tensor by tensor on a CPU."""
+    if s.stack.fused_kernels:
+        return 0
+    if s.stack.device == "cuda":
+        return 4 * owned
+    matrix = most(*s.matrices) * (s.job.optimizer == "adam")
+    largest = np.minimum(np.maximum(matrix, (s.first | s.last) * s.embedding), owned)
+    return 8 * largest + 4 * np.minimum(matrix, owned - largest)
 
 
 def _muon(s: Stages, machine: Machine) -> tuple[Array, Array, Array]:

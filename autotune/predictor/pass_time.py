@@ -4,13 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autotune.predictor.activations import offloaded_bytes
 from autotune.predictor.machine import FP8_SPEED_UP, Machine, slower
+from autotune.predictor.saved import offloaded_bytes
 from autotune.predictor.stages import Array, Parts, Passes, total
 
 MATMUL, ATTENTION, STREAM = "matrix products", "attention", "memory-bound kernels"
 TENSOR, CONTEXT, LAUNCH = "tensor-parallel traffic", "context-parallel traffic", "waiting for kernel launches"
-FLASH_2_SHARE = 0.6  # flash-attn 2 does not use the tensor-core instructions of Hopper and later
+# Two limits of one multiprocessor that faster tensor cores do not lift: flash-attn 2 uses Ampere's
+# instructions on every GPU, and dropout draws a random number for each attention score.
+FLASH_2_FLOPS = 2.6e12
+DROPOUT_SCORES_PER_S = 1.2e10
 OFFLOAD_INTERFERENCE = 0.03  # the share of a hidden copy's time that kernels lose
 
 
@@ -81,11 +84,13 @@ def _attention(p: Passes, machine: Machine) -> Work:
     keys = s / ring * (1 if model.masked_lm else 0.5)  # that a query meets in one kernel
     # Each block of queries has a fixed cost, and softmax weighs more on narrow heads.
     shape = keys / (keys + 160) * min(1, (width / 128) ** 0.25) * machine.occupancy(p.tokens * p.heads / 128)
-    rate = machine.flops * gpu.attention_efficiency * shape * (0.75 if dropout else 1)
-    if stack.attention == "flash" and gpu.compute_capability >= 9:
-        rate = rate * FLASH_2_SHARE
-    forward = 4 * p.tokens * keys * ring * p.query / rate + machine.stream(0, ring)
-    backward = forward * (3.5 if stack.deterministic else 2.6)
+    rate = machine.flops * gpu.attention_efficiency
+    if stack.attention == "flash":
+        rate = min(rate, FLASH_2_FLOPS * gpu.multiprocessors)
+    scores = p.tokens * keys * ring * p.heads
+    products = 4 * scores * width / (rate * shape) + machine.stream(0, ring)
+    draws = dropout * scores / (DROPOUT_SCORES_PER_S * gpu.multiprocessors)
+    forward, backward = products + draws, products * (3.5 if stack.deterministic else 2.6) + draws
 
     if stack.cp_comm_type == "a2a":
         there = back = machine.gather(4 * p.tokens * (p.query + p.kv), p.cp, p.tp, calls=4)
@@ -187,11 +192,11 @@ def _ends(p: Passes, machine: Machine) -> Work:
 
 def _offload(p: Passes, machine: Machine, seconds: Array) -> Array:
     """A pass waits unless the copies end before its last layer starts, and none starts in its first."""
-    copies = p.offloaded * machine.host_copy(offloaded_bytes(p)[0])
+    copies = p.offloaded * machine.host_copy(offloaded_bytes(p))
     layer = seconds / np.maximum(p.layers, 1)
     # A layer must also have left before the one that takes its place starts.
     first = (
-        machine.host_copy(offloaded_bytes(p)[0]) * (p.offloaded > 0) - (p.layers - p.offloaded - 1) * layer
+        machine.host_copy(offloaded_bytes(p)) * (p.offloaded > 0) - (p.layers - p.offloaded - 1) * layer
     )
     stall = np.maximum(np.maximum(copies - (p.layers - 2) * layer, first), 0)
     return (p.offloaded > 0) * stall + OFFLOAD_INTERFERENCE * copies

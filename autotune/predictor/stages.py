@@ -1,6 +1,6 @@
 """What one rank of each pipeline stage holds. Arrays have a column for each config, and a row for each stage."""
 
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,10 @@ Parts = dict[str, Array]
 
 def total(parts: Parts) -> Array:
     return sum(parts.values())
+
+
+def most(*sizes: Array) -> Array:
+    return reduce(np.maximum, sizes)
 
 
 class Stages:
@@ -95,6 +99,7 @@ class Passes(Stages):
         # Bytes of one tensor of hidden states: whole, and as the norms and residuals hold it.
         self.whole = 2 * self.tokens * self.model.hidden_size
         self.hidden = self.whole / np.where(self.sequence_parallel, self.tp, 1)
+        self.query_bytes, self.kv_bytes = 2 * self.tokens * self.query, 2 * self.tokens * self.kv
         self.scores = self.tokens * self.job.seq_length * self.heads  # elements of the attention matrix
         self.logits = self.tokens * self.vocab
         self.offloaded = table["cpu_offloading_num_layers"]
