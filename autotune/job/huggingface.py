@@ -19,12 +19,13 @@ Json = dict[str, Any]
 
 
 def download_config(hub_id: str) -> Path:
-    import huggingface_hub
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils import disable_progress_bars
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    huggingface_hub.utils.disable_progress_bars()
+    disable_progress_bars()
     try:
-        return Path(huggingface_hub.hf_hub_download(hub_id, "config.json"))
+        return Path(hf_hub_download(hub_id, "config.json"))
     except Exception as error:  # the hub's errors share no base class across its releases
         cause = str(error).strip().splitlines()[0]
         raise InputError(

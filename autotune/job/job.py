@@ -55,6 +55,9 @@ class Job(Record):
         """Takes one step time or an array of them."""
         return self.global_batch_size * self.seq_length / self.gpus / step_time_s
 
+    def step_time_s(self, tokens_per_s_per_gpu: float) -> float:
+        return self.tokens_per_s_per_gpu(1.0) / tokens_per_s_per_gpu
+
     def __str__(self) -> str:
         return (
             f"{self.model.name} on {self.gpus} x {self.gpu_type}, "

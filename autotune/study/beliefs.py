@@ -17,15 +17,17 @@ from autotune.result import Result
 from autotune.study.field import LAYOUT, Field, Floats, Rows, group_keys
 from autotune.study.process import Kernel, Observation, posterior
 
-SPEED_OFFSET = 1.0  # the whole machine may be several times slower than its data sheet
+SPEED_OFFSET = 0.3  # a predictor that is further off than this is likely wrong in its details too
 PART_SPREAD = 0.4  # each part of a step: compute, each kind of traffic, the bubble
 SLOPE_SPREAD = 0.25  # predicted differences may all be too large, or too small
 LAYOUT_SPREAD = 0.05  # for each doubling of a layout knob
 KNOB_SPREAD = 0.006  # for each other knob, beyond its share of the parts
-SMOOTH_SPREAD = 0.05
+SMOOTH_SPREAD = 0.08
 OWN_SPREAD = 0.004
 MEMORY_OFFSET = 0.12
 MEMORY_SPREAD = 0.02
+# A crash within twice this of a full card is often memory running out under another name.
+CRASH_DOUBT = 0.15
 LEAST_NOISE = 0.005
 # The odds left to a config that needs more than one that ran out of memory. Not zero, so that one
 # misread failure cannot hide the rest of a small space for good.
@@ -48,7 +50,7 @@ class Learner:
         others = np.column_stack([_feature(table, name) for name in KNOBS if name not in LAYOUT])
         parts = np.column_stack(list(time_parts(table).values()))
         shares = parts / parts.sum(1, keepdims=True)
-        self._position = np.column_stack([layout / 3, others / 10])
+        self._position = np.column_stack([layout / 2, others / 20])
         self._layout = group_keys(table, tuple(name for name in LAYOUT if name != "micro_batch_size"))
         # Features count from the predicted winner, so that the offset is the error there.
         origin = field.fastest(field.fits) if field.fits.any() else np.argmin(field.memory)
@@ -96,11 +98,14 @@ class Learner:
         predicted = self.field.memory[row]
         if result.peak_memory_gib:
             return Observation(row, np.log(result.peak_memory_gib / predicted), LEAST_NOISE)
-        if not (result.ok or result.ran_out_of_memory):
+        if result.failure and result.failure.cause not in ("out_of_memory", "crash"):
             return None
         # With no figure, all that is known is on which side of the card's size the peak lay.
         card = np.log(self.field.table.job.gpu.memory_gib / predicted)
-        return Observation(row, card, MEMORY_SPREAD, side=-1 if result.ok else 1)
+        doubt = MEMORY_SPREAD if result.ok or result.ran_out_of_memory else CRASH_DOUBT
+        if doubt == CRASH_DOUBT and card > 2 * CRASH_DOUBT:
+            return None
+        return Observation(row, card, doubt, side=-1 if result.ok else 1)
 
     def _ruled_out(self, results: Mapping[int, Result]) -> Mask:
         field = self.field

@@ -1,6 +1,7 @@
 """A small Gaussian process over a fixed set of rows, which also learns from "more than" and "less than"."""
 
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +10,9 @@ from scipy.special import log_ndtr
 from autotune.study.field import Floats, Rows
 
 # How wrong the predictor may be, as multiples of the prior's spread, and the odds of each before any trial.
-_SCALES = np.array([0.5, 1.0, 2.0, 4.0])
-_SCALE_ODDS = np.array([0.25, 0.5, 0.2, 0.05])
+_SCALES = {0.5: 0.25, 1.0: 0.5, 2.0: 0.2, 4.0: 0.05}
+# Likewise for the part of the error that no neighbour shares.
+_ROUGHNESS = {1.0: 0.8, 5.0: 0.15, 25.0: 0.04, 100.0: 0.01}
 
 
 class Observation(NamedTuple):
@@ -30,33 +32,36 @@ class Kernel:
     smooth: float
     own: float
 
-    def columns(self, rows: Rows, of: Rows | slice = slice(None)) -> Floats:
-        """Covariances without the offset, which the scale does not stretch."""
-        here, there = self.position[of], self.position[rows]
+    def columns(self, rows: Rows) -> Floats:
+        """Every row's covariance with `rows`, less the rows' own part."""
+        here, there = self.position, self.position[rows]
         distance = (here**2).sum(1)[:, None] + (there**2).sum(1) - 2 * here @ there.T
-        covariance = self.linear[of] @ self.linear[rows].T
-        covariance += self.smooth**2 * np.exp(-np.sqrt(np.maximum(distance, 0)))
-        return covariance + self.own**2 * (np.arange(len(self.linear))[of][:, None] == rows)
-
-    @property
-    def variances(self) -> Floats:
-        return (self.linear**2).sum(1) + self.smooth**2 + self.own**2
+        covariance = self.linear @ self.linear[rows].T
+        return self.offset**2 + covariance + self.smooth**2 * np.exp(-np.sqrt(np.maximum(distance, 0)))
 
 
 def posterior(kernel: Kernel, observations: list[Observation], pending: Rows) -> tuple[Floats, Floats]:
     """Every row's mean and standard deviation. `pending` rows count as known, at their means."""
     observations = sorted(observations, key=lambda observation: observation.side != 0)
     rows = np.array([*(observation.row for observation in observations), *pending], np.intp)
-    shape = kernel.columns(rows, rows)
-    fits = [_condition(kernel.offset**2 + scale**2 * shape, observations) for scale in _SCALES]
-    evidence = np.array([fit[2] for fit in fits]) + np.log(_SCALE_ODDS)
-    odds = np.exp(evidence - evidence.max())
-    scale_squared = odds @ _SCALES**2 / odds.sum()
+    shared = kernel.columns(rows)
 
-    weights, gain, _ = _condition(kernel.offset**2 + scale_squared * shape, observations)
-    cross = kernel.offset**2 + scale_squared * kernel.columns(rows)
-    variance = kernel.offset**2 + scale_squared * kernel.variances - ((cross @ gain) * cross).sum(1)
-    return cross @ weights, np.sqrt(np.maximum(variance, 1e-10))
+    def prior(scale: float, roughness: float) -> Floats:
+        return scale**2 * shared[rows] + (roughness * kernel.own) ** 2 * np.eye(len(rows))
+
+    settings = list(product(_SCALES, _ROUGHNESS))
+    evidence = np.array([_condition(prior(*setting), observations)[2] for setting in settings])
+    odds = np.exp(evidence - evidence.max()) * [
+        _SCALES[scale] * _ROUGHNESS[rough] for scale, rough in settings
+    ]
+    scale, roughness = np.exp(odds @ np.log(settings) / odds.sum())
+
+    weights, gain, _ = _condition(prior(scale, roughness), observations)
+    own = (roughness * kernel.own) ** 2
+    cross = scale**2 * shared
+    cross[rows, np.arange(len(rows))] += own
+    variance = scale**2 * (kernel.offset**2 + (kernel.linear**2).sum(1) + kernel.smooth**2) + own
+    return cross @ weights, np.sqrt(np.maximum(variance - ((cross @ gain) * cross).sum(1), 1e-10))
 
 
 def _condition(prior: Floats, observations: list[Observation]) -> tuple[Floats, Floats, float]:
@@ -68,7 +73,8 @@ def _condition(prior: Floats, observations: list[Observation]) -> tuple[Floats, 
     weights, gain, evidence = np.zeros(len(prior)), np.zeros_like(prior), 0.0
     for index, column in enumerate(prior):
         seen = observations[index] if index < len(observations) else None
-        direction = np.eye(len(prior))[index] - gain @ column
+        direction = -gain @ column
+        direction[index] += 1
         variance = max(column @ direction, 0.0) + (seen.noise if seen else 1e-3) ** 2
         spread = np.sqrt(variance)
         z = (seen.value - column @ weights) / spread if seen else 0.0

@@ -22,6 +22,8 @@ WORTHWHILE_SPEED = 0.003
 WORTHWHILE_AREA = 0.02
 # With nothing that fits yet, a config is worth a trial down to this chance of fitting.
 WORTHWHILE_CHANCE = 0.02
+# Real machines have cliffs that no smooth error explains: now and then a speed is this many times further off.
+SURPRISE, SURPRISE_CHANCE = 2.5, 0.15
 
 
 class Proposal(NamedTuple):
@@ -121,8 +123,13 @@ class GuidedSampler(FieldSampler):
 
 def _expected_gain(beliefs: Beliefs, over: float) -> Floats:
     """The expected improvement in log speed."""
-    z = (beliefs.log_speed - over) / beliefs.speed_spread
-    return beliefs.speed_spread * (z * ndtr(z) + np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi))
+
+    def gain(spread: Floats) -> Floats:
+        z = (beliefs.log_speed - over) / spread
+        return spread * (z * ndtr(z) + np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi))
+
+    usual, surprised = gain(beliefs.speed_spread), gain(SURPRISE * beliefs.speed_spread)
+    return (1 - SURPRISE_CHANCE) * usual + SURPRISE_CHANCE * surprised
 
 
 def _expected_area(beliefs: Beliefs, known: Rows, budget_gib: float) -> Floats:

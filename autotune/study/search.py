@@ -62,8 +62,8 @@ def search(
 
 def _losing_step_s(lab: Lab, done: list[Trial], proposal: Proposal) -> float | None:
     leaner = [
-        trial.result.step_time_s
+        trial.result.speed
         for trial in done
         if lab.setup.budget.admits(trial.result) and trial.result.memory <= (proposal.memory_gib or 0)
     ]
-    return LOSING_MARGIN * min(filter(None, leaner)) if leaner else None
+    return LOSING_MARGIN * lab.setup.job.step_time_s(max(leaner)) if leaner else None

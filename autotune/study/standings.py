@@ -76,7 +76,7 @@ class Standings:
             repeats = [trial.result for trial in self.repeats[config]]
             result = result.but(
                 tokens_per_s_per_gpu=speed,
-                step_time_s=job.tokens_per_s_per_gpu(1.0) / speed,
+                step_time_s=job.step_time_s(speed),
                 noise=math.sqrt(variance(speeds) / len(speeds)) / speed
                 if len(speeds) > 1
                 else repeats[0].noise,

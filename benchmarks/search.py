@@ -1,0 +1,143 @@
+"""Trials needed to get within 2% of the best, on published sweeps and on a stand-in for the flagship.
+
+python benchmarks/search.py RUNS.jsonl --orders OUT.jsonl [--compare]
+"""
+
+import argparse
+import json
+from collections import Counter, defaultdict
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+from published import read_runs, run_inputs
+from replay import replay
+from standin import report_standin
+
+from autotune.knobs import Config, ConfigTable
+from autotune.predictor import predict_config
+from autotune.result import Budget, Failure, Result
+from autotune.study.field import Field
+from autotune.study.request import DEFAULT_TRIALS
+from autotune.study.sampler import GuidedSampler
+from autotune.study.stock import STOCK_SAMPLERS, StockSampler
+
+NEAR = 0.98
+
+
+class Sweep:
+    def __init__(self, runs: list[dict]) -> None:
+        inputs = [run_inputs(run) for run in runs]
+        predictions = [predict_config(*each) for each in inputs]
+        figures = np.array(
+            [[p.tokens_per_s_per_gpu, p.peak_memory_gib, p.host_memory_gib] for p in predictions]
+        )
+        order = np.argsort(-figures[:, 0], kind="stable")
+        # Runs may differ only in a setting that is no knob of ours, like the attention kernel. Each keeps
+        # its own prediction, and a knob that Adam ignores tells them apart.
+        self.runs: dict[Config, dict] = {}
+        variants: Counter[Config] = Counter()
+        for index in order:
+            config = inputs[index][1]
+            variants[config] += 1
+            self.runs[config.but(muon_ns_batch_size=variants[config])] = runs[index]
+        job, _, stack = inputs[order[0]]
+        budget = Budget(memory_gib=job.gpu.memory_gib)  # a published run had the whole card
+        self.field = Field(ConfigTable.of(job, stack, list(self.runs)), budget, *figures[order].T)
+        self.speeds = {run["id"]: speed(run) for run in runs}
+        self.goal = NEAR * max(self.speeds.values())
+
+    def reveal(self, config: Config) -> Result:
+        run = self.runs[config]
+        result = Result(evidence="measured", backend="cuda")
+        if speed(run):
+            return result.but(tokens_per_s_per_gpu=speed(run))
+        cause = "out_of_memory" if (run.get("measured") or {}).get("oom") else "crash"
+        return result.but(failure=Failure(cause=cause, message=run["id"]))
+
+    def order(self, name: str, seed: int, *, exhaustive: bool = True, whole: bool = False) -> list[str]:
+        """The runs that a sampler tries: all of them, or until one is near the best."""
+        guided = name == "guided"
+        trials = replay(
+            self.field,
+            GuidedSampler(self.field) if guided else StockSampler(self.field, name, seed, objectives=1),
+            self.reveal,
+            trials=len(self.runs) if exhaustive else DEFAULT_TRIALS,
+            baseline=guided,  # stock samplers run as Optuna ships them
+            exhaustive=exhaustive,
+            until=lambda trial: not whole and trial.result.speed >= self.goal,
+        )
+        return [self.runs[trial.config]["id"] for trial in trials]
+
+    def trials_needed(self, order: list[str]) -> int:
+        return next(count for count, run in enumerate(order, start=1) if self.speeds[run] >= self.goal)
+
+
+def speed(run: dict) -> float:
+    return (run.get("measured") or {}).get("tokens_per_s_per_gpu") or 0.0
+
+
+def show(name: str, counts: dict[str, list[int]], datasets: dict[str, str]) -> None:
+    every = [count for some in counts.values() for count in some]
+    by_dataset = [
+        fmean(count for group, some in counts.items() if datasets[group] == dataset for count in some)
+        for dataset in dict.fromkeys(datasets.values())
+    ]
+    figures = (fmean(every), np.percentile(every, 90), max(every), *by_dataset)
+    print(f"{name:<8}" + "".join(f"{figure:>12.1f}" for figure in figures), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("runs", type=Path)
+    parser.add_argument("--orders", type=Path, help="where to write the guided sampler's orders")
+    parser.add_argument("--compare", action="store_true", help="add random, TPE, NSGA-II and GP")
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--no-standin", action="store_true", help="skip the flagship's stand-in")
+    options = parser.parse_args()
+
+    groups = defaultdict(list)
+    for run in read_runs(options.runs):
+        if "search" in (run.get("scores") or ()):
+            groups[run["group"]].append(run)
+    if not groups:
+        parser.error(f"{options.runs} has no run tagged `search`")
+    sweeps = {group: Sweep(runs) for group, runs in groups.items()}
+    datasets = {group: str(runs[0].get("dataset")) for group, runs in groups.items()}
+
+    # The guided sampler draws no random numbers, so every seed gives the same order.
+    orders = {group: sweep.order("guided", 0, whole=True) for group, sweep in sweeps.items()}
+    if options.orders:
+        lines = [{"group": g, "seed": s, "tried": orders[g]} for g in orders for s in range(options.seeds)]
+        options.orders.write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+    print(f"Trials until one is within 2% of the best, over {len(sweeps)} sweeps")
+    print(
+        " " * 8
+        + "".join(f"{title:>12}" for title in ("mean", "90th", "worst", *dict.fromkeys(datasets.values())))
+    )
+    show("guided", {group: [sweeps[group].trials_needed(orders[group])] for group in sweeps}, datasets)
+    for name in STOCK_SAMPLERS if options.compare else ():
+        counts = {
+            group: [sweep.trials_needed(sweep.order(name, seed)) for seed in range(options.seeds)]
+            for group, sweep in sweeps.items()
+        }
+        show(name, counts, datasets)
+
+    alone = {group: sweep.order("guided", 0, exhaustive=False, whole=True) for group, sweep in sweeps.items()}
+    shares = [
+        max((sweeps[group].speeds[run] for run in order), default=0)
+        / (max(sweeps[group].speeds.values()) or 1)
+        for group, order in alone.items()
+    ]
+    print(
+        f"Left to stop by itself, the guided sampler takes {fmean(map(len, alone.values())):.1f} trials, and is "
+        f"within 2% in {sum(share >= NEAR for share in shares)} of {len(shares)} sweeps "
+        f"(worst: {1 - min(shares):.1%} short)."
+    )
+    if not options.no_standin:
+        report_standin(options.seeds)
+
+
+if __name__ == "__main__":
+    main()
