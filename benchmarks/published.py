@@ -82,12 +82,11 @@ def _job(run: Run, config: Config, extra: dict[str, Any], flags: dict[str, Any])
 
 
 def _gpu(name: str, marketed_gb: float | None) -> Gpu:
-    """A type that is not shipped runs as the nearest one that is."""
-    nearest = re.sub(r"B300", "B200", name.upper())
+    """A type that is not shipped runs as the default one, with its own memory where that is given."""
     if marketed_gb:
         memory = marketed_gb * GIB_PER_MARKETED_GB
-        return match_gpu(nearest, memory) or load_gpu(DEFAULT_GPU).but(memory_gib=memory)
-    for word in (nearest, *re.split(r"[\s_-]+", nearest)):
+        return match_gpu(name, memory) or load_gpu(DEFAULT_GPU).but(memory_gib=memory)
+    for word in (name, *re.split(r"[\s_-]+", name)):
         try:
             return load_gpu(word)
         except InputError:
@@ -119,9 +118,13 @@ def _model(shape: dict[str, Any], seq_length: int, config: Config, extra: dict, 
 
 
 def _stack(run: Run, job: Job, config: Config, settings: dict[str, Any], flags: dict[str, Any]) -> Stack:
-    engine = settings.get("transformer_impl") != "local"
+    # A trainer that is not built on Megatron is taken for plain PyTorch, unless it says otherwise.
+    megatron = bool(re.search(r"(?<!not )megatron|nemo", str(run.get("framework") or "megatron").lower()))
+    engine = (
+        settings.get("transformer_impl", "transformer_engine" if megatron else "") == "transformer_engine"
+    )
     deterministic = bool(flags.get("deterministic_mode"))
-    attention = str(settings.get("attention", "fused" if engine else "unfused")).lower()
+    attention = str(settings.get("attention", "fused" if engine or not megatron else "unfused")).lower()
     attention = "flash" if "flash" in attention else "fused" if attention == "fused" else "unfused"
     if attention == "fused" and deterministic and job.gpu.compute_capability >= 10:
         attention = "flash"  # Transformer Engine's choice: cuDNN is not deterministic on Blackwell
@@ -129,11 +132,11 @@ def _stack(run: Run, job: Job, config: Config, settings: dict[str, Any], flags: 
     deferred = flags.get("wgrad_deferral_limit") or config.micro_batches(job)
     return Stack(
         transformer_engine=engine,
-        apex=not engine,
+        apex=megatron and not engine,
         attention=attention,
-        gradient_accumulation_fusion=not flags.get("no_gradient_accumulation_fusion"),
+        gradient_accumulation_fusion=megatron and not flags.get("no_gradient_accumulation_fusion"),
         cross_entropy_fusion=fusion if flags.get("cross_entropy_loss_fusion") else None,
-        attention_mask=not flags.get("no_create_attention_mask_in_dataloader"),
+        attention_mask=megatron and not flags.get("no_create_attention_mask_in_dataloader"),
         deterministic=deterministic,
         fp8=settings.get("precision") == "fp8",
         cp_comm_type="a2a" if flags.get("cp_comm_type") == "a2a" else "p2p",

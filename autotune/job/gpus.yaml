@@ -30,12 +30,18 @@ gh200-96gb:
 b200-180gb: &b200
   {memory_gib: 178.35, bf16_tflops: 2250, memory_bandwidth: 7700, intra_node_bandwidth: 900,
    inter_node_bandwidth: 50, host_bandwidth: 64, compute_capability: 10.0, multiprocessors: 148,
-   matmul_efficiency: 0.47, attention_efficiency: 0.45,
+   matmul_efficiency: 0.465, attention_efficiency: 0.45,
    source: NVIDIA HGX B200 and DGX B200 specifications}
-gb200-186gb:
+gb200-186gb: &gb200
   {<<: *b200, memory_gib: 184.0, bf16_tflops: 2500, memory_bandwidth: 8000, host_bandwidth: 225,
    gpus_per_host_link: 1,
    multiprocessors: 152, gpus_per_node: 4, nvlink_domain: 72, source: NVIDIA GB200 NVL72 specifications}
+b300-288gb:
+  {<<: *b200, memory_gib: 267.6, inter_node_bandwidth: 100, compute_capability: 10.3,
+   source: NVIDIA HGX B300 and DGX B300 specifications}
+gb300-288gb:
+  {<<: *gb200, memory_gib: 276.5, inter_node_bandwidth: 100, compute_capability: 10.3,
+   source: NVIDIA GB300 NVL72 specifications}
 # One core as one rank of `--backend cpu`. Orders of magnitude only: the study learns the rest.
 cpu:
   {memory_gib: 8, bf16_tflops: 0.05, memory_bandwidth: 4, intra_node_bandwidth: 0.5, inter_node_bandwidth: 0.5,

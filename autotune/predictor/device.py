@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from autotune.job import Stack
 from autotune.predictor.saved import pinned_bytes
 from autotune.predictor.stages import Array, Parts, Passes
 from autotune.units import GIB
@@ -9,8 +10,9 @@ from autotune.units import GIB
 CUDA_CONTEXT = 0.75 * GIB  # with the kernels that libraries load
 NCCL_COMMUNICATOR = 0.4 * GIB
 USER_BUFFERS = 10  # whole hidden states that tensor-parallel overlap registers
-# What the caching allocator holds beyond the peak, as a share of the bytes that come and go in a step.
-FRAGMENTATION = 0.15
+# What the caching allocator holds beyond the peak, as shares of the bytes that stay and of those that come and
+# go in a step. Set from the reserved bytes of SimuMax's B200 runs.
+RESERVE_OF_KEPT, RESERVE_OF_PASSING = 0.03, 0.11
 CUDA_PROCESS = 4 * GIB  # host memory of a rank: Python, PyTorch, and CUDA's libraries
 CPU_PROCESS = 0.4 * GIB
 
@@ -26,9 +28,8 @@ def outside_allocator(p: Passes) -> Parts:
     }
 
 
-def allocator_reserve(on_cpu: bool, passes: Array, step: Array) -> Array:
-    """From the bytes that the passes, and the optimizer step, allocate and free."""
-    return (0 if on_cpu else FRAGMENTATION) * np.maximum(passes, step)
+def allocator_reserve(stack: Stack, kept: Array, passing: Array) -> Array:
+    return 0 if stack.device == "cpu" else RESERVE_OF_KEPT * kept + RESERVE_OF_PASSING * passing
 
 
 def host_bytes(p: Passes) -> Array:

@@ -12,13 +12,13 @@ from autotune.predictor.stages import Array
 class Constants:
     """The same on every GPU. `benchmarks/calibrate.py` fits and cross-validates them."""
 
-    memory_efficiency: float = 0.72  # of the memory's bandwidth, in a streaming kernel
+    memory_efficiency: float = 0.69  # of the memory's bandwidth, in a streaming kernel
     nvlink_efficiency: float = 0.7  # of the link's bandwidth, in a large collective
     network_efficiency: float = 0.8
     overlap_cost: float = 0.25  # the share of a hidden transfer's time that the kernels beside it lose
-    operator_s: float = 43e-6  # host time to issue one operator, from Python to the launch
-    engine_operator_s: float = 76e-6  # the same under Transformer Engine, whose modules do more in Python
-    matmul_ramp: float = 200  # the inner dimension at which a product reaches half its speed
+    operator_s: float = 45e-6  # host time to issue one operator, from Python to the launch
+    engine_operator_s: float = 80e-6  # the same under Transformer Engine, whose modules do more in Python
+    epilogue_cost: float = 0.7  # the share of writing a product out that its arithmetic does not hide
 
 
 CONSTANTS = Constants()
@@ -34,7 +34,7 @@ FP8_SPEED_UP = 1.65  # twice the rate, less the casts
 
 def slower(a: Array, b: Array) -> Array:
     """The time of two things that run at once. Near a tie, each sometimes waits for the other."""
-    return np.sqrt(np.sqrt(np.square(a * a) + np.square(b * b)))
+    return (a**8 + b**8) ** (1 / 8)
 
 
 class Machine:
@@ -61,10 +61,10 @@ class Machine:
 
     def matmul(self, m: Array, n: Array, k: Array, batch: Array = 1) -> Array:
         """`batch` products of an m x k and a k x n matrix."""
-        ramp = 1 if self.on_cpu else k / (k + self.constants.matmul_ramp)
-        rate = self.flops * self.gpu.matmul_efficiency * self.occupancy(batch * m * n / TILE) * ramp
+        rate = self.flops * self.gpu.matmul_efficiency * self.occupancy(batch * m * n / TILE)
         traffic = self.stream(2 * batch * (m * k + k * n + m * n), 0)
-        return np.maximum(2 * batch * m * n * k / rate, traffic) + KERNEL_S
+        epilogue = self.constants.epilogue_cost * self.stream(2 * batch * m * n, 0)
+        return np.maximum(2 * batch * m * n * k / rate + epilogue, traffic) + KERNEL_S
 
     def gather(self, size: Array, ranks: Array, stride: Array, calls: Array = 1) -> Array:
         """An all-gather or a reduce-scatter of `size` bytes in all. An all-reduce is one of each.

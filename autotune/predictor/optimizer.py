@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autotune.predictor.machine import Machine, slower
-from autotune.predictor.stages import Array, Parts, Stages, most
+from autotune.predictor.stages import Array, Parts, Stages, most, total
 
 NEWTON_SCHULZ_STEPS = 5
 # Bytes that a step moves for each parameter: norm, clipping, update, and the copy to bf16.
@@ -39,7 +39,13 @@ def optimizer(s: Stages, machine: Machine) -> Optimizer:
         "gradients": grad * s.parameters,
         "optimizer state": 12 * adam + 8 * muon,
     }
-    temporaries = {"fp32 copy of gradients": 4 * owned * (grad == 2), "temporaries": np.maximum(working, _adam_temporaries(s, adam))}
+    temporaries = {
+        "fp32 copy of gradients": 4 * owned * (grad == 2),
+        "temporaries": np.maximum(working, _adam_temporaries(s, adam)),
+    }
+    if s.job.gpu_type == "cpu":  # gloo's reduce-scatter works on a copy of the buffer, just before the step
+        copy = grad * s.parameters * (shards(s) > 1)
+        temporaries["temporaries"] += np.maximum(copy - total(temporaries), 0)
     traffic = ADAM_TRAFFIC * adam + MUON_TRAFFIC * muon + 6 * owned * (grad == 2) + grad * s.parameters
     issue = machine.issue(60 + s.tensors * (1 + 1 / shards(s)) / 2)
     return Optimizer(state, temporaries, machine.stream(traffic) + issue + seconds)

@@ -71,11 +71,14 @@ def pass_time(p: Passes, machine: Machine) -> PassTime:
 def _attention(p: Passes, machine: Machine) -> Work:
     model, stack, gpu = p.model, p.stack, p.job.gpu
     s, width, dropout = p.job.seq_length, model.kv_channels, model.attention_dropout > 0
+    draw = dropout / (DROPOUT_SCORES_PER_S * gpu.multiprocessors)
     if stack.attention in ("unfused", "math"):
         batch = p.table.mbs * p.heads
         products = machine.matmul(s, s, width, batch) + machine.matmul(s, width, s, batch)
-        forward = products + machine.stream((4 + 5 * dropout) * p.scores, 2)
-        backward = 2 * products + machine.stream((6 + 5 * dropout) * p.scores, 2)
+        forward = (
+            products + machine.stream((4 + 5 * dropout) * p.scores + 2 * p.query_bytes, 3) + draw * p.scores
+        )
+        backward = 2 * products + machine.stream((6 + 5 * dropout) * p.scores + 2 * p.query_bytes, 3)
         return Work(
             {ATTENTION: forward, LAUNCH: machine.issue(6)}, {ATTENTION: backward, LAUNCH: machine.issue(6)}
         )
@@ -89,7 +92,7 @@ def _attention(p: Passes, machine: Machine) -> Work:
         rate = min(rate, FLASH_2_FLOPS * gpu.multiprocessors)
     scores = p.tokens * keys * ring * p.heads
     products = 4 * scores * width / (rate * shape) + machine.stream(0, ring)
-    draws = dropout * scores / (DROPOUT_SCORES_PER_S * gpu.multiprocessors)
+    draws = draw * scores  # the backward pass draws them again
     forward, backward = products + draws, products * (3.5 if stack.deterministic else 2.6) + draws
 
     if stack.cp_comm_type == "a2a":
@@ -195,9 +198,7 @@ def _offload(p: Passes, machine: Machine, seconds: Array) -> Array:
     copies = p.offloaded * machine.host_copy(offloaded_bytes(p))
     layer = seconds / np.maximum(p.layers, 1)
     # A layer must also have left before the one that takes its place starts.
-    first = (
-        machine.host_copy(offloaded_bytes(p)) * (p.offloaded > 0) - (p.layers - p.offloaded - 1) * layer
-    )
+    first = machine.host_copy(offloaded_bytes(p)) * (p.offloaded > 0) - (p.layers - p.offloaded - 1) * layer
     stall = np.maximum(np.maximum(copies - (p.layers - 2) * layer, first), 0)
     return (p.offloaded > 0) * stall + OFFLOAD_INTERFERENCE * copies
 

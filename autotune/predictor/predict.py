@@ -86,9 +86,9 @@ class Estimate:
         of_pass, of_step = self.by_pass.spread, self.by_step.spread
         self.kept = of_step(total(self.optimizer.state)) + of_pass(self.workspaces)
         in_passes = of_pass(np.maximum(*map(total, self.pass_peaks.values())))
-        in_step = of_step(total(self.optimizer.temporaries))
-        self.reserve = allocator_reserve(self.machine.on_cpu, in_passes, in_step)
-        allocated = self.kept + np.maximum(in_passes, in_step)
+        passing = np.maximum(in_passes, of_step(total(self.optimizer.temporaries)))
+        self.reserve = allocator_reserve(table.stack, self.kept, passing)
+        allocated = self.kept + passing
         self.device = allocated + self.reserve + of_pass(total(self.outside))
         peak = allocated.max(axis=0)
         host = (of_pass(host_bytes(self.passes)) + peak * self.machine.on_cpu) * table.job.gpus_per_node

@@ -67,7 +67,11 @@ def _attention_tensors(p: Passes) -> list[Array]:
     # flash-attn's is batch first, and unpadded, and an all-to-all's is split by head.
     flash = (stack.attention == "flash") & ((p.table.mbs > 1) | p.model.masked_lm)
     rearranged = np.where(p.cp > 1, stack.cp_comm_type == "a2a", flash)
-    return [*inputs, query * rearranged, 4 * p.tokens * p.heads]
+    # Unfused, each rotation keeps its own cosines and sines.
+    angles = (
+        8 * p.job.seq_length * p.model.kv_channels * (not (stack.fused_kernels or p.model.learned_positions))
+    )
+    return [*inputs, angles, query * rearranged, 4 * p.tokens * p.heads]
 
 
 def offloaded_bytes(p: Passes) -> Array:

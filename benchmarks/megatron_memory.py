@@ -1,0 +1,143 @@
+"""Compares predicted peak memory with real Megatron-Core's, with no GPU.
+
+    python benchmarks/megatron_memory.py meta    # ESM-2 15B and Llama 3 8B on 8 ranks, on meta tensors
+    python benchmarks/megatron_memory.py cpu     # small models on two gloo ranks
+    python benchmarks/megatron_memory.py muon    # both kinds, under Muon (Python 3.12)
+
+Both kinds run Megatron's local layers with PyTorch's CPU operators, and count the bytes of live tensors.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from trial_runs import request, run_trials
+
+from autotune.job import Job
+from autotune.job.presets import preset
+from autotune.knobs import Config, check_config, parse_fixes
+from autotune.predictor import predict_config
+from autotune.units import GIB, MIB
+
+SHORT = {
+    "tp": "tensor_model_parallel_size={}",
+    "pp": "pipeline_model_parallel_size={}",
+    "vpp": "virtual_pipeline_model_parallel_size={}",
+    "mbs": "micro_batch_size={}",
+    "sp": "sequence_parallel=true",
+    "bf16": "grad_reduce_in_fp32=false",
+    "replicated": "use_distributed_optimizer=false",
+    "overlap": "overlap_grad_reduce=true overlap_param_gather=true",
+    "block": "recompute_granularity=full recompute_method=block recompute_num_layers={}",
+    "uniform": "recompute_granularity=full recompute_method=uniform recompute_num_layers={}",
+    "selective": "recompute_granularity=selective recompute_modules={}",
+    "batch": "muon_ns_batch_size={}",
+}
+FULL_SIZE = {
+    "esm2-15b": "mbs=2; mbs=1 bf16; mbs=4 bf16 block=24; mbs=8 uniform=1; mbs=8 bf16 uniform=4; tp=2 mbs=2; "
+    "tp=2 mbs=4 sp bf16 overlap; tp=4 mbs=8 block=12; tp=8 mbs=16 sp; tp=2 bf16 replicated; pp=2 mbs=4; "
+    "pp=4 mbs=2 bf16 block=6; tp=2 pp=2 vpp=4 mbs=4 sp; tp=2 pp=4 mbs=8 bf16 uniform=2",
+    "llama3-8b": "mbs=1; bf16 block=16; uniform=1; bf16 uniform=1 overlap; tp=2 selective=mlp; "
+    "tp=4 mbs=2 sp bf16; tp=8 mbs=4 uniform=4; pp=4; pp=2 bf16 block=8; tp=2 pp=2 vpp=2 sp bf16; "
+    "pp=4 vpp=2 uniform=1",
+}
+SMALL = {
+    "esm2-8m": "mbs=1; mbs=8; mbs=1 bf16 replicated; mbs=4 bf16 overlap; mbs=8 block=2; mbs=8 uniform=2; "
+    "mbs=2 uniform=1; uniform=1 bf16; tp=2 mbs=4; tp=2 mbs=8 sp; pp=2 mbs=4; pp=2 vpp=2 mbs=4; pp=2 mbs=4 bf16 block=1",
+    "llama3-1b": "mbs=1 bf16; mbs=4; mbs=4 selective=mlp; mbs=8 uniform=1; tp=2 mbs=4 sp; tp=2 mbs=8 block=3; "
+    "pp=2 mbs=4; pp=2 vpp=2 mbs=2",
+    "gpt2": "mbs=4; mbs=4 selective=core_attn; mbs=4 uniform=1; tp=2 mbs=4 sp; pp=2 mbs=2 bf16",
+    "bert-base": "mbs=4; tp=2 mbs=4 block=2; pp=2 vpp=2 mbs=2",
+}
+MUON = "mbs=1; bf16; batch=2; batch=4 bf16 overlap; tp=2; tp=2 batch=2 bf16; pp=2 batch=2"
+SMALL_SHAPE = {"num_layers": 4, "hidden_size": 128, "ffn_hidden_size": 512, "num_attention_heads": 4}
+
+
+class Case(NamedTuple):
+    job: Job
+    config: Config
+
+
+class Comparison(NamedTuple):
+    name: str
+    predicted_bytes: float
+    measured_bytes: int
+
+    @property
+    def error(self):
+        return self.predicted_bytes / self.measured_bytes - 1
+
+
+def case(name, knobs, small=False, optimizer="adam"):
+    """A preset on 8 ranks, or a small model like it on two, with just enough samples to fill the pipeline."""
+    words = [word.partition("=") for word in knobs.split()]
+    config = Config(**parse_fixes(" ".join(SHORT[short].format(value) for short, _, value in words).split()))
+    model, seq_length, _ = preset(name)
+    if small:
+        groups = 4 if model.num_query_groups == model.num_attention_heads else 2
+        vocabulary = min(model.vocab_size, 1000)
+        model = model.but(**SMALL_SHAPE, num_query_groups=groups, kv_channels=32, vocab_size=vocabulary)
+    job = Job(
+        model=model,
+        gpus=2 if small else 8,
+        gpu_type="cpu" if small else "h100-80gb",
+        seq_length=128 if small else seq_length,
+        global_batch_size=1,
+        optimizer=optimizer,
+    )
+    stages = config.pipeline_model_parallel_size
+    micro_batches = (
+        1 if stages == 1 else 2 * stages if config.virtual_pipeline_model_parallel_size else stages + 1
+    )
+    samples = micro_batches * config.micro_batch_size * config.data_parallel_size(job)
+    return Case(job.but(global_batch_size=samples), config)
+
+
+def cases(table, **options):
+    return [case(name, knobs, **options) for name, listed in table.items() for knobs in listed.split(";")]
+
+
+def compare(folder, chosen, meta):
+    """The peak of each end of the pipeline on meta tensors, or of each stage's worst rank on the CPU."""
+    requests = {}
+    for job, config in chosen:
+        stages = config.pipeline_model_parallel_size
+        for rank in {0, job.gpus - job.gpus // stages} if meta else {0}:
+            one = request(job, config, steps=0, measure_memory=True, meta=meta, meta_rank=rank)
+            check_config(job, one.stack, config)
+            requests[str(len(requests))] = one
+    comparisons = []
+    for key, reports in run_trials(folder, requests, timeout=3600).items():
+        one = requests[key]
+        predicted = predict_config(one.job, one.config, one.stack).stage_allocated_gib
+        for stage in sorted({report.pipeline_stage for report in reports}):
+            measured = max(
+                report.peak_allocated_bytes for report in reports if report.pipeline_stage == stage
+            )
+            name = f"{one.job.model.name if meta else 'small ' + one.job.model.family} {one.config}, stage {stage}"
+            comparisons.append(Comparison(name, max(predicted[stage].values()) * GIB, measured))
+    return comparisons
+
+
+def main(kind):
+    muon = dict.fromkeys(FULL_SIZE, MUON)
+    sweeps = {
+        "meta": [(cases(FULL_SIZE), True)],
+        "cpu": [(cases(SMALL, small=True), False)],
+        "muon": [(cases(muon, small=True, optimizer="muon"), False), (cases(muon, optimizer="muon"), True)],
+    }
+    for chosen, meta in sweeps[kind]:
+        with tempfile.TemporaryDirectory() as folder:
+            comparisons = compare(Path(folder), chosen, meta)
+        for one in comparisons:
+            print(f"{one.error:>+7.2%}{one.measured_bytes / MIB:>12,.1f} MiB  {one.name}")
+        print(
+            f"{len(comparisons)} peaks, worst error {max(abs(one.error) for one in comparisons):.2%}\n",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1]) if sys.argv[1:] in (["meta"], ["cpu"], ["muon"]) else sys.exit(__doc__)
