@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from autotune.errors import AutotuneError
 from autotune.units import GIB, format_gib
 
-# A display or a monitoring daemon holds less than this, and another job's CUDA context more.
-IDLE_GIB = 0.4
+CONTEXT_GIB = 0.25  # less than any CUDA context takes
+IDLE_SHARE = 0.02  # more than the driver keeps for itself; a container may not see who holds the rest
 
 
 class Device(NamedTuple):
@@ -21,7 +21,7 @@ class Device(NamedTuple):
 
     @property
     def busy(self) -> bool:
-        return self.used_gib > max(IDLE_GIB, 0.02 * self.memory_gib)
+        return self.used_gib > (CONTEXT_GIB if self.pids else max(1.0, IDLE_SHARE * self.memory_gib))
 
     def occupancy(self) -> str:
         owners = f" by process {', '.join(map(str, self.pids))}" if self.pids else ""

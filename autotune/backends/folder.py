@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
@@ -10,13 +11,13 @@ from typing import NamedTuple, TypeVar
 from pydantic import ValidationError
 
 from autotune.backends.redaction import Redactor
-from autotune.protocol import TRACE_FILE, Progress, progress_path
+from autotune.protocol import LOG_FILE, TRACE_FILE, Progress, progress_path
 from autotune.schema import Record
 from autotune.units import MIB
 
-LOG_FILE = "trial.log"
 MAX_LOG_BYTES = 16 * MIB  # of one attempt; past that, only its last lines are kept
-TAIL_LINES = 2000
+END_LINES = 2000
+MAX_LINE = 500
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 R = TypeVar("R", bound=Record)
@@ -24,9 +25,15 @@ R = TypeVar("R", bound=Record)
 
 def clear_results(folder: Path) -> None:
     """Removes what an earlier attempt's ranks wrote."""
+    clear_scratch(folder)
     for pattern in ("rank*.json", ".rank*.tmp", TRACE_FILE):
         for path in folder.glob(pattern):
             path.unlink(missing_ok=True)
+
+
+def clear_scratch(folder: Path) -> None:
+    """A rehearsal that was cut short leaves a checkpoint as large as the training state."""
+    shutil.rmtree(folder / "checkpoint", ignore_errors=True)
 
 
 def read_record(kind: type[R], path: Path) -> R | None:
@@ -57,7 +64,7 @@ class Log:
         self._path = folder / LOG_FILE
         self._redact = Redactor(os.environ)
         self._head: list[str] = []
-        self._tail: deque[str] = deque(maxlen=TAIL_LINES)
+        self._tail: deque[str] = deque(maxlen=END_LINES)
         self._size = 0
         self._file = self._path.open("a", encoding="utf-8", buffering=1)
         self._append(f"=== {heading}\n")
@@ -66,17 +73,17 @@ class Log:
         line = self._redact(_COLOUR.sub("", line))
         self._size += len(line)
         if self._size <= MAX_LOG_BYTES:
-            self._head.append(line)
             self._append(line)
-        else:
-            self._tail.append(line[:2000].rstrip("\n") + "\n")
+        kept = self._head if len(self._head) < END_LINES else self._tail
+        kept.append(line[:MAX_LINE].rstrip("\n") + "\n")
 
     @property
     def text(self) -> str:
+        """Both ends: the first error is near one of them."""
         return "".join([*self._head, *self._tail])
 
     def close(self) -> None:
-        if self._tail:
+        if self._size > MAX_LOG_BYTES:
             self._append("=== The log is too long; only its last lines follow.\n" + "".join(self._tail))
         with suppress(OSError):  # already in `error`
             self._file.close()

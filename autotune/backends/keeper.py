@@ -3,7 +3,7 @@
 Standard input is the lifeline. The kernel closes it however the driver ends, srun passes that on, and the
 keeper then kills its descendants. It is their subreaper, so no new session or dead parent hides one.
 
-    keeper: ready (host, port)  or  refused (why)
+    keeper: ready (host, port, ranks_here)  or  refused (why)
     driver: the first node's address and port, as JSON
     driver: `dump`, if the trial hangs;  keeper: stuck (ranks)
     keeper: ended (status, oom_kills, signalled)
@@ -67,7 +67,8 @@ class Keeper:
         # Bound but not listening: the kernel gives this port to nobody else, and torchrun can still take it.
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reservation.bind(("", 0))
-        self.tell("ready", host=socket.gethostname(), port=reservation.getsockname()[1])
+        ranks = [self.node * self.plan["ranks"] + local for local in range(self.plan["ranks"])]
+        self.tell("ready", host=socket.gethostname(), port=reservation.getsockname()[1], ranks_here=ranks)
         while not (order := self.listen()):
             pass
         address, port = json.loads(order)

@@ -58,4 +58,6 @@ def runs_muon(versions: dict[str, str]) -> bool:
         version = versions.get(name, "0")
         return version == "unknown" or tuple(map(int, re.findall(r"\d+", version)[:3])) >= wanted
 
-    return at_least("megatron-core", 0, 20, 1) and at_least("emerging-optimizers", 0, 3)
+    # From 0.21 on, megatron-core calls into emerging-optimizers what 0.3.0 lacks.
+    newer = versions.get("megatron-core") != "unknown" and at_least("megatron-core", 0, 21)
+    return at_least("megatron-core", 0, 20, 1) and at_least("emerging-optimizers", 0, 3, int(newer))

@@ -1,7 +1,6 @@
 """Runs trials to a result or a named failure, whatever the ranks do."""
 
 import os
-import re
 import shlex
 import sys
 import time
@@ -12,7 +11,7 @@ from queue import SimpleQueue
 from typing import NamedTuple
 
 from autotune.backends.deadlines import STARTUP_S, Deadline
-from autotune.backends.folder import LOG_FILE, Log, clear_results, read_heartbeat, read_record
+from autotune.backends.folder import Log, clear_results, clear_scratch, read_heartbeat, read_record
 from autotune.backends.launch import Launch
 from autotune.backends.machine import Machine, Slot
 from autotune.backends.redaction import Redactor
@@ -22,6 +21,7 @@ from autotune.errors import AutotuneError
 from autotune.files import write_atomic
 from autotune.job import Job
 from autotune.protocol import (
+    LOG_FILE,
     REQUEST_FILE,
     Progress,
     RankError,
@@ -36,7 +36,6 @@ from autotune.result import Failure
 POLL_S = 0.1
 LAST_WORDS_S = 5.0  # after one rank fails, for torchrun to say how the others ended
 SHARED_DISK_S = 10.0  # for another node's files to show on this one
-SAME_FAILURES = 3
 _INTERRUPTED = Failure(cause="interrupted", message="The study was stopped.")
 
 OnProgress = Callable[[Progress], None] | None
@@ -64,8 +63,6 @@ class TrialRunner:
         self._startup_s = startup_timeout_s or STARTUP_S.get(machine.backend, 0)
         self._step_s = step_timeout_s
         self._cancelled = False
-        self._any_success = False
-        self._unexplained: list[str] = []
         self._free: SimpleQueue[Slot] = SimpleQueue()
         for slot in machine.places:
             self._free.put(slot)
@@ -86,11 +83,11 @@ class TrialRunner:
         except (OSError, AutotuneError) as error:
             result = Failure(cause="environment", message=str(error))
         finally:
+            clear_scratch(folder)
             self._free.put(slot)
         wall_s = time.monotonic() - started
         if isinstance(result, Failure):
-            return Outcome((), self._finish(result, folder), wall_s)
-        self._any_success = True
+            return Outcome((), self._document(result, folder), wall_s)
         return Outcome(result, None, wall_s)
 
     def _attempts(
@@ -186,13 +183,9 @@ class TrialRunner:
                 break
         return False
 
-    def _finish(self, failure: Failure, folder: Path) -> Failure:
+    def _document(self, failure: Failure, folder: Path) -> Failure:
+        """Adds where to read more, and how to run the trial again."""
         message = Redactor(os.environ)(failure.message)
-        if failure.cause in ("crash", "timeout", "invalid_config") and not self._any_success:
-            self._unexplained.append(re.sub(r"\d+", "#", message))
-            if self._unexplained[-SAME_FAILURES:] == self._unexplained[-1:] * SAME_FAILURES:
-                message = f"{SAME_FAILURES} trials in a row failed alike, and none has succeeded. {message}"
-                failure = failure.but(cause="environment")
         if not os.access(folder / LOG_FILE, os.F_OK):
             return failure.but(message=message)
         rerun = shlex.join([sys.executable, "-P", "-m", "autotune.backends", str(folder)])

@@ -15,6 +15,7 @@ class Signature(NamedTuple):
 
 
 SIGNATURES = (
+    Signature("host_out_of_memory", r"oom[_-]kill event|OOM Killed"),  # Slurm may cancel the step over it
     Signature(
         "interrupted", r"DUE TO (TIME LIMIT|PREEMPTION|JOB REQUEUE|NODE FAILURE)|\*\*\* .* CANCELLED AT", 2
     ),
@@ -37,7 +38,7 @@ SIGNATURES = (
     Signature(
         "host_out_of_memory",
         r"DefaultCPUAllocator: (can't allocate|not enough) memory|\bMemoryError\b|std::bad_alloc"
-        r"|Cannot allocate memory|oom[_-]kill event|OOM Killed|Out of memory: Killed process"
+        r"|Cannot allocate memory|Out of memory: Killed process"
         r"|while trying to pin memory|cudaMallocHost failed|cudaHostAlloc",
     ),
     Signature(

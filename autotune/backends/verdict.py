@@ -17,6 +17,7 @@ from autotune.units import format_seconds
 MAX_MESSAGE = 600
 # An entry of torchrun's summary. It ends the other ranks with SIGTERM, so that signal names no culprit.
 _DEATH = re.compile(r"rank +: (\d+) \(local_rank: \d+\)\s+exitcode +: -(?!15\b)(\d+)")
+_PYTHON_ERROR = re.compile(r"^.*\w(?<!ChildFailed)(Error|Exception): .*$", re.M)
 _PINNING = re.compile(r"pin_memory|pinned", re.I)
 _HARMLESS = re.compile(r"^.*(Warning\b|warnings\.warn|NCCL INFO).*$", re.M)
 
@@ -57,6 +58,9 @@ def judge(evidence: Evidence) -> Verdict:
         # Before the model is built, nothing has depended on the config.
         innocent = phase == "start" and signature.cause != "interrupted"
         message = f"{' '.join(message.split())[:MAX_MESSAGE]} {signature.advice}".strip()
+        nodes = evidence.told("ranks_here")
+        if len(nodes) > 1 and rank is not None:
+            message = f"On {next(node['name'] for node in nodes if rank in node['ranks_here'])}: {message}"
         failure = Failure(
             cause="environment" if innocent else signature.cause, message=message, rank=rank, phase=phase
         )
@@ -64,7 +68,7 @@ def judge(evidence: Evidence) -> Verdict:
 
     for event in evidence.told("why"):
         return verdict(Signature("environment", ""), f"On {event['name']}: {event['why']}")
-    if logged.cause == "interrupted":
+    if logged.cause == "interrupted" and evidence.waited_s is None:  # else we cancelled the step
         return verdict(logged, line)
     for signature, rank, error in raised:
         if not signature.echo:
@@ -78,21 +82,21 @@ def judge(evidence: Evidence) -> Verdict:
     if evidence.told("oom_kills") and (killed is not None or evidence.status == 128 + signal.SIGKILL):
         message = "The kernel killed it at the host's memory limit."
         return verdict(Signature("host_out_of_memory", ""), message, killed)
+    if logged.cause == "host_out_of_memory":
+        return verdict(logged, line, _speaker(line, killed))
     for event in evidence.told("signalled"):
         return verdict(Signature("interrupted", "", 2), f"The launcher on {event['name']} was told to stop.")
     # torchrun lists the first failure last.
     dead, number = deaths[-1] if deaths else (None, 0)
     if line and not (logged.echo and (raised or (deaths and number != signal.SIGABRT))):
-        prefix = re.match(r"\[rank(\d+)\]", line)
-        return verdict(logged, line, int(prefix[1]) if prefix else dead)
+        return verdict(logged, line, _speaker(line, dead))
     if deaths:
         return verdict(UNKNOWN, f"Killed by signal {number} ({signal.strsignal(number)}).", dead)
     for signature, rank, error in raised:
         return verdict(signature, _spell(error), rank, error.phase)
-    said = re.findall(r"^.*\w(?<!ChildFailed)(?:Error|Exception): .*$", log, re.M)
-    return verdict(
-        UNKNOWN, said[0] if said else f"It ended with status {evidence.status} and no full result."
-    )
+    if said := _PYTHON_ERROR.search(log):
+        return verdict(UNKNOWN, said[0], _speaker(said[0], None))
+    return verdict(UNKNOWN, f"It ended with status {evidence.status} and no full result.")
 
 
 def _read_error(error: RankError, logged: Signature) -> Signature:
@@ -118,6 +122,11 @@ def _hang(evidence: Evidence, waited_s: float) -> tuple[str, int | None]:
     if len(order) > 1 and _advance(evidence.progress[order[0]]) < _advance(evidence.progress[order[1]]):
         return f"{message} The rank is behind the others; the log has each one's stack.", order[0]
     return f"{message} The log has each rank's stack." if order else message, None
+
+
+def _speaker(line: str, default: int | None) -> int | None:
+    prefix = re.match(r"\[rank(\d+)\]", line)
+    return int(prefix[1]) if prefix else default
 
 
 def _advance(progress: Progress) -> tuple[int, bool, bool]:
