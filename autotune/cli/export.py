@@ -9,7 +9,7 @@ from autotune.cli.options import choice
 from autotune.errors import InputError
 from autotune.exports import TARGETS, Export, export
 from autotune.exports.choose import choose
-from autotune.exports.draft import comment
+from autotune.exports.draft import comment, provenance
 from autotune.files import write_atomic
 
 
@@ -35,7 +35,7 @@ def command(study: Path, to: str, point: int | None, memory_budget: str | None, 
     study = study.expanduser()
     best, caveats = choose(study, point, memory_budget)
     if to == "best":
-        exported = Export(comment(caveats) + to_yaml(best), tuple(caveats))
+        exported = Export(comment([*provenance(best), *caveats]) + to_yaml(best), tuple(caveats))
     else:
         exported = export(best, to, caveats=caveats)
 

@@ -50,6 +50,11 @@ class Arguments:
         """What follows the first of `names` that is there."""
         return next((self._last[name] for name in names if name in self._last), None)
 
+    def switch(self, name: str) -> bool:
+        if stray := self._last.get(name):
+            raise InputError(f"{name} takes no value, but is followed by {stray[0][:40]!r}.")
+        return name in self._last
+
     def text(self, *names: str) -> str | None:
         name = next((name for name in names if name in self._last), None)
         if name is None:

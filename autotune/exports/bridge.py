@@ -19,6 +19,7 @@ _MUON = {
     "optimizer.optimizer": "muon",
     "optimizer.muon_tp_mode": "layer_sharded",
     "optimizer.muon_split_qkv": False,
+    "optimizer.use_layer_wise_param_layout": True,  # Megatron-LM's default and the trials', but not Bridge's
 }
 
 

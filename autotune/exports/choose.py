@@ -18,16 +18,7 @@ def choose(path: Path, point: int | None, memory_budget: str | None) -> tuple[Be
     """The winner, the front's point number `point` or the fastest under a budget, and its caveats."""
     if point is None and memory_budget is None:
         return load_best(path), []
-    folder = path if path.is_dir() else path.parent
-    given_front = path.is_file() and "points" in map(str.lower, map(str, read_mapping(path)))
-    if path.is_file() and not given_front and not (folder / FRONT_FILE).is_file():
-        raise InputError(f"The other points are in the study's {FRONT_FILE}, which is not beside {path}.")
-    if not path.exists():
-        raise InputError(f"Cannot read {path}: No such file or directory.")
-    front = load_front(path if given_front else folder)
-    if path.is_file() and not given_front and load_best(path).job != front.job:
-        raise InputError(f"The {FRONT_FILE} beside {path} is from another job.")
-    winner = load_best(folder) if (folder / BEST_FILE).is_file() else None
+    front, winner = _front_and_winner(path)
     if memory_budget is None:
         chosen = _numbered(front, point or 0)
     else:
@@ -42,6 +33,19 @@ def choose(path: Path, point: int | None, memory_budget: str | None) -> tuple[Be
     return Best.of(front, chosen), caveats
 
 
+def _front_and_winner(path: Path) -> tuple[Front, Best | None]:
+    """From a study's folder or either of its two files. A study in which nothing fitted has no winner."""
+    folder = path if path.is_dir() else path.parent
+    if path.is_dir() or "points" in {str(key).lower() for key in read_mapping(path)}:
+        front = load_front(path)
+    elif not (folder / FRONT_FILE).is_file():
+        raise InputError(f"The other points are in the study's {FRONT_FILE}, which is not beside {path}.")
+    elif (front := load_front(folder)).job != load_best(path).job:
+        raise InputError(f"The {FRONT_FILE} beside {path} is from another job.")
+    winner = load_best(folder) if (folder / BEST_FILE).is_file() else None
+    return front, winner if winner and winner.job == front.job else None
+
+
 def _numbered(front: Front, number: int) -> Point:
     if not 1 <= number <= len(front.points):
         raise InputError(f"--point {number} is not on the front, which has points 1 to {len(front.points)}.")
@@ -51,8 +55,9 @@ def _numbered(front: Front, number: int) -> Point:
 def _fastest_within(front: Front, winner: Best | None, memory_budget: str) -> Point:
     card = front.job.gpu.memory_gib
     budget = parse_size(memory_budget, whole=card * GIB) / GIB
-    if budget > card and front.job.gpu_type != "cpu":
+    if budget > card * 1.03:  # as in a study, 80GiB on an 80 GB card means all of it
         raise InputError(f"{memory_budget} is more than the {format_gib(card)} of one {front.job.gpu_type}.")
+    budget = min(budget, card)
     fitting = [point for point in front.points if point.result.memory <= budget]
     # Under a tighter budget that it still meets, the winner has already beaten every rival.
     if winner and winner.result.memory <= budget <= (winner.result.memory_budget_gib or 0):

@@ -11,6 +11,7 @@ _END = re.compile(r"-{8} end of arguments -{8}")
 # Whatever the launcher put in front, a name, dots and a value. No name that we read is too long for dots.
 _ENTRY = re.compile(r"(?<![\w.])([A-Za-z_]\w*) \.+(?: (.*))?$", re.MULTILINE)
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_BERT = re.compile(r"building BERT model|pretrain_bert\.py")
 _VOCABULARY = re.compile(r"padded vocab \(size: (\d+)\)")
 
 # Values whose flag has another name, and flags that stand for a false value.
@@ -27,6 +28,7 @@ _WHEN_FALSE = {
     "add_bias_linear": "--disable-bias-linear",
     "accumulate_allreduce_grads_in_fp32": "--grad-reduce-in-bf16",
     "bert_binary_head": "--bert-no-binary-head",
+    "create_attention_mask_in_dataloader": "--no-create-attention-mask-in-dataloader",
     "muon_split_qkv": "--muon-no-split-qkv",
     "gradient_accumulation_fusion": "--no-gradient-accumulation-fusion",
 }
@@ -49,7 +51,8 @@ def read_dump(text: str) -> tuple[Launch, int]:
     if size := _VOCABULARY.search(text, ends[-1]):
         values["vocab_size"] = size[1]
     arguments = Arguments(word for name, value in values.items() for word in _flag(name, value))
-    return Launch(arguments, gpus=arguments.count("--world-size")), len(ends)
+    script = "pretrain_bert.py" if _BERT.search(text) else ""
+    return Launch(arguments, script, arguments.count("--world-size")), len(ends)
 
 
 def _flag(name: str, value: str) -> list[str]:

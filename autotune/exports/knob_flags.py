@@ -61,9 +61,7 @@ def _typed(knob: Knob, arguments: Arguments) -> Any:
         several = knob.kind == "words"
         return knob.parse(arguments.values(spelling.flag) if several else arguments.text(spelling.flag))
     for flag, value in ((spelling.off, False), (spelling.on, True)):
-        if flag and flag in arguments:
-            if stray := arguments.values(flag):
-                raise InputError(f"{flag} takes no value, but is followed by {stray[0][:40]!r}.")
+        if flag and arguments.switch(flag):
             return value
     return spelling.off is not None
 

@@ -7,7 +7,7 @@ from autotune.exports.draft import Draft, Words, shell_array, shell_exports
 from autotune.exports.knob_flags import MUON_FLAGS, knob_flags
 from autotune.exports.model_flags import UNSPELLED, model_flags
 from autotune.exports.pasted import FACTS
-from autotune.exports.rewrite import rewrite
+from autotune.exports.rewrite import NO_MASK, rewrite
 
 
 def write(best: Best) -> Draft:
@@ -18,6 +18,11 @@ def write(best: Best) -> Draft:
         groups, warnings, diff = _groups(best), [], ""
     if job.optimizer == "muon":
         warnings.append("Batched Muon needs megatron-core 0.20.1 and emerging-optimizers 0.3.0.")
+    if best.stack.device == "cuda" and not best.stack.transformer_engine:
+        warnings.append(
+            "Run it with Transformer Engine. Under --transformer-impl local, Megatron-LM keeps the whole "
+            "attention matrix, which the trials did not."
+        )
     if job.model.family == "esm2" and not best.user_arguments:
         warnings.append(
             "Megatron-LM has no ESM-2 script. Yours must build BertModel with rotary positions, "
@@ -50,6 +55,8 @@ def _groups(best: Best) -> dict[str, list[Words]]:
     ]
     if job.optimizer == "muon":
         run += [("--optimizer", "muon"), *MUON_FLAGS]
+    if stack.transformer_engine and not job.model.masked_lm:  # its kernels make the causal mask themselves
+        run.append((NO_MASK,))
     # Megatron-LM turns these two on unasked, and then fails without Apex and Transformer Engine.
     if not stack.gradient_accumulation_fusion:
         run.append(("--no-gradient-accumulation-fusion",))

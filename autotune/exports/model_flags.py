@@ -80,6 +80,9 @@ def read_model(launch: Launch, name: str) -> tuple[Model, list[str]]:
     presets = (preset(key).model for key in PRESETS)
     twin = next((m for m in presets if all(getattr(m, f) == getattr(model, f) for f in _PRESET_SHAPE)), None)
     warnings = []
+    told = launch.script or launch.facts or tokenizer.startswith("GPT")
+    if model.family == "gpt" and not told:
+        warnings.append("Read as a GPT. For a BERT or an ESM-2, start the file with `pretrain_bert.py`.")
     if shape["vocab_size"] is None:
         size = _USUAL_VOCABULARY.get(tokenizer, twin.vocab_size if twin else None)
         if size is None:
@@ -100,7 +103,7 @@ def _shape(arguments: Arguments) -> dict[str, Any]:
     shape: dict[str, Any] = {}
     for name, (flag, default) in _NUMBERS.items():
         shape[name] = default if flag not in arguments else arguments.number(flag)
-    shape |= {name: (flag in arguments) == value for name, (flag, value) in _SWITCHES.items()}
+    shape |= {name: arguments.switch(flag) == value for name, (flag, value) in _SWITCHES.items()}
     shape["num_layers"] = arguments.count("--num-layers", "--encoder-num-layers")
     shape["vocab_size"] = arguments.count("--vocab-size", "--padded-vocab-size")
     shape["layernorm_epsilon"] = arguments.number("--norm-epsilon", "--layernorm-epsilon") or 1e-5
@@ -112,7 +115,7 @@ def _shape(arguments: Arguments) -> dict[str, Any]:
             raise InputError(f"{_NUMBERS[name][0]} is missing.")
     if "--use-rotary-position-embeddings" in arguments:
         shape["position_embedding_type"] = "rope"
-    if "--group-query-attention" in arguments:  # without it, Megatron ignores the count
+    if arguments.switch("--group-query-attention"):  # without it, Megatron ignores the count
         shape["num_query_groups"] = arguments.count("--num-query-groups") or 1
     if shape["ffn_hidden_size"] is None and "--swiglu" in arguments:
         shape["ffn_hidden_size"] = int(4 * shape["hidden_size"] * 2 / 3 / 64) * 64

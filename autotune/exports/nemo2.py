@@ -1,5 +1,7 @@
 """NeMo 2: a function that overrides a recipe. Command-line overrides cannot add the overlap callback."""
 
+import json
+
 from autotune.best import Best
 from autotune.exports.bridge import EVEN_PIPELINE
 from autotune.exports.draft import Draft, environment, settings
@@ -45,11 +47,12 @@ def write(best: Best) -> Draft:
         **settings(best, "nemo2"),
         **{f"trainer.strategy.{name}": value for name, value in EVEN_PIPELINE.items()},
     }
-    callback = [path for path in keys if path.startswith("comm_overlap.")]
+    lines = [f"{path} = {value!r}".replace("'", '"') for path, value in keys.items()]
+    callback = [line for line in lines if line.startswith("comm_overlap.")]
     body = _TEMPLATE.format(
-        env=environment(best),
-        recipe="\n".join(f"    recipe.{path} = {keys[path]!r}" for path in keys if path not in callback),
-        callback="\n".join(f"    {path} = {keys[path]!r}" for path in callback),
+        env=json.dumps(environment(best), ensure_ascii=False),
+        recipe="\n".join(f"    recipe.{line}" for line in lines if line not in callback),
+        callback="\n".join(f"    {line}" for line in callback),
     )
     usage = [
         "Apply it to the bf16 recipe for this model, and give ENV to the executor:",

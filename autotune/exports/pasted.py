@@ -21,7 +21,7 @@ _LAUNCHER_FLAG = re.compile(
     r"--(nproc-per-node|nnodes|node-rank|master-\w+|rdzv-\w+|standalone|max-restarts)"
 )
 _REFERENCE = re.compile(r"\$(\w+)|\$\{(\w+)(?:\[[@*]\])?\}")
-_OPENS, _CLOSES = ("if", "for", "while", "until", "case", "{"), ("fi", "done", "esac", "}")
+_CODE_FENCE = re.compile(r"^ *```\w* *$", re.MULTILINE)
 
 
 class Launch(NamedTuple):
@@ -45,37 +45,40 @@ def read_pasted(text: str) -> Launch:
     ]
     if flags and not is_flag(flags[0][0]):
         raise InputError(f"{flags[0][0][:40]!r} follows the script, but is not a flag.")
-    per_node, nodes = (launcher.values(name) or (usual,) for name, usual in _SIZE_FLAGS.items())
-    known = per_node[0].isdecimal() and int(per_node[0]) > 0
-    gpus = int(per_node[0]) * int(nodes[0]) if known and nodes[0].isdecimal() else None
+    per_node = _size(launcher, "--nproc-per-node")
+    nodes = _size(launcher, "--nnodes") if "--nnodes" in launcher else 1
     arguments = Arguments(word for flag in flags for word in flag)
-    return Launch(arguments, script, gpus or None, int(per_node[0]) if known else None, _facts(text))
+    return Launch(arguments, script, per_node and nodes and per_node * nodes, per_node, _facts(text))
 
 
-_SIZE_FLAGS = {"--nproc-per-node": "unknown", "--nnodes": "1"}
+def _size(launcher: Arguments, flag: str) -> int | None:
+    """None for what only the launcher can resolve: `gpu`, a range of nodes, a variable."""
+    value = (launcher.values(flag) or ("",))[0]
+    return int(value) if re.fullmatch(r"[1-9][0-9]{0,6}", value) else None
 
 
 def _command(text: str) -> list[Word]:
+    if not re.search(r"--(hidden.size|(encoder.)?num.layers)", text, re.IGNORECASE):
+        raise _no_arguments(text)  # perhaps a log, whose prose would not parse as shell
     if re.match(r"\s*\[\s*['\"]", text) and isinstance(listed := parse_yaml(text, "The list"), list):
         return [Word(str(word)) for word in listed]
     lists: dict[str, list[Word]] = {}
     commands: list[list[Word]] = []
     bare: list[Word] = []
-    depth = 0
-    parsed = statements(text)
+    parsed = statements(_CODE_FENCE.sub("", text))
     word_a_line = all(isinstance(statement, list) and len(statement) == 1 for statement in parsed)
     for statement in parsed:
         if isinstance(statement, Assignment):
             words = list(_expand(statement.words, lists))
-            if _has_flags(words):
-                _refuse_branch(depth, statement.name)
-                lists[statement.name] = lists.get(statement.name, []) * statement.appends + words
-                _check_length(lists[statement.name])
+            if _has_flags(words) or statement.name in lists or not (words or statement.conditional):
+                if statement.conditional:
+                    raise InputError(f"{statement.name} depends on a condition or a loop. {_INSTEAD}")
+                if not statement.appends:
+                    lists[statement.name] = []
+                lists.setdefault(statement.name, []).extend(words)
+                _check_length(len(lists[statement.name]))
             continue
         first = statement[0].text
-        depth += (first in _OPENS) - (first in _CLOSES)
-        if first in ("then", "else", "do") and len(statement) > 1 and "=" in statement[1].text:
-            _refuse_branch(depth * ("--" in statement[1].text), statement[1].text.partition("=")[0])
         if is_flag(first.split(" ")[0]) or word_a_line:
             bare += _expand(statement, lists)
         elif first != "echo":
@@ -88,11 +91,13 @@ def _command(text: str) -> list[Word]:
         return [*distinct.popitem()[1], *bare]
     words = [word for listed in lists.values() for word in listed] + bare
     if not _names_model(words):
-        hint = _INSTEAD if "$" in text else "Pass the arguments of a training run, or its log."
-        raise InputError(
-            f"It has no Megatron-LM arguments such as --num-layers, and no argument dump. {hint}"
-        )
+        raise _no_arguments(text)
     return words
+
+
+def _no_arguments(text: str) -> InputError:
+    hint = _INSTEAD if "$" in text else "Pass the arguments of a training run, or the log of its rank 0."
+    return InputError(f"It has no Megatron-LM arguments such as --num-layers, and no argument dump. {hint}")
 
 
 def _expand(words: list[Word], lists: dict[str, list[Word]]) -> Iterator[Word]:
@@ -102,7 +107,7 @@ def _expand(words: list[Word], lists: dict[str, list[Word]]) -> Iterator[Word]:
         reference = _REFERENCE.fullmatch(word.text) if word.unexpanded else None
         if reference and (name := reference[1] or reference[2]) in lists:
             total += len(lists[name])
-            _check_length(range(total))
+            _check_length(total)
             yield from lists[name]
         elif re.match(r"\s*--[\w-]+\s|.*\.py\s+(--|\$)", word.text, re.DOTALL) and len(split(word)) > 1:
             yield from _expand(split(word), lists)
@@ -110,14 +115,9 @@ def _expand(words: list[Word], lists: dict[str, list[Word]]) -> Iterator[Word]:
             yield word
 
 
-def _check_length(words: Any) -> None:
-    if len(words) > MAX_WORDS:
+def _check_length(words: int) -> None:
+    if words > MAX_WORDS:
         raise InputError(f"Its arguments expand to more than the limit of {MAX_WORDS:,} words.")
-
-
-def _refuse_branch(depth: int, name: str) -> None:
-    if depth > 0:
-        raise InputError(f"The flags in {name} depend on a condition, a loop or a function. {_INSTEAD}")
 
 
 def _has_flags(words: list[Word]) -> bool:

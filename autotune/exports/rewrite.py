@@ -11,7 +11,9 @@ from autotune.exports.draft import Words
 from autotune.exports.knob_flags import MUON_FLAGS, knob_flags, optimizer_of, read_config
 from autotune.job import Job
 from autotune.knobs import KNOBS, Config, violations
+from autotune.units import GIB, format_gib
 
+NO_MASK = "--no-create-attention-mask-in-dataloader"
 _LAYOUT = (
     "tensor_model_parallel_size",
     "pipeline_model_parallel_size",
@@ -24,7 +26,7 @@ def rewrite(best: Best) -> tuple[dict[str, list[Words]], list[str], str]:
     given = Arguments(best.user_arguments)
     if reasons := violations(best.job, best.stack, best.config, unmodelled.rules(given)):
         raise InputError(" ".join(reasons))
-    old = read_config(given, best.job.model)
+    old, unasked = read_config(given, best.job.model), read_config(Arguments(()), best.job.model)
     replaced = set(unmodelled.in_use(given, unmodelled.DROPPED))
     added: list[Words] = []
     for names, flags in _job_flags(given, best.job):
@@ -34,7 +36,7 @@ def rewrite(best: Best) -> tuple[dict[str, list[Words]], list[str], str]:
     for name, words in knob_flags(best.config, best.job.optimizer).items():
         names = KNOBS[name].spelling.megatron_lm.flags
         replaced.update(names)
-        if words and (getattr(old, name) != getattr(best.config, name) or any(n in given for n in names)):
+        if words and (getattr(unasked, name) != getattr(best.config, name) or any(n in given for n in names)):
             added.append(words)
     kept = [flag for flag in given.flags if flag_name(flag) not in replaced]
     removed = [flag for flag in given.flags if flag_name(flag) in replaced]
@@ -72,6 +74,12 @@ def _warnings(given: Arguments, best: Best) -> Iterator[str]:
             "Batched Muon orthogonalises whole matrices, with Q, K and V as one. Your run did not use "
             "--muon-tp-mode layer_sharded, so this can change the update itself and not only its rounding."
         )
+    mask_gib = best.config.micro_batch_size * best.job.seq_length**2 / GIB
+    if mask_gib >= 0.5 and NO_MASK not in given and not best.job.model.masked_lm:
+        yield (
+            f"Your data loader builds a mask of {format_gib(mask_gib)} for each micro batch, which the tuned "
+            f"memory leaves out. Transformer Engine needs no causal mask: add {NO_MASK}."
+        )
     if ("--no-gradient-accumulation-fusion" in given) == best.stack.gradient_accumulation_fusion:
         tuned = "on" if best.stack.gradient_accumulation_fusion else "off"
         yield f"This config was tuned with gradient accumulation fusion {tuned}, unlike your run."
@@ -80,7 +88,7 @@ def _warnings(given: Arguments, best: Best) -> Iterator[str]:
 def _checkpoint_warnings(given: Arguments, old: Config, best: Best) -> Iterator[str]:
     if not any(flag in given for flag in ("--load", "--save", "--pretrained-checkpoint")):
         return
-    new, model = best.config, best.job.model
+    new = best.config
     changed = [name for name in _LAYOUT if getattr(old, name) != getattr(new, name)]
     advice = "Try loading a copy before you switch."
     if changed and given.text("--ckpt-format") == "torch":
@@ -96,8 +104,5 @@ def _checkpoint_warnings(given: Arguments, old: Config, best: Best) -> Iterator[
             + f"Its weights reshard, but its optimizer state does only if saved with {fully}. " * fragile
             + advice
         )
-    before, after = (model.padded_vocab_size(config.tensor_model_parallel_size) for config in (old, new))
-    if before != after:
-        yield f"The checkpoint's embedding changes shape: it is padded to {after:,} rows, not {before:,}."
     if old.use_distributed_optimizer != new.use_distributed_optimizer:
         yield f"use_distributed_optimizer changes, so the saved optimizer state may not load. {advice}"

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from autotune.errors import InputError
 
-_EXPANSION = r"""\$\{[^}\n]*\}+ | \$\((?:[^()]|\([^()]*\))*\) | \$\w+ | \$[@*({] | `[^`]*`"""
+_EXPANSION = r"""\$\{[^}\n]{0,200}\}+ | \$\((?:[^()]|\([^()]*\))*\) | \$\w+ | \$[@*({] | `[^`]*`"""
 _PIECE = re.compile(
     rf"""
       (?P<space> (?: [^\S\n] | \\[^\S\n]*(?:\#.*)?\n(?:[^\S\n]*\#.*\n)* | \\\s*\Z )+ )
-    | (?P<end> [\n;] | &(?!>) | \| )
+    | (?P<end> && | \|\| | [\n;|] | &(?!>) )
     | (?P<bracket> [()] )
     | (?P<redirect> (?:&|(?<!\S)\d)?[<>]+&?[^\S\n]* )
     | (?P<single> '[^']*' )
@@ -23,7 +23,10 @@ _PIECE = re.compile(
     re.VERBOSE,
 )
 _IN_DOUBLE_QUOTES = re.compile(rf"\\[\s\S] | ({_EXPANSION})", re.VERBOSE)
-_PATTERN = re.compile(r"/.*\*|\*\.|\{\d+\.\.\d+\}")  # file names that the shell would list
+_PATTERN = re.compile(r"/[^/*]*\*|\*[./]|\{\d+\.\.\d+\}")  # file names that the shell would list
+# The words that can stand before a command, and how each changes the depth of nesting.
+_KEYWORDS = dict.fromkeys(("if", "for", "while", "until", "case", "{"), 1)
+_KEYWORDS |= dict.fromkeys(("fi", "done", "esac", "}"), -1) | dict.fromkeys(("then", "else", "do"), 0)
 _ASSIGNMENT = re.compile(r"(\w+)(\+?)=(.*)", re.DOTALL)
 
 
@@ -38,6 +41,7 @@ class Assignment(NamedTuple):
     name: str
     words: list[Word]
     appends: bool
+    conditional: bool  # inside a branch, a loop or a function
 
 
 Statement = list[Word] | Assignment
@@ -47,17 +51,25 @@ def statements(text: str) -> list[Statement]:
     found: list[Statement] = []
     words: list[Word] = []
     array: Assignment | None = None
-    for token in (*_tokens(text), "\n"):
+    depth, chained = 0, False
+    for token in _tokens(text):
+        conditional = depth > 0 or chained
         if isinstance(token, Word):
-            (array.words if array else words).append(token)
+            if array:
+                array.words.append(token)
+            elif words or token.text not in _KEYWORDS:
+                words.append(token)
+            else:
+                depth += _KEYWORDS[token.text]
         elif token == "(" and words and (match := _ASSIGNMENT.fullmatch(words[-1].text)) and not match[3]:
-            array, words = Assignment(match[1], [], bool(match[2])), []
+            array, words = Assignment(match[1], [], bool(match[2]), conditional), []
         elif array and token == ")":
             found.append(array)
             array = None
-        elif not array and words:
-            found.append(_string_assignment(words) or words)
-            words = []
+        elif not array:
+            if words:
+                found.append(_string_assignment(words, conditional) or words)
+            words, chained = [], token in ("&&", "||")
     if array:
         raise InputError(f"The array {array.name} has no closing bracket.")
     return found
@@ -68,13 +80,14 @@ def split(word: Word) -> list[Word]:
     return [token for token in _tokens(word.text) if isinstance(token, Word)]
 
 
-def _string_assignment(words: list[Word]) -> Assignment | None:
+def _string_assignment(words: list[Word], conditional: bool) -> Assignment | None:
     *before, last = words
     match = _ASSIGNMENT.fullmatch(last.text)
     if not match or [word.text for word in before] not in ([], ["export"], ["local"]):
         return None
-    holds_flags = re.search(r"(^|\s)--\w", match[3])
-    return Assignment(match[1], split(Word(match[3])) if holds_flags else [], bool(match[2]))
+    is_list = re.search(r"(^|\s)--\w|^[\s$\w{}]*$", match[3])  # of flags, or of other lists
+    value = Word(match[3], last.unexpanded)
+    return Assignment(match[1], split(value) if is_list else [value], bool(match[2]), conditional)
 
 
 def _tokens(text: str) -> list[Word | str]:

@@ -9,7 +9,7 @@ from autotune.exports.model_flags import MODEL_FLAGS
 from autotune.knobs import KNOBS, ExtraRules, Rule
 
 # What is refused: its flags, each with the values that leave the feature off.
-_REFUSED: dict[str, dict[str, tuple[str, ...]]] = {
+REFUSED: dict[str, dict[str, tuple[str, ...]]] = {
     "mixture of experts": {"--num-experts": ("0",), "--expert-model-parallel-size": ("1",)},
     "fp8": {"--fp8-format": (), "--fp8-param-gather": (), "--fp8-hybrid": (), "--fp8-e4m3": ()},
     "fp4": {"--fp4-format": ()},
@@ -48,9 +48,10 @@ _REFUSED: dict[str, dict[str, tuple[str, ...]]] = {
     "a YAML config, which replaces every flag": {"--yaml-cfg": ()},
 }
 # These change memory or speed but not which configs are legal. They stay in the export.
-_NOT_IN_TRIALS: dict[str, tuple[str, ...]] = {
+NOT_IN_TRIALS: dict[str, tuple[str, ...]] = {
     "--transformer-impl": ("transformer_engine",),
     "--attention-backend": ("auto", "fused", "flash"),
+    "--cross-entropy-loss-fusion": (),
     "--fp32-residual-connection": (),
     "--squared-relu": (),
     "--quick-geglu": (),
@@ -86,18 +87,18 @@ def in_use(arguments: Arguments, flags: dict[str, tuple[str, ...]]) -> list[str]
 def refuse_unmodelled(arguments: Arguments) -> None:
     found = [
         f"{feature} ({' '.join((used[0], *(arguments.values(used[0]) or ())))[:70]})"
-        for feature, flags in _REFUSED.items()
+        for feature, flags in REFUSED.items()
         if (used := in_use(arguments, flags))
     ]
     if found:
         hint = " Runs are tuned in bf16: put --bf16 in place of --fp16." * ("--fp16" in arguments)
         raise InputError(f"This run uses what autotune does not model: {'; '.join(found)}.{hint}")
-    if "--bf16" not in arguments:
+    if not arguments.switch("--bf16"):
         raise InputError("Without --bf16 Megatron trains in fp32, and only bf16 is modelled. Add --bf16.")
 
 
 def caveats(arguments: Arguments) -> Iterator[str]:
-    if used := in_use(arguments, _NOT_IN_TRIALS):
+    if used := in_use(arguments, NOT_IN_TRIALS):
         yield f"Predictions and trials ignore {', '.join(used)}, so your run's memory and speed may differ."
     if used := in_use(arguments, DROPPED):
         yield f"The baseline runs without {', '.join(used)}, and so does the export."

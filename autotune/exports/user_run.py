@@ -20,6 +20,7 @@ MAX_LOG_BYTES = 256 * MIB
 _KEPT_FROM_DUMP = (
     *("--load", "--save", "--save-interval", "--ckpt-format", "--dist-ckpt-optim-fully-reshardable"),
     *("--calculate-per-token-loss", "--rampup-batch-size", "--no-gradient-accumulation-fusion"),
+    "--no-create-attention-mask-in-dataloader",
 )
 
 
@@ -96,7 +97,7 @@ def _interpret(launch: Launch, name: str, gpus: int | None) -> UserRun:
     return UserRun(
         model=model,
         gpus=gpus or launch.gpus,
-        gpus_per_node=launch.gpus_per_node if gpus in (None, launch.gpus) else None,
+        gpus_per_node=_node_size(launch, gpus),
         gpu_type=_shipped_gpu(launch.facts.get("gpu_type")),
         seq_length=seq_length,
         global_batch_size=_global_batch(arguments, config, launch.gpus or gpus),
@@ -106,6 +107,14 @@ def _interpret(launch: Launch, name: str, gpus: int | None) -> UserRun:
         warnings=tuple(warnings),
         rules=unmodelled.rules(arguments),
     )
+
+
+def _node_size(launch: Launch, gpus: int | None) -> int | None:
+    """A run on one node may have used only part of it, which says nothing about a larger job's nodes."""
+    if gpus in (None, launch.gpus) or not launch.gpus_per_node:
+        return launch.gpus_per_node
+    whole_nodes = launch.gpus != launch.gpus_per_node and (gpus or 0) % launch.gpus_per_node == 0
+    return launch.gpus_per_node if whole_nodes else None
 
 
 def _global_batch(arguments: Arguments, config: Config, gpus: int | None) -> int:

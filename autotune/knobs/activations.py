@@ -73,6 +73,10 @@ class ActivationKnobs:
                 twin={"recompute_modules": ("mlp",)},
             ),
             Rule(
+                "Recomputing layernorm fails in Megatron without Transformer Engine.",
+                lambda t: t.recomputes("layernorm") & (not t.stack.transformer_engine),
+            ),
+            Rule(
                 "Recomputing layernorm does nothing: Transformer Engine fuses the norms into the linears.",
                 lambda t: t.equals("recompute_modules", ("layernorm",)) & t.stack.transformer_engine,
                 twin={"recompute_granularity": None},

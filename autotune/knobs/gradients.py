@@ -91,7 +91,7 @@ class GradientKnobs:
         spelling=Spelling(
             megatron_lm=Switch(on="--overlap-param-gather"),
             bridge=["ddp.*", "optimizer.*", "comm_overlap.*"],
-            nemo2=["trainer.strategy.ddp.*", "comm_overlap.*"],
+            nemo2=["trainer.strategy.ddp.*", "optim.config.*", "comm_overlap.*"],
             nemo1=["model.optim.overlap_param_sync"],
             bionemo=Switch(off="--no-overlap-param-gather"),
         ),

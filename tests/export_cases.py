@@ -1,0 +1,71 @@
+"""Jobs, configs and readers that the tests of exports share."""
+
+import subprocess
+from functools import cache
+
+import numpy as np
+
+from autotune.best import Best
+from autotune.exports import read_user_run, target_rules
+from autotune.job import Stack, make_job
+from autotune.knobs import KNOBS, Config, legal_configs, load_space
+from autotune.result import Result
+
+ESM = make_job("esm2-15b", 8)
+LLAMA = make_job("llama3-8b", 16, global_batch_size=96)
+MUON = make_job("llama3-1b", 8, optimizer="muon", global_batch_size=32)
+QWEN = LLAMA.model.but(
+    name="qwen-like", num_query_groups=2, add_qkv_bias=True, qk_layernorm=True, num_layers=12
+)
+JOBS = {
+    "esm": ESM,
+    "llama": LLAMA,
+    "muon": MUON,
+    "bert": make_job("bert-large", 4, gpu_type="a100-40gb"),
+    "gpt": make_job("gpt2", 12, gpus_per_node=4, gpu_type="b200", global_batch_size=36),
+    "qwen": LLAMA.but(model=QWEN.but(max_position_embeddings=32768, kv_channels=64, layernorm_epsilon=1e-6)),
+}
+PREDICTED = Result(evidence="predicted", backend="predict", tokens_per_s_per_gpu=4321.0, peak_memory_gib=60.0)
+
+# A user's run, as its script would pass it.
+USER_FLAGS = """\
+--num-layers 32 --hidden-size 4096 --ffn-hidden-size 14336 --num-attention-heads 32
+--group-query-attention --num-query-groups 8 --swiglu --normalization RMSNorm --disable-bias-linear
+--untie-embeddings-and-output-weights --position-embedding-type rope --rotary-base 500000
+--max-position-embeddings 8192 --hidden-dropout 0 --attention-dropout 0 --vocab-size 128256
+--seq-length 8192 --micro-batch-size 1 --global-batch-size 96 --bf16
+--lr 3e-4 --train-iters 1000 --mock-data --tokenizer-type NullTokenizer
+"""
+
+
+def best_of(job=LLAMA, config=None, user_arguments=(), **knobs):
+    config = config or Config(**knobs)
+    return Best(job=job, config=config, env=config.env(job), result=PREDICTED, user_arguments=user_arguments)
+
+
+@cache
+def sample(name, target="megatron-lm", size=20):
+    """Seeded legal configs: `size` at random, and one more for each value of each knob with few values."""
+    job, random = JOBS[name], np.random.default_rng(0)
+    table = legal_configs(job, Stack(), load_space("default"), target_rules(target, job)).table
+    rows = list(random.choice(len(table), size))
+    for knob in KNOBS:
+        values, codes = table.columns[knob]
+        for code in np.setdiff1d(codes, codes[rows])[: 5 if len(values) < 8 else 1]:
+            rows.append(random.choice(np.flatnonzero(codes == code)))
+    return [table.config(row) for row in rows]
+
+
+def sourced(text, array="MEGATRON_ARGS", cwd=None):
+    """The array and the exported variables that Bash ends up with."""
+    script = f'set -eu\n{text}\nprintf "%s\\0" "${{{array}[@]}}"; printf "\\1"; env -0'
+    done = subprocess.run(["bash", "-c", script], capture_output=True, check=True, cwd=cwd, env={})
+    words, env = (part.split("\0")[:-1] for part in done.stdout.decode().split("\1"))
+    variables = dict(entry.split("=", 1) for entry in env)
+    return words, {name: value for name, value in variables.items() if name not in ("PWD", "SHLVL", "_")}
+
+
+def read(folder, text, gpus=None):
+    path = folder / "run.txt"
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return read_user_run(path, gpus)
