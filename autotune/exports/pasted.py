@@ -46,7 +46,8 @@ def read_pasted(text: str) -> Launch:
     if flags and not is_flag(flags[0][0]):
         raise InputError(f"{flags[0][0][:40]!r} follows the script, but is not a flag.")
     per_node = _size(launcher, "--nproc-per-node")
-    nodes = _size(launcher, "--nnodes") if "--nnodes" in launcher else 1
+    one_node = "--nnodes" not in launcher and not any(word.unexpanded for word in before)
+    nodes = 1 if one_node else _size(launcher, "--nnodes")
     arguments = Arguments(word for flag in flags for word in flag)
     return Launch(arguments, script, per_node and nodes and per_node * nodes, per_node, _facts(text))
 
@@ -81,6 +82,8 @@ def _command(text: str) -> list[Word]:
         first = statement[0].text
         if is_flag(first.split(" ")[0]) or word_a_line:
             bare += _expand(statement, lists)
+        elif bare and first != "echo":
+            raise InputError(f"The line that starts with {first[:40]!r} stands among the flags, but is none.")
         elif first != "echo":
             commands.append(list(_expand(statement, lists)))
     launches = [command for command in commands if _names_model(command) or _runs_script(command, bare)]

@@ -106,6 +106,8 @@ def _tokens(text: str) -> list[Word | str]:
         if kind not in ("space", "end", "bracket", "redirect"):
             pieces.append(_piece(str(kind), match[0], first=not pieces))
             continue
+        if pieces and redirected and pieces[0].text.startswith("--"):
+            raise InputError(f"A `<` or `>` before {pieces[0].text} makes it a file name. Quote that value.")
         if pieces and not redirected:
             unexpanded = tuple(name for piece in pieces for name in piece.unexpanded)
             tokens.append(Word("".join(piece.text for piece in pieces), unexpanded))

@@ -66,6 +66,7 @@ def test_each_way_of_pasting_reads_the_same(form, tmp_path):
         ("torchrun --nproc-per-node gpu t.py", None, (None, None)),
         ("torchrun --nproc-per-node 8 --nnodes $N t.py", None, (None, 8)),
         ("torchrun --nproc-per-node 4 --nnodes 1:4 t.py", 8, (8, 4)),
+        ("torchrun --nproc-per-node 8 $NODE_FLAGS t.py", None, (None, 8)),
         ("", 8, (8, None)),
     ],
 )
@@ -137,6 +138,8 @@ def test_flags_mean_what_megatron_makes_of_them(extra, changes, tmp_path):
         (FLAGS + "--swiglu false", "takes no value"),
         (FLAGS + "--num-layers-per-virtual-pipeline-stage 5", "does not divide"),
         (FLAGS + "--wandb-exp-name 'open", "line 8 is never closed"),
+        (FLAGS + "$MORE_FLAGS", r"\$MORE_FLAGS' stands among the flags"),
+        (FLAGS + "--fim-pad-token <pad> --overlap-grad-reduce", "before --overlap-grad-reduce"),
         ("A=(" + FLAGS, "no closing bracket"),
         (FLAGS.replace("--vocab-size 128256", "--num-layers 30"), "--vocab-size"),
         ("A=(--num-layers 1)\n" + "A=(${A[@]} ${A[@]})\n" * 40, "limit"),
