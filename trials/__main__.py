@@ -5,6 +5,7 @@ the device and the number of ranks. A study never does this: its trials each get
 """
 
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -36,6 +37,7 @@ def main(folders: list[Path]) -> int:
             write_atomic(report_path(folder, heartbeat.rank), report.model_dump_json(indent=1))
             heartbeat.enter("done")
             _wait_for_reports(folder, 1 if request.meta else request.job.gpus)
+            gc.collect()  # frees the model before the next is built
         except Exception as error:
             record = RankError(
                 time=time.time(),

@@ -30,6 +30,7 @@ def load(trainer: Trainer, folder: Path) -> None:
 def _sharded_state(trainer: Trainer, is_loading: bool) -> dict[str, Any]:
     metadata = {
         "distrib_optim_sharding_type": "dp_reshardable",
+        "checkpoint_version": 3.1,
         "singleton_local_shards": False,
         "chained_optim_avoid_prefix": True,
         "dp_cp_group": _replicas(),

@@ -2,13 +2,14 @@
 
 import dataclasses
 from importlib.metadata import version
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+import megatron.core.optimizer
 import torch
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.enums import AttnBackend
 
 from autotune.errors import AutotuneError
 from autotune.job import Job, Model, Stack
@@ -74,8 +75,6 @@ def _transformer(model: Model, config: Config, stack: Stack) -> dict[str, Any]:
         "apply_rope_fusion": fused and not model.learned_positions,
     }
     if fused and stack.attention in ("flash", "unfused"):  # otherwise Transformer Engine chooses
-        from megatron.core.transformer.enums import AttnBackend
-
         settings["attention_backend"] = AttnBackend[stack.attention]
     return settings
 
@@ -90,11 +89,11 @@ def _optimizer(job: Job, config: Config) -> dict[str, Any]:
     }
     if job.optimizer != "muon":
         return settings
-    if "muon_ns_batch_size" not in field_names(OptimizerConfig) or not find_spec("emerging_optimizers"):
+    usable = getattr(megatron.core.optimizer, "HAVE_EMERGING_OPTIMIZERS", False)
+    if not usable or "muon_ns_batch_size" not in field_names(OptimizerConfig):
         raise AutotuneError(
             "Muon needs megatron-core 0.20.1 with emerging-optimizers 0.3.0, on Python 3.12 or later. "
-            f"This is megatron-core {version('megatron-core')}, "
-            f"{'with' if find_spec('emerging_optimizers') else 'without'} emerging-optimizers."
+            f"Found megatron-core {version('megatron-core')}, without an emerging-optimizers that suits it."
         )
     # As Megatron-LM rewrites `--optimizer muon --use-distributed-optimizer`: whole matrices go to each rank.
     return settings | {

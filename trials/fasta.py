@@ -86,7 +86,7 @@ def _lines(path: Path) -> Iterator[str]:
 
 
 def masked_proteins(proteins: list[bytes], job: Job, seed: int) -> Source:
-    """Shuffled in each epoch. A sequence that is too long gives a random window, and a short one is padded."""
+    """Shuffled in each epoch. A long sequence gives a random window, and a short one is padded."""
 
     @lru_cache(maxsize=2)
     def order(epoch: int) -> NDArray[np.int64]:

@@ -80,20 +80,7 @@ class _Tracker(TorchDispatchMode):
             if issubclass(type(candidate), torch.Tensor):
                 self._see(candidate)
                 self._see(candidate.grad if candidate.is_leaf else None)
-        # Recomputed norms drop their outputs by resizing the storage, which is not an operator.
-        resize = self._resize = torch.UntypedStorage.resize_
-
-        def resize_and_count(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
-            resize(storage, size)
-            self._count(storage)
-            return storage
-
-        torch.UntypedStorage.resize_ = resize_and_count  # type: ignore[method-assign, assignment]
         return super().__enter__()
-
-    def __exit__(self, *exception: Any) -> None:
-        torch.UntypedStorage.resize_ = self._resize  # type: ignore[method-assign]
-        super().__exit__(*exception)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

@@ -10,6 +10,7 @@ from megatron.core.enums import ModelType
 from megatron.core.models.bert.bert_model import BertModel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.optimizer import DistributedOptimizer
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
@@ -58,6 +59,7 @@ def _build_chunk(job: Job, stack: Stack, config: TransformerConfig, vp_stage: in
         "share_embeddings_and_output_weights": model.share_embeddings_and_output_weights,
         "position_embedding_type": model.position_embedding_type,
         "vp_stage": vp_stage,
+        "pg_collection": ProcessGroupCollection.use_mpu_process_groups(),
     }
     if not model.masked_lm:
         return GPTModel(**shared, rotary_base=model.rotary_base)

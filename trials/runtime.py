@@ -34,8 +34,10 @@ def start(job: Job, config: Config, stack: Stack, meta_rank: int | None = None) 
         warnings.filterwarnings("ignore", ".*(Transformer ?Engine|Apex|absl).* not (installed|available)")
     # What Megatron's own code sets off would bury a real warning in every log.
     warnings.filterwarnings("ignore", ".*deprecated", module="megatron|torch")
-    warnings.filterwarnings("ignore", "MimoModelConfig|Please use DTensor|.*Profiler clears events")
-    logging.getLogger("megatron.core.rerun_state_machine").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module=r"torch\.distributed\.checkpoint|.*\.mimo\.")
+    warnings.filterwarnings("ignore", "Please use DTensor|.*Profiler clears events")
+    for name in ("megatron.core.rerun_state_machine", "megatron.core.models.gpt.gpt_model"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno > logging.WARNING)
     if not on_gpu:
         sys.modules.setdefault("apex", None)  # type: ignore[arg-type]
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

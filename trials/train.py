@@ -20,6 +20,8 @@ from .fasta import masked_proteins, read_proteins
 
 # The first two steps allocate the optimizer's state and show the peak. Their times are not typical.
 SETTLING_STEPS = 2
+HEADER = "  step      loss  grad norm  tokens/s/GPU  peak memory"
+ROW = "{:6}  {:8.4f}  {:9.3f}  {:12,.0f}  {:>11}"
 
 
 class Plan(Record):
@@ -52,7 +54,7 @@ def train(best: Best, plan: Plan, data: Path | None) -> None:
     trainer = Trainer(job, config, plan.stack, device, source, plan.seed, plan.lr)
     read_back(trainer)
 
-    say(f"{'step':>6}  {'loss':>8}  {'grad norm':>9}  {'tokens/s/GPU':>12}  {'peak memory':>11}")
+    say(HEADER)
     peak, speeds, peak_gib = Peak(device), [], 0.0
     for number in range(1, plan.steps + 1):
         # Watching slows a CPU's steps, and on a GPU it is free.
@@ -61,9 +63,7 @@ def train(best: Best, plan: Plan, data: Path | None) -> None:
             step = trainer.step("timed", config.micro_batches(job))
         speeds.append(job.tokens_per_s_per_gpu(step.seconds))
         peak_gib = trainer.reduce(peak.device_bytes, dist.ReduceOp.MAX) / GIB
-        say(
-            f"{number:6}  {step.loss:8.4f}  {step.grad_norm:9.3f}  {speeds[-1]:12,.0f}  {format_gib(peak_gib):>11}"
-        )
+        say(ROW.format(number, step.loss, step.grad_norm, speeds[-1], format_gib(peak_gib)))
         if not math.isfinite(step.loss) or not step.applied:
             raise AutotuneError(f"Step {number} {'diverged' if step.applied else 'changed no weights'}.")
 
