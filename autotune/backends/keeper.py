@@ -141,6 +141,7 @@ def dump_stacks(torchrun: int) -> list[int]:
                 stuck.append(int(rank.environ()["RANK"]))
             rank.send_signal(signal.SIGUSR2)
             time.sleep(0.05)  # one at a time, so that the stacks do not interleave
+    time.sleep(0.5)
     return stuck
 
 

@@ -113,7 +113,8 @@ class Launch:
             if text or not marked:
                 self._output(text + "\n")
             if marked:
-                self._hear(json.loads(event))
+                with suppress(json.JSONDecodeError):  # cut in two by srun: a deadline covers its loss
+                    self._hear(json.loads(event))
         return bool(data)
 
     def remember_descendants(self) -> None:

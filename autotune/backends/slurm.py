@@ -1,5 +1,6 @@
 """The Slurm allocation that this process is in, and job steps inside it."""
 
+import json
 import os
 import re
 import shlex
@@ -8,10 +9,11 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 from autotune.backends.redaction import Redactor
-from autotune.backends.survey import Node
+from autotune.backends.survey import DISTRIBUTION, Node
 from autotune.errors import AutotuneError, InputError
 
 OPTIONS_VARIABLE = "AUTOTUNE_SRUN_OPTIONS"
@@ -75,17 +77,27 @@ class Allocation:
         return options + ([f"--container-mounts={','.join(mounts)}"] if mounts else [])
 
     def survey(self, *arguments: str) -> list[Node]:
-        command = [*self.step(), "-P", "-m", "autotune.backends.survey", *arguments]
+        srun, *options = self.step()
+        command = [srun, "--label", *options, "-P", "-m", "autotune.backends.survey", *arguments]
         step = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", env=step_environment()
         )
-        lines = [line for line in step.stdout.splitlines() if line.startswith('{"name"')]
+        # srun cuts a long line into pieces, and mixes them with other nodes'.
+        printed: dict[str, str] = {}
+        for task, piece in re.findall(r"^ *(\d+): (.*)$", step.stdout, re.M):
+            printed[task] = printed.get(task, "") + piece
+        lines = re.findall(r'\{"name".*\}', "\n".join(printed.values()))
         if len(lines) != self.nodes:
             said = Redactor(os.environ)("\n".join(step.stderr.strip().splitlines()[:12]))
             raise AutotuneError(
                 f"Only {len(lines)} of the {self.nodes} nodes of Slurm job {self.job_id} could run autotune. "
                 f"Each needs it installed for `{self.python}`, in the container if there is one; "
                 f"{PYTHON_VARIABLE} names another Python. srun said:\n{said}"
+            )
+        ours = metadata.version(DISTRIBUTION)
+        if others := {str(json.loads(line).get("autotune")) for line in lines} - {ours}:
+            raise AutotuneError(
+                f"This is autotune {ours}, but `{self.python}` on the nodes has {min(others)}."
             )
         # Shorter names first, so that node9 comes before node10 and neighbours share a trial.
         return sorted(map(Node.model_validate_json, lines), key=lambda node: (len(node.name), node.name))

@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+from importlib import metadata
 
 from autotune.backends.devices import Device, visible_devices
 from autotune.backends.host import memory_limit_gib
@@ -10,6 +11,7 @@ from autotune.backends.software import INSTALL_TE, check_imports, installed_vers
 from autotune.errors import AutotuneError
 from autotune.schema import Record
 
+DISTRIBUTION = "megatron-autotune"
 _REMEDIES = {
     "driver": "{} Check `nvidia-smi`; a container needs `--gpus all` or `--nv`.",
     "torch": "torch does not import ({}). Reinstall it.",
@@ -22,6 +24,7 @@ _REMEDIES = {
 
 class Node(Record):
     name: str
+    autotune: str = ""  # its version, which in a container may not be the driver's
     memory_gib: float
     cores: int  # that this process may use
     devices: tuple[Device, ...] = ()
@@ -41,6 +44,7 @@ def survey(backend: str, *, always_import: bool = False) -> Node:
     imported = check_imports() if devices or always_import else {}
     return Node(
         name=os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
+        autotune=metadata.version(DISTRIBUTION),
         memory_gib=memory_limit_gib(),
         cores=len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1,
         devices=tuple(devices),
