@@ -1,7 +1,9 @@
 """A job and a config as Megatron-Core's three config objects."""
 
 import dataclasses
+import warnings
 from importlib.metadata import version
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import megatron.core.optimizer
@@ -12,7 +14,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 
 from autotune.errors import AutotuneError
-from autotune.job import Job, Model, Stack
+from autotune.job import Job, Model, Stack, local_stack
 from autotune.knobs import KNOBS, Config
 
 
@@ -26,9 +28,14 @@ class MegatronConfigs(NamedTuple):
 
 def megatron_configs(job: Job, config: Config, stack: Stack) -> MegatronConfigs:
     """What a trial trains with. Whatever is not a knob follows Megatron-LM's command-line defaults."""
+    if stack.transformer_engine and not find_spec("transformer_engine"):
+        warnings.warn("Transformer Engine is not installed, so its fused kernels are left off.", stacklevel=2)
+        stack = local_stack("cuda")
+    interleaved = config.virtual_pipeline_model_parallel_size is not None
+    ddp = {"check_for_nan_in_grad": True, "align_param_gather": interleaved}
     return MegatronConfigs(
         _build(TransformerConfig, "transformer", config, _transformer(job.model, config, stack)),
-        _build(DistributedDataParallelConfig, "ddp", config, {"check_for_nan_in_grad": True}),
+        _build(DistributedDataParallelConfig, "ddp", config, ddp),
         _build(OptimizerConfig, "optimizer", config, _optimizer(job, config)),
     )
 

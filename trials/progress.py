@@ -1,6 +1,7 @@
 """Tells the driver that a rank is still getting somewhere."""
 
 import os
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,13 @@ class Heartbeat:
         self.phase: Any = "start"
         self.steps_done = 0
         self._written = 0.0
+        self._lock = threading.Lock()  # a rehearsal beats from two threads
 
     def enter(self, phase: str) -> None:
         self.phase = phase
         progress = Progress(pid=os.getpid(), phase=self.phase, steps_done=self.steps_done)
-        write_atomic(progress_path(self.folder, self.rank), progress.model_dump_json())
+        with self._lock:
+            write_atomic(progress_path(self.folder, self.rank), progress.model_dump_json())
         self._written = time.monotonic()
 
     def beat(self) -> None:

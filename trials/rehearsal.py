@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from autotune.files import write_atomic
 from autotune.result import Rehearsal
-from autotune.units import GIB, MIB
+from autotune.units import GIB, MIB, format_gib
 
 from . import checkpoint
 from .memory import Peak
@@ -51,7 +51,11 @@ class _Stage:
 
     def disk_has_room(self) -> bool:
         needed = self.trainer.job.model.parameters * checkpoint.BYTES_PER_PARAMETER * DISK_MARGIN
-        return self.trainer.reduce(shutil.disk_usage(self.heartbeat.folder).free, dist.ReduceOp.MIN) > needed
+        free = self.trainer.reduce(shutil.disk_usage(self.heartbeat.folder).free, dist.ReduceOp.MIN)
+        if free < needed and dist.get_rank() == 0:
+            sizes = f"it needs {format_gib(needed / GIB)} of disk, and {format_gib(free / GIB)} is free"
+            print(f"The checkpoint is not rehearsed: {sizes}.", flush=True)
+        return free >= needed
 
     def evaluate(self) -> None:
         if self.trainer.config.overlap_param_gather:

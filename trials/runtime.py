@@ -8,6 +8,7 @@ import os
 import sys
 import warnings
 from datetime import timedelta
+from importlib import import_module
 from typing import TYPE_CHECKING, NoReturn
 
 from autotune.errors import AutotuneError, InputError
@@ -56,6 +57,8 @@ def start(job: Job, config: Config, stack: Stack, meta_rank: int | None = None) 
             raise AutotuneError(f"No CUDA GPUs are available to PyTorch {torch.__version__}.")
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
+        if stack.transformer_engine:  # Megatron would hide a broken install until it builds a layer
+            import_module("transformer_engine.pytorch")
     else:
         device = standins.run_on_cpu()
     if not dist.is_initialized():
