@@ -27,6 +27,7 @@ class Question:
     stack: Stack
     budget: Budget
     fixed: dict[str, Any]
+    budget_text: str  # as typed: unlike its bytes, the same on every node
     baseline: Config | None = None  # the user's own config
     user_arguments: tuple[str, ...] = ()
     rules: ExtraRules = field(default_factory=dict)  # what the user's other arguments forbid
@@ -87,6 +88,7 @@ def resolve(
         machine.stack(job.model),
         _budget(job, machine, memory_budget, host_memory_budget),
         fixed,
+        "".join((memory_budget or DEFAULT_BUDGET).lower().split()),
         baseline=run.config if run else None,
         user_arguments=run.arguments if run else (),
         rules=run.rules if run else {},

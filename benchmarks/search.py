@@ -131,8 +131,8 @@ def main() -> None:
         for group, order in alone.items()
     ]
     print(
-        f"Left to stop by itself, the guided sampler takes {fmean(map(len, alone.values())):.1f} trials, and is "
-        f"within 2% in {sum(share >= NEAR for share in shares)} of {len(shares)} sweeps "
+        f"Left to stop by itself, the guided sampler takes {fmean(map(len, alone.values())):.1f} trials, "
+        f"and is within 2% in {sum(share >= NEAR for share in shares)} of {len(shares)} sweeps "
         f"(worst: {1 - min(shares):.1%} short)."
     )
     if not options.no_standin:

@@ -72,9 +72,8 @@ def comparison(study: Study) -> str:
         saved_gib = baseline.result.memory - winner.result.memory
         if winner.config == baseline.config:
             return keep
-        return f"{keep} The winner ties with it" + (
-            f" and needs {format_gib(saved_gib)} less." if saved_gib > 0 else " and is simpler."
-        )
+        leaner = f" and needs {format_gib(saved_gib)} less" if saved_gib > 0 else ""
+        return f"{keep} The winner ties with it{leaner}."
     gain = verdict.gain or 0.0
     change = f"{abs(gain):.1%} {'faster' if gain >= 0 else 'slower'} than {name}"
     if not study.setup.budget.admits(baseline.result):

@@ -28,6 +28,7 @@ MEMORY_OFFSET = 0.12
 MEMORY_SPREAD = 0.02
 # A crash within twice this of a full card is often memory running out under another name.
 CRASH_DOUBT = 0.15
+BLAME = 0.95  # shared among the suspects of one failure
 LEAST_NOISE = 0.005
 # The odds left to a config that needs more than one that ran out of memory. Not zero, so that one
 # misread failure cannot hide the rest of a small space for good.
@@ -131,7 +132,19 @@ class Learner:
             if not result.ran_out_of_memory:
                 nearness = np.exp(-3 * np.linalg.norm(self._position - self._position[row], axis=1))
                 (ran if result.ok else failed)[:] += nearness
-        return ran / (ran + failed)
+        return ran / (ran + failed) * self._unsuspected(results)
+
+    def _unsuspected(self, results: Mapping[int, Result]) -> Floats:
+        """A failure's likeliest cause is a knob value that no working trial has had."""
+        chance = np.ones(len(self._position))
+        working = [row for row, result in results.items() if result.ok]
+        columns = [codes for _, codes in self.field.table.columns.values()]
+        for row, result in results.items():
+            if working and result.failure and not result.ran_out_of_memory:
+                suspects = [codes for codes in columns if codes[row] not in codes[working]]
+                for codes in suspects:
+                    chance[codes == codes[row]] *= 1 - BLAME / len(suspects)
+        return chance
 
 
 def _feature(table: ConfigTable, name: str) -> Floats:

@@ -1,10 +1,9 @@
 """After the search: repeat the finalists at the real global batch, then check the winner."""
 
-from collections.abc import Callable
-
 from autotune.knobs import Config
 from autotune.record import Setup
 from autotune.study.checks import check_orders
+from autotune.study.contest import Contest
 from autotune.study.lab import Lab, Order
 from autotune.study.plan import predicted_wall_s, request_for
 from autotune.study.standings import MAX_FINALISTS, Standings
@@ -12,9 +11,9 @@ from autotune.study.standings import MAX_FINALISTS, Standings
 ROUNDS = 2
 
 
-def confirm(lab: Lab, standings: Callable[[], Standings]) -> None:
+def confirm(lab: Lab, contest: Contest) -> None:
     """Goes on until the config in the lead has passed, since each failure promotes another."""
-    while not lab.stopped_because and (orders := _missing(standings())):
+    while not lab.stopped_because and (orders := _missing(Standings(contest, lab.trials))):
         lab.run_all(orders)
 
 

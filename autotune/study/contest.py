@@ -76,9 +76,7 @@ def prepare(question: Question, space_name: str, target: str | None, seed: int) 
         seed=seed,
         baseline_is_users=users is not None,
         user_arguments=question.user_arguments,
-        question=digest(
-            [question.budget.memory_gib, values, question.fixed, target, users and users.to_dict()]
-        ),
+        question=digest([question.budget_text, values, question.fixed, target, users and users.to_dict()]),
     )
     can_win = (
         users is not None

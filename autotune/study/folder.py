@@ -4,6 +4,7 @@ import errno
 import fcntl
 import hashlib
 import json
+import math
 import os
 import re
 import socket
@@ -60,7 +61,11 @@ def check_folder(folder: Path, setup: Setup) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--out {folder} is a file, not a folder.")
     if (folder / STUDY_FILE).exists():
-        theirs, ours = _identity(load_study(folder).setup), _identity(setup)
+        stored = load_study(folder).setup
+        theirs, ours = _identity(stored), _identity(setup)
+        sizes = stored.job.gpu.memory_gib, setup.job.gpu.memory_gib
+        if not math.isclose(*sizes, rel_tol=0.02):  # drivers reserve slightly different amounts
+            theirs["GPU memory"], ours["GPU memory"] = sizes
         names = sorted((n for n in theirs | ours if theirs.get(n) != ours.get(n)), key=lambda n: n.count("."))
         if names:
             changes = "; ".join(f"{n} was {theirs.get(n)}, now {ours.get(n)}" for n in names[:4])
@@ -80,9 +85,7 @@ def _identity(setup: Setup) -> dict[str, Any]:
             yield from flatten(inner, (*path, key))
 
     # Names aside, only what changes a measurement. The GPU's data sheet feeds predictions alone.
-    job = setup.job.model_dump(exclude={"gpu": True, "model": {"name"}}) | {
-        "gpu_gib": setup.job.gpu.memory_gib
-    }
+    job = setup.job.model_dump(exclude={"gpu": True, "model": {"name"}})
     return dict(flatten(job | setup.model_dump(include={"backend", "stack", "versions"}), ()))
 
 

@@ -1,5 +1,6 @@
 """Runs trials, side by side where there is room, and writes each to the journal from one thread."""
 
+import re
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -9,7 +10,7 @@ from typing import Protocol
 from autotune.knobs import Config
 from autotune.predictor import predict_config
 from autotune.record import Role, Trial
-from autotune.result import Result
+from autotune.result import Failure, Result
 from autotune.study.journal import Journal
 
 # So many trials in a row with one error, which is not about memory, mean that the set-up is at fault.
@@ -136,5 +137,10 @@ class Lab:
         if failure.cause == "environment":
             return True
         recent = [t.result.failure for t in self._finished_here[-MAX_SAME_FAILURE:]]
-        same = [f for f in recent if f and (f.cause, f.message) == (failure.cause, failure.message)]
+        same = [other for other in recent if other and _gist(other) == _gist(failure)]
         return len(same) == MAX_SAME_FAILURE and not any(t.result.ok for t in self.trials)
+
+
+def _gist(failure: Failure) -> tuple[str, str]:
+    """Without the process ids, node numbers and deadlines that differ from one trial to the next."""
+    return failure.cause, re.sub(r"\d+", "#", failure.message)

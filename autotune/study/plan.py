@@ -13,8 +13,9 @@ from autotune.study.lab import Order
 WARMUP_STEPS = 3
 TIMED_PAIRS = 3
 CHECK_STEPS = 8
-# The two step lengths differ by at least this much work, so that the slope stands clear of jitter.
+# The two step lengths differ by about this much work, so that the slope stands clear of jitter.
 LEAST_CONTRAST_S = 1.0
+MOST_CONTRAST = 8  # micro batches, however quick they are
 # A repeat times whole steps for about this long.
 REPEAT_S = 30.0
 STARTUP_S = {"cuda": 45.0, "cpu": 8.0}
@@ -56,7 +57,7 @@ def request_for(setup: Setup, order: Order) -> TrialRequest:
         return request.but(timed_steps=(whole,) * steps, profile=False, measure_memory=False)
     # Interleaving runs micro batches in groups of the pipeline size.
     group = config.pipeline_model_parallel_size if config.virtual_pipeline_model_parallel_size else 1
-    extra = max(4, short, min(LEAST_CONTRAST_S / (step_s / whole), 64))
+    extra = max(4, short, min(LEAST_CONTRAST_S / (step_s / whole), MOST_CONTRAST))
     long = short + math.ceil(extra / group) * group
     return request if whole <= short + long else request.but(timed_steps=(short, long) * TIMED_PAIRS)
 

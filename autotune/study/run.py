@@ -10,9 +10,7 @@ from autotune.errors import AutotuneError, NothingFitsError
 from autotune.protocol import Progress
 from autotune.record import Study, Trial
 from autotune.result import Point
-from autotune.study.advice import advise
 from autotune.study.confirm import confirm, predicted_confirm_s
-from autotune.study.contest import Contest
 from autotune.study.folder import JOURNAL_FILE, claimed
 from autotune.study.journal import Journal
 from autotune.study.lab import Lab, Order
@@ -23,9 +21,8 @@ from autotune.study.predicted import record_predictions
 from autotune.study.request import StudyRequest
 from autotune.study.sampler import GuidedSampler
 from autotune.study.search import search
-from autotune.study.standings import Standings
 from autotune.study.stock import StockSampler
-from autotune.study.verdict import decide
+from autotune.study.verdict import conclude
 
 STILL_RUNNING = "it is still running, or was killed"
 # Confirmation may take up to this share of a time budget from the search.
@@ -104,7 +101,7 @@ def _measure(request: StudyRequest, watcher: Watcher | None) -> Study:
         )
         reason = search(lab, sampler, contest.baseline, trials=request.trials, reserve_s=reserve_s)
         if request.confirm:
-            confirm(lab, lambda: _standings(contest, journal.trials))
+            confirm(lab, contest)
         study = _publish(
             request, journal.trials, lab.stopped_because or reason, final=not lab.stopped_because
         )
@@ -117,21 +114,8 @@ def _measure(request: StudyRequest, watcher: Watcher | None) -> Study:
     return study
 
 
-def _standings(contest: Contest, trials: list[Trial]) -> Standings:
-    baseline = contest.baseline([trial for trial in trials if trial.searched])
-    return Standings(contest.setup, trials, baseline, contest.eligible)
-
-
 def _publish(request: StudyRequest, trials: list[Trial], reason: str, *, final: bool = False) -> Study:
-    contest = request.contest
-    standings = _standings(contest, trials)
-    verdict = decide(standings, contest.field, reason)
-    causes = {point.result.failure and point.result.failure.cause for point in standings.points}
-    memory_is_why = not causes or causes & {None, "out_of_memory", "host_out_of_memory"}
-    if final and verdict.winner is None and memory_is_why:
-        verdict = verdict.but(advice=tuple(advise(contest.setup, contest.field, standings.points)))
-    ordered = tuple(sorted(trials, key=lambda trial: trial.number))
-    study = Study(setup=contest.setup, trials=ordered, points=tuple(standings.points), verdict=verdict)
+    study = conclude(request.contest, trials, reason, final=final)
     write_outputs(request.folder, study)
     return study
 

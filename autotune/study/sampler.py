@@ -22,7 +22,7 @@ WORTHWHILE_SPEED = 0.003
 WORTHWHILE_AREA = 0.02
 # With nothing that fits yet, a config is worth a trial down to this chance of fitting.
 WORTHWHILE_CHANCE = 0.02
-# Real machines have cliffs that no smooth error explains: now and then a speed is this many times further off.
+# Real machines have cliffs that no smooth error explains: some speeds are this many times further off.
 SURPRISE, SURPRISE_CHANCE = 2.5, 0.15
 
 

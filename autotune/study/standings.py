@@ -2,15 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from statistics import fmean, median, variance
 
 from scipy.special import stdtrit
 
 from autotune.knobs import Config
-from autotune.record import Check, Finalist, Setup, Trial
+from autotune.record import Check, Finalist, Trial
 from autotune.result import Point
 from autotune.study.checks import judge, lowers_precision
+from autotune.study.contest import Contest
 
 MAX_FINALISTS = 3  # the baseline among them
 # A config that looked this much slower than the leader, beyond noise, is no finalist.
@@ -18,24 +19,21 @@ FINALIST_MARGIN = 0.10
 # Runs on one machine drift by about this much, however well their repeats agree.
 LEAST_TIE = 0.01
 SAME_MEMORY = 0.02
+# However noisy the machine, no more speed than this is given up for a leaner config.
+MOST_CONCEDED = 0.05
 
 
 class Standings:
-    def __init__(
-        self,
-        setup: Setup,
-        trials: Sequence[Trial],
-        baseline: Config | None,
-        eligible: Callable[[Config], bool],
-    ) -> None:
-        self.setup, self.trials, self.baseline_config = setup, trials, baseline
+    def __init__(self, contest: Contest, trials: Sequence[Trial]) -> None:
+        self.setup, self.trials = contest.setup, trials
+        setup, baseline = contest.setup, contest.baseline([trial for trial in trials if trial.searched])
         self._searched = {trial.config: trial for trial in trials if trial.searched}
         self.repeats: dict[Config, list[Trial]] = defaultdict(list)
         for trial in trials:
             if trial.role == "repeat" and trial.judged and trial.question == setup.question:
                 self.repeats[trial.config].append(trial)
         self.by_config = {config: self._pool(trial) for config, trial in self._searched.items()}
-        self.points = [point for point in self.by_config.values() if eligible(point.config)]
+        self.points = [point for point in self.by_config.values() if contest.eligible(point.config)]
         self.fitting = [point for point in self.points if setup.budget.admits(point.result)]
         self.baseline = self.by_config.get(baseline) if baseline else None
         self.noise = self._tie_margin()
@@ -121,7 +119,8 @@ class Standings:
         """Of those tied with the fastest, the leanest, and of equally lean ones the simplest."""
         if not self.finalists:
             return None
-        tied = [point for point in self.finalists if self.tied_or_better(point, self.leader)]
+        floor = self.leader.result.speed * (1 - min(self.noise, MOST_CONCEDED))
+        tied = [point for point in self.finalists if point.result.speed >= floor]
         least_gib = min(point.result.memory for point in tied)
         lean = [point for point in tied if point.result.memory <= least_gib * (1 + SAME_MEMORY)]
         if self.setup.baseline_is_users and self.baseline in lean:

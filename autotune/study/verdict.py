@@ -1,23 +1,37 @@
 """The answer: the winner, what it gains, the safer choices, and what to beware of."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from autotune.knobs import Config
 from autotune.knobs.table import Mask
 from autotune.predictor import predict_config
-from autotune.record import Check, Setup, Verdict
+from autotune.record import Check, Setup, Study, Trial, Verdict
 from autotune.result import Point
+from autotune.study.advice import advise
 from autotune.study.checks import lowers_precision
+from autotune.study.contest import Contest
 from autotune.study.field import Field
-from autotune.study.standings import Standings, moving_parts
+from autotune.study.standings import MOST_CONCEDED, Standings, moving_parts
 
 # A runner-up is safer for needing this much less memory.
 SAFER_MEMORY = 0.05
 
 
-def decide(standings: Standings, field: Field, stopped_because: str) -> Verdict:
+def conclude(contest: Contest, trials: Sequence[Trial], stopped_because: str, *, final: bool) -> Study:
+    """Only a `final` study says that nothing fits."""
+    standings = Standings(contest, trials)
+    verdict = _decide(standings, contest.field, stopped_because)
+    causes = {point.result.failure and point.result.failure.cause for point in standings.points}
+    memory_is_why = not causes or causes & {None, "out_of_memory", "host_out_of_memory"}
+    if final and verdict.winner is None and memory_is_why:
+        verdict = verdict.but(advice=tuple(advise(contest.setup, contest.field, standings.points)))
+    ordered = tuple(sorted(trials, key=lambda trial: trial.number))
+    return Study(setup=contest.setup, trials=ordered, points=tuple(standings.points), verdict=verdict)
+
+
+def _decide(standings: Standings, field: Field, stopped_because: str) -> Verdict:
     winner, baseline, checks = standings.winner, standings.baseline, standings.checks()
     verdict = Verdict(
         baseline=baseline,
@@ -50,11 +64,22 @@ def _fastest(points: list[Point]) -> Point | None:
 
 
 def _fastest_untried(standings: Standings, field: Field, allowed: Mask) -> Point | None:
-    """A predicted stand-in, where no trial has shown such a config."""
-    allowed = allowed & field.fits
+    """Where no trial has shown such a config: a prediction, less the predictor's error on the winner."""
+    winner = standings.winner
+    assert winner
+    predicted = predicted_point(standings.setup, winner.config).result
+    error = winner.result.memory / predicted.memory
+    allowed = allowed & field.host_fits & (field.memory * error <= field.budget.memory_gib)
     while (row := field.fastest(allowed)) is not None:
         if field.table.config(row) not in standings.by_config:
-            return predicted_point(standings.setup, field.table.config(row))
+            point = predicted_point(standings.setup, field.table.config(row))
+            speed = point.result.speed * winner.result.speed / predicted.speed
+            scaled = point.result.but(
+                tokens_per_s_per_gpu=speed,
+                step_time_s=standings.setup.job.step_time_s(speed),
+                peak_memory_gib=point.result.memory * error,
+            )
+            return point.but(result=scaled)
         allowed[row] = False
     return None
 
@@ -105,6 +130,8 @@ def _warnings(standings: Standings, checks: list[Check]) -> Iterator[str]:
     for check in checks:
         if check.config == winner.config and check.status == "failed":
             yield f"The winner failed its {check.name}. {check.detail}"
+    if standings.noise > MOST_CONCEDED:
+        yield f"Speeds here are noisy: only a gap above {standings.noise:.0%} is sure. Is the machine shared?"
     if lowers_precision(winner.config):
         yield (
             "The winner accumulates and reduces gradients in bf16, which lowers their precision. "

@@ -1,0 +1,53 @@
+"""Times `autotune report` on a made-up study of 2,000 trials, a tenth of them failed with long logs.
+
+python benchmarks/large_report.py
+"""
+
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from autotune.predictor import predict_configs
+from autotune.record import Trial
+from autotune.result import Failure, Result
+from autotune.study.request import StudyRequest
+from autotune.study.verdict import conclude
+
+TRIALS = 2000
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        contest = StudyRequest.of(model="esm2-15b", gpus=8, backend="predict", out=folder).contest
+        setup, table = contest.setup, contest.field.table
+        rows = np.random.default_rng(0).choice(np.flatnonzero(contest.field.fits), TRIALS, replace=False)
+        configs = [table.config(row) for row in rows]
+        trials = []
+        for number, prediction in enumerate(predict_configs(setup.job, configs, setup.stack)):
+            place = f"trials/{number:04}"
+            (folder / place).mkdir(parents=True)
+            (folder / place / "trial.log").write_text("a line of a log <b>\n" * 1000)
+            result = prediction.result().but(evidence="measured", backend="cuda", losses=(3.0,) * 10)
+            if number % 10 == 0:
+                failure = Failure(cause="crash", message="RuntimeError: made up " * 10, rank=0)
+                result = Result(evidence="measured", backend="cuda", failure=failure)
+            parts = {"config": configs[number], "result": result, "predicted": prediction.result()}
+            trials.append(Trial(number=number, role="search", folder=place, **parts))
+        study = conclude(contest, trials, "it was made up", final=True)
+        (folder / "study.json").write_text(study.but(setup=setup.but(backend="cuda")).model_dump_json())
+
+        started = time.perf_counter()
+        subprocess.run(
+            [sys.executable, "-P", "-m", "autotune", "report", scratch], check=True, capture_output=True
+        )
+        seconds, size = time.perf_counter() - started, (folder / "report.html").stat().st_size
+    print(f"{TRIALS:,} trials: {seconds:.1f} s with start-up, {size / 1e6:.1f} MB")
+
+
+if __name__ == "__main__":
+    main()

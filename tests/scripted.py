@@ -1,0 +1,89 @@
+"""Studies whose trials are answered by a script, to put the study's own logic in situations on demand."""
+
+from contextlib import closing
+
+from autotune.job import Stack, make_job
+from autotune.knobs import Space, legal_configs
+from autotune.predictor import predict_config
+from autotune.record import Setup, Study
+from autotune.result import Budget, Failure, Rehearsal, Result
+from autotune.study.checks import REHEARSALS
+from autotune.study.confirm import confirm
+from autotune.study.contest import Contest
+from autotune.study.field import Field
+from autotune.study.journal import Journal
+from autotune.study.lab import Lab
+from autotune.study.sampler import GuidedSampler
+from autotune.study.search import search
+from autotune.study.verdict import conclude
+
+JOB = make_job("esm2-15b", 8, global_batch_size=256)
+SPACE = Space(
+    "small",
+    {
+        "tensor_model_parallel_size": (2, 4, 8),
+        "pipeline_model_parallel_size": (1, 2, 4),
+        "micro_batch_size": (1, 2, 4, 8),
+        "sequence_parallel": (True,),
+        "recompute_granularity": (None, "full"),
+        "recompute_method": ("uniform",),
+        "recompute_num_layers": (1,),
+        "grad_reduce_in_fp32": "auto",
+        "overlap_grad_reduce": (True,),
+    },
+)
+
+
+def contest(space=SPACE, budget_gib=72.0, baseline=None, job=JOB, host_gib=None):
+    budget = Budget(memory_gib=budget_gib, host_memory_gib=host_gib)
+    table = legal_configs(job, Stack(), space).table
+    setup = Setup(
+        job=job,
+        backend="cuda",
+        stack=Stack(),
+        budget=budget,
+        baseline_is_users=bool(baseline),
+        question=str(budget_gib),
+        candidates=len(table),
+    )
+    return Contest(setup, Field.predict(table, budget), baseline, True)
+
+
+def as_predicted(order, speed=1.0, memory=1.0):
+    """A healthy measurement: the prediction times these factors. Past the card's size, out of memory."""
+    result = predict_config(JOB, order.config, Stack()).result().but(evidence="measured", backend="cuda")
+    if result.memory * memory > JOB.gpu.memory_gib:
+        return failed("out_of_memory")
+    return result.but(
+        device=JOB.gpu_type,
+        tokens_per_s_per_gpu=result.speed * speed,
+        peak_memory_gib=result.memory * memory,
+        losses=(3.5, 3.0, 2.5),
+        grad_norms=(4.0, 3.0, 2.0),
+        rehearsals=tuple(Rehearsal(name=name, peak_memory_gib=30.0) for name in REHEARSALS),
+    )
+
+
+def failed(cause, message="scripted"):
+    return Result(evidence="measured", backend="cuda", failure=Failure(cause=cause, message=message))
+
+
+class ScriptedBench:
+    def __init__(self, answer, slots=1):
+        self.answer, self.slots, self.orders = answer, slots, []
+
+    def measure(self, number, order):
+        self.orders.append(order)
+        return self.answer(order), None
+
+    def cancel(self):
+        pass
+
+
+def run(answer, of=None, *, trials=16, slots=1, sampler=None, confirming=True, path=None) -> Study:
+    of = of or contest()
+    with closing(Lab(Journal(path, of.setup), ScriptedBench(answer, slots))) as lab:
+        reason = search(lab, sampler or GuidedSampler(of.field), of.baseline, trials=trials)
+        if confirming:
+            confirm(lab, of)
+    return conclude(of, lab.trials, reason, final=True)

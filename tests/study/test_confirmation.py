@@ -1,0 +1,168 @@
+import itertools
+
+import pytest
+from scripted import JOB, as_predicted, contest, failed, run
+
+from autotune.job import Stack
+from autotune.knobs import Config, Space
+from autotune.protocol import RankReport, Step, TrialRequest, fit_step_time
+from autotune.report import wording
+from autotune.result import Rehearsal
+from autotune.study.lab import Order
+from autotune.study.measure import summarise
+from autotune.study.plan import request_for
+
+TP4 = Config(tensor_model_parallel_size=4)
+BATCHES = Space("s", {"tensor_model_parallel_size": (4,), "micro_batch_size": (1, 2, 4)})
+
+
+def at_speeds(speeds, jitter=0.0):
+    """Speeds by micro batch. Successive repeats of a config are off by `jitter`, up and then down."""
+    signs = {size: itertools.cycle((1, -1)) for size in speeds}
+
+    def answer(order):
+        size = order.config.micro_batch_size
+        off = jitter * next(signs[size]) if order.role == "repeat" else 0
+        return as_predicted(order).but(tokens_per_s_per_gpu=speeds[size] * (1 + off))
+
+    return answer
+
+
+def test_finalists_are_repeated_interleaved_and_the_gain_is_stated():
+    study = run(at_speeds({1: 1000, 2: 1150, 4: 1200}), contest(BATCHES, baseline=TP4))
+    repeated = [trial.config.micro_batch_size for trial in study.trials if trial.role == "repeat"]
+    assert repeated == [4, 2, 1, 1, 2, 4]
+    assert study.verdict.winner.config.micro_batch_size == 4
+    assert wording.comparison(study) == "20.0% faster than your baseline."
+
+
+def test_of_those_tied_within_noise_the_leanest_wins():
+    study = run(at_speeds({1: 1000, 2: 1170, 4: 1200}, jitter=0.02), contest(BATCHES, baseline=TP4))
+    assert study.verdict.winner.config.micro_batch_size == 2
+    assert [finalist.tied for finalist in study.verdict.finalists] == [True, True, False]
+    assert study.verdict.winner in study.front
+
+
+def test_a_gain_within_noise_is_no_gain():
+    """Megatron-LM#827"""
+    study = run(at_speeds({1: 1000, 2: 1010, 4: 1020}, jitter=0.02), contest(BATCHES, baseline=TP4))
+    assert study.verdict.winner.config == TP4
+    assert wording.comparison(study).startswith("Keep what you have")
+
+
+def test_repeats_overrule_a_lucky_short_trial():
+    honest, lucky = at_speeds({1: 1000, 2: 1200, 4: 1100}), at_speeds({1: 1000, 2: 1200, 4: 1250})
+    study = run(lambda o: (lucky if o.role == "search" else honest)(o), contest(BATCHES, baseline=TP4))
+    assert study.verdict.winner.config.micro_batch_size == 2
+
+
+@pytest.mark.parametrize(
+    ("role", "spoil"),
+    [
+        ("check", lambda result: result.but(losses=(3.5, 3.4, 3.3))),
+        ("check", lambda result: result.but(grad_norms=(8.0, 6.0, 4.0))),
+        ("check", lambda result: failed("bad_numerics")),
+        (
+            "check",
+            lambda r: r.but(rehearsals=(Rehearsal(name="checkpoint load", error="CUDA out of memory"),)),
+        ),
+        ("repeat", lambda result: failed("out_of_memory")),
+    ],
+    ids=["loss", "gradient norm", "skipped updates", "Megatron-LM#1509", "only at the real batch"],
+)
+def test_a_leader_that_fails_later_is_disqualified_loudly_and_the_next_is_checked(role, spoil):
+    healthy = at_speeds({1: 1000, 2: 1150, 4: 1200})
+
+    def answer(order):
+        return (
+            spoil(healthy(order))
+            if (order.role, order.config.micro_batch_size) == (role, 4)
+            else healthy(order)
+        )
+
+    study = run(answer, contest(BATCHES, baseline=TP4))
+    winner = study.verdict.winner.config
+    assert winner.micro_batch_size == 2
+    assert study.verdict.warnings[0].startswith("DISQUALIFIED: `tp4 mbs4`")
+    assert [check.status for check in study.verdict.checks if check.config == winner] == ["passed"] * 4
+    assert all(point.config.micro_batch_size != 4 for point in study.front)
+
+
+def test_a_winner_with_bf16_gradients_names_the_best_without_and_a_safer_choice():
+    study = run(lambda order: as_predicted(order, speed=0.9 if order.config.grad_reduce_in_fp32 else 1))
+    verdict = study.verdict
+    assert not verdict.winner.config.grad_reduce_in_fp32
+    assert any("bf16" in warning for warning in verdict.warnings)
+    assert verdict.full_precision.config.grad_reduce_in_fp32
+    assert verdict.full_precision.result.evidence == "measured"
+    assert verdict.runner_up.result.memory < verdict.winner.result.memory
+
+
+def test_what_was_not_tried_is_listed():
+    study = run(as_predicted, trials=1, confirming=False)
+    assert {"repeats at the real global batch", "checkpoint save"} <= set(wording.not_tried(study))
+    assert study.verdict.runner_up.result.evidence == "predicted"
+
+
+@pytest.mark.parametrize(
+    ("config", "steady"),
+    [
+        (TP4, 2),
+        (Config(pipeline_model_parallel_size=8), 9),
+        (Config(pipeline_model_parallel_size=8, virtual_pipeline_model_parallel_size=2), 16),
+    ],
+)
+def test_a_trial_is_short_but_reaches_the_steady_state_and_a_repeat_is_whole(config, steady):
+    setup, whole = contest().setup, config.micro_batches(JOB)
+    short = request_for(setup, Order(config, "search")).timed_steps
+    assert steady == min(short) < max(short) < whole / 3
+    assert not config.virtual_pipeline_model_parallel_size or max(short) % 8 == 0
+    assert set(request_for(setup, Order(config, "repeat")).timed_steps) == {whole}
+
+
+def test_a_check_and_its_plain_run_see_the_same_samples():
+    setup, subject = contest().setup, TP4.but(micro_batch_size=4)
+    own, plain = (request_for(setup, Order(config, "check", subject=subject)) for config in (subject, TP4))
+    assert [4 * count for count in own.timed_steps] == list(plain.timed_steps)
+    assert (own.rehearse, plain.rehearse) == (True, False)
+
+
+def reports(*steps):
+    figures = {
+        "peak_allocated_bytes": 2**30,
+        "peak_host_bytes": 2**30,
+        "effective_config": {},
+        "pipeline_stage": 0,
+    }
+    return [
+        RankReport(rank=rank, host="node", steps=steps, peak_device_bytes=(2 + rank) * 2**30, **figures)
+        for rank in range(2)
+    ]
+
+
+def step(phase, count, seconds, **changes):
+    return Step(phase=phase, micro_batches=count, seconds=seconds, loss=3, grad_norm=1, applied=True).but(
+        **changes
+    )
+
+
+REQUEST = TrialRequest(job=JOB, config=TP4, stack=Stack(), warmup_steps=(2,), timed_steps=(2, 6))
+
+
+def test_extrapolation_keeps_the_per_step_cost_apart_and_discards_warm_up():
+    """Megatron-LM#60"""
+    result = summarise(REQUEST, reports(step("warmup", 2, 99), step("timed", 2, 4), step("timed", 6, 6)))
+    assert (result.per_step_s, result.per_micro_batch_s, result.extrapolated) == (3, 0.5, True)
+    assert result.step_time_s == 3 + 0.5 * TP4.micro_batches(JOB)
+    assert (result.peak_memory_gib, result.host_memory_gib) == (3, 2)
+
+
+def test_jitter_cannot_extrapolate_to_a_negative_cost():
+    assert fit_step_time([(2, 5.0), (6, 4.8)], 60) == pytest.approx((48, 0, 0.8))
+    assert fit_step_time([(2, 1.0), (6, 6.0)], 60) == pytest.approx((60, 0, 1))
+
+
+@pytest.mark.parametrize("change", [{"applied": False}, {"loss": float("nan")}, {"grad_norm": float("inf")}])
+def test_bad_numerics_leave_no_figures_to_win_with(change):
+    result = summarise(REQUEST, reports(step("timed", 2, 4), step("timed", 6, 6, **change)))
+    assert (result.failure.cause, result.tokens_per_s_per_gpu) == ("bad_numerics", None)

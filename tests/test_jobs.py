@@ -1,0 +1,138 @@
+import json
+
+import pytest
+from support import TINY_ESM
+
+from autotune.errors import InputError
+from autotune.job import load_gpu, load_model, make_job, match_gpu
+
+
+def shape(kind, layers, hidden, heads, ffn, vocab, **more):
+    names = ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size", "vocab_size")
+    return {"model_type": kind, **dict(zip(names, (layers, hidden, heads, ffn, vocab), strict=True)), **more}
+
+
+def saved(tmp_path, config):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return str(tmp_path / "config.json")
+
+
+# The counts are those of the published checkpoints.
+@pytest.mark.parametrize(
+    ("config", "parameters"),
+    [
+        (shape("esm", 6, 320, 20, 1280, 33, position_embedding_type="rotary"), 7_512_353),
+        (shape("bert", 12, 768, 12, 3072, 30522, max_position_embeddings=512), 109_514_298),
+        (
+            {"model_type": "gpt2", "n_layer": 12, "n_embd": 768, "n_head": 12, "n_inner": None}
+            | {"n_positions": 1024, "vocab_size": 50257},
+            124_439_808,
+        ),
+        (
+            shape("llama", 30, 576, 9, 1536, 49152, num_key_value_heads=3, tie_word_embeddings=True),
+            134_515_008,
+        ),
+        (shape("llama", 32, 4096, 32, 14336, 128256, num_key_value_heads=8, head_dim=128), 8_030_261_248),
+        (shape("mistral", 32, 4096, 32, 14336, 32000, num_key_value_heads=8), 7_241_732_096),
+        (
+            shape("qwen2", 24, 896, 14, 4864, 151936, num_key_value_heads=2, tie_word_embeddings=True),
+            494_032_768,
+        ),
+        (
+            shape("qwen3", 28, 1024, 16, 3072, 151936, num_key_value_heads=8, tie_word_embeddings=True),
+            596_049_920,
+        ),
+    ],
+)
+def test_parameter_counts_from_a_config_and_from_its_folder(tmp_path, config, parameters):
+    assert load_model(saved(tmp_path, config)).model.parameters == parameters
+    assert load_model(str(tmp_path)).model.parameters == parameters
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        ("ESM2-15B", 15_129_098_273),
+        ("esm2_8m", 7_512_353),
+        ("gpt2", 124_439_808),
+        ("bert-base", 109_514_298),
+        ("Llama-3-8B", 8_030_261_248),
+        ("llama3-70b", 70_553_706_496),
+    ],
+)
+def test_presets(name, parameters):
+    assert load_model(name).model.parameters == parameters
+
+
+def test_a_hub_id():
+    try:
+        model = load_model("facebook/esm2_t6_8M_UR50D").model
+    except InputError as error:
+        pytest.skip(f"the hub is out of reach: {error}")
+    assert model == load_model("esm2-8m").model.but(name=model.name, max_position_embeddings=1026)
+
+
+@pytest.mark.parametrize(
+    ("config", "complaint"),
+    [
+        (shape("mixtral", 2, 64, 4, 64, 100, num_local_experts=8), "'mixtral'.*mixture-of-experts"),
+        (shape("llama", 2, 64, 4, 64, 100, n_routed_experts=8), "mixture-of-experts"),
+        ({"model_type": "llama4", "text_config": {"num_local_experts": 16}}, "mixture-of-experts"),
+        (shape("t5", 2, 64, 4, 64, 100), "architecture 't5'"),
+        (TINY_ESM | {"is_folding_model": True}, "is_folding_model"),
+        (TINY_ESM | {"hidden_size": None}, "no 'hidden_size'"),
+        (TINY_ESM | {"hidden_size": "wide"}, "hidden_size"),
+        (TINY_ESM | {"num_hidden_layers": -1}, "num_layers"),
+        (TINY_ESM | {"num_attention_heads": 5}, "not a multiple"),
+    ],
+)
+def test_what_cannot_be_modelled_is_refused_by_name(tmp_path, config, complaint):
+    with pytest.raises(InputError, match=complaint):
+        load_model(saved(tmp_path, config))
+
+
+def test_maximum_positions_is_not_the_training_length(tmp_path):
+    path = saved(tmp_path, shape("llama", 2, 64, 4, 64, 100, max_position_embeddings=131072))
+    assert make_job(path, 8).seq_length == 4096
+
+
+def test_the_usual_batch_is_rounded_up_to_the_gpus_but_a_given_one_is_kept():
+    assert make_job("esm2-15b", 24).global_batch_size == 2064
+    assert make_job("esm2-15b", 24, global_batch_size=100).global_batch_size == 100
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ({"model": "esm2-15", "gpus": 8}, "Did you mean 'esm2-15b'"),
+        ({"model": "gpt2", "gpus": 8, "seq_length": 2048}, "1024 learned positions"),
+        ({"model": "gpt2", "gpus": 12}, "do not fill nodes of 8"),
+        ({"model": "gpt2", "gpus": 10**9}, "limit"),
+        ({"model": "gpt2", "gpus": 8, "gpu_type": "h100-80g"}, "Did you mean 'h100-80gb'"),
+    ],
+)
+def test_bad_jobs(arguments, complaint):
+    with pytest.raises(InputError, match=complaint):
+        make_job(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("product", "gib", "name"),
+    [
+        ("NVIDIA H100 80GB HBM3", 79.6, "h100-80gb"),
+        ("NVIDIA H100 PCIe", 79.6, "h100-pcie"),
+        ("NVIDIA A100-SXM4-40GB", 40.0, "a100-40gb"),
+        ("NVIDIA GB200", 185.0, "gb200-186gb"),
+    ],
+)
+def test_a_driver_s_name_finds_its_type(product, gib, name):
+    assert (match_gpu(product, gib).name, match_gpu(product, gib).memory_gib) == (name, gib)
+
+
+def test_a_user_describes_another_gpu(tmp_path):
+    (tmp_path / "mine.yaml").write_text("like: H100\nMemory_GiB: 47\n")
+    gpu = load_gpu(str(tmp_path / "mine.yaml"))
+    assert (gpu.name, gpu.memory_gib, gpu.bf16_tflops) == ("mine", 47, load_gpu("h100").bf16_tflops)
+    (tmp_path / "mine.yaml").write_text("like: h100\nmemory_gb: 47\n")
+    with pytest.raises(InputError, match="Did you mean 'memory_gib'"):
+        load_gpu(str(tmp_path / "mine.yaml"))

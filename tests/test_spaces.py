@@ -1,0 +1,128 @@
+import numpy as np
+import pytest
+from support import tiny_job
+
+from autotune.errors import InputError
+from autotune.job import Stack, local_stack, make_job
+from autotune.knobs import KNOBS, Config, Space, legal, legal_configs, load_space, parse_fixes, violations
+
+
+def configs(job, space, stack=None):
+    table = legal_configs(job, stack or Stack(), space).table
+    return [table.config(row) for row in range(len(table))]
+
+
+def written(tmp_path, text):
+    (tmp_path / "space.yaml").write_text(text)
+    return load_space(str(tmp_path / "space.yaml"))
+
+
+@pytest.fixture(scope="module")
+def flagship():
+    return legal_configs(make_job("esm2-15b", 8), Stack(), load_space("default"))
+
+
+def test_the_default_space_lists_every_knob():
+    assert load_space("DEFAULT").knobs == dict.fromkeys(KNOBS, "auto")
+
+
+def test_every_config_of_a_space_is_legal_and_distinct():
+    job = tiny_job(gpus=4, global_batch_size=4, family="llama", add_bias_linear=False, num_layers=2)
+    found = configs(job, load_space("default"))
+    assert len(set(found)) == len(found) > 1000
+    assert not any(violations(job, Stack(), found[row]) for row in range(0, len(found), 37))
+
+
+def test_context_parallelism_stays_off_for_a_masked_model_and_says_why(flagship):
+    """TransformerEngine#2052"""
+    assert (flagship.table.cp == 1).all()
+    assert any("padding mask" in reason for reason in flagship.exclusions)
+
+
+def test_no_trial_is_wasted_on_selective_recompute_that_saves_nothing_or_never_ends(flagship):
+    """Megatron-LM#464"""
+    assert not flagship.table.equals("recompute_granularity", "selective").any()
+    assert any("core_attn saves nothing" in reason for reason in flagship.exclusions)
+    assert any("never finishes" in reason for reason in flagship.exclusions)
+
+
+def test_offload_never_meets_a_pipeline_or_recompute(flagship):
+    offloading = flagship.table.take(flagship.table["cpu_offloading_num_layers"] > 0)
+    assert len(offloading)
+    assert (offloading.pp == 1).all()
+    assert offloading.equals("recompute_granularity", None).all()
+
+
+def test_a_stack_without_transformer_engine_drops_its_knobs_with_the_reason():
+    table, exclusions = legal_configs(tiny_job(), local_stack("cpu"), load_space("default"))
+    assert not (table["cpu_offloading_num_layers"].any() or table["tp_comm_overlap"].any())
+    assert sum("needs Transformer Engine" in reason for reason in exclusions) == 2
+
+
+def test_micro_batches_are_not_only_powers_of_two():
+    table = legal_configs(make_job("esm2-8m", 2, global_batch_size=24), Stack(), load_space("default")).table
+    assert set(np.unique(table.mbs[table.dp == 2])) == {1, 2, 3, 4, 6, 12}
+
+
+def test_knobs_with_no_effect_do_not_multiply_the_configs():
+    idle = (
+        "overlap_grad_reduce",
+        "overlap_param_gather",
+        "average_in_collective",
+        "use_distributed_optimizer",
+    )
+    space = Space("idle", dict.fromkeys((*idle, "bucket_size", "sequence_parallel"), "auto"))
+    assert configs(tiny_job(gpus=1), space) == [Config()]
+
+
+def test_a_listed_value_yields_where_it_cannot_act_but_a_fixed_one_always_holds():
+    space = Space("s", {"tensor_model_parallel_size": (1, 2), "sequence_parallel": (True,)})
+    parallel = Config(tensor_model_parallel_size=2, sequence_parallel=True)
+    assert configs(tiny_job(), space) == [Config(), parallel]
+    assert configs(tiny_job(), space.fix({"sequence_parallel": True})) == [parallel]
+
+
+def test_a_fixed_value_is_kept_even_where_it_gains_nothing():
+    fixed = parse_fixes(["recompute_granularity=selective", "average_in_collective=true"])
+    assert configs(tiny_job(gpus=1), Space("s", {"recompute_modules": "auto"}, fixed))[0] == Config(**fixed)
+
+
+def test_a_space_as_people_write_it(tmp_path):
+    space = written(
+        tmp_path,
+        "Knobs:\n  Micro-Batch-Size: [1, '2', 2.0]\n  recompute_granularity: [None, FULL]\n"
+        "  recompute_method: block\n  recompute_num_layers: 2\n",
+    )
+    block = Config(recompute_granularity="full", recompute_method="block", recompute_num_layers=2)
+    assert configs(tiny_job(), space) == [
+        c.but(micro_batch_size=n) for n in (1, 2) for c in (Config(), block)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("knobs: {micro_batchsize: 1}", "Did you mean 'micro_batch_size'"),
+        ("knob: {}", "Did you mean 'knobs'"),
+        ("knobs: {recompute_method: blok}", "Did you mean 'block'"),
+        ("knobs: {micro_batch_size: []}", "from 1 to"),
+        ("knobs: {micro_batch_size: [1.5]}", "whole number"),
+        ("knobs: {micro_batch_size: [true]}", "whole number"),
+        ("knobs: {sequence_parallel: maybe}", "true or false"),
+        ("format: 2\nknobs: {}", "Upgrade"),
+    ],
+)
+def test_bad_spaces(tmp_path, text, complaint):
+    with pytest.raises(InputError, match=complaint):
+        written(tmp_path, text)
+
+
+def test_an_empty_space_names_the_rule_that_emptied_it():
+    with pytest.raises(InputError, match="must divide the 20 attention heads"):
+        configs(make_job("esm2-8m", 8), load_space("default").fix({"tensor_model_parallel_size": 8}))
+
+
+def test_a_space_past_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(legal, "MAX_CONFIGS", 100)
+    with pytest.raises(InputError, match="limit of 100 configs"):
+        configs(tiny_job(), load_space("default"))
