@@ -1,0 +1,55 @@
+"""Rewrites the reference in docs/knobs.md from the knobs' declarations. Usage: python docs/knobs.py"""
+
+import re
+from pathlib import Path
+
+from autotune.exports import TARGETS
+from autotune.knobs import KNOBS, Knob, spell_value
+
+PAGE = Path(__file__).with_suffix(".md")
+MARKER = "<!-- `python docs/knobs.py` writes the rest of this page from the declarations. -->\n"
+KINDS = {"flag": "true or false", "count": "a whole number", "word": "one of", "words": "any of"}
+
+
+def page() -> str:
+    rows = [
+        f"| [`{name}`](#{name}) | `{spell_value(knob.default)}` | {knob.numerics} | {knob.trades} |"
+        for name, knob in KNOBS.items()
+    ]
+    table = "\n".join(["| Knob | Default | Numerics | What it trades |", "|---|---|---|---|", *rows])
+    introduction = PAGE.read_text("utf-8").partition(MARKER)[0]
+    return "\n\n".join([introduction + MARKER + "\n## Overview", table, *map(section, KNOBS.values())]) + "\n"
+
+
+def section(knob: Knob) -> str:
+    takes = " ".join([KINDS[knob.kind], ", ".join(f"`{choice}`" for choice in knob.choices)]).strip()
+    lines = [f"Takes {takes}."]
+    if knob.needs:
+        lines[0] += f" Needs {knob.needs.what}."
+    rules = [
+        "- " + "Skipped. " * (rule.twin is not None) + re.sub(r"\{job[\w.]*\}", "N", rule.reason)
+        for rule in knob.rules
+    ]
+    spellings = [f"| {target.title} | {spelled(knob, target.spelling)} |" for target in TARGETS.values()]
+    parts = [
+        [f"## {knob.name}"],
+        lines,
+        list(dict.fromkeys(rules)),
+        ["| Trainer | Spelling |", "|---|---|", *spellings],
+    ]
+    return "\n\n".join("\n".join(part) for part in parts if part)
+
+
+def spelled(knob: Knob, trainer: str) -> str:
+    spelling = getattr(knob.spelling, trainer)
+    if not spelling:
+        return f"None: always `{spell_value(knob.default)}`"
+    if isinstance(spelling, list):
+        names = [getattr(key, "path", key).replace("*", knob.name) for key in spelling]
+    else:
+        names = [flag for flag in spelling.flags if flag not in spelling.rivals]
+    return ", ".join(f"`{name}`" for name in names)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), "utf-8")

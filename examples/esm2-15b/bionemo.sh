@@ -1,0 +1,32 @@
+# BioNeMo settings from autotune.
+#
+# Job: esm2-15b on 8 x h100-80gb, sequence 1024, global batch 2048.
+# Config: pp8 mbs4 bf16-grads
+# Predicted, not measured: 5,695 tokens/s/GPU, peak memory 65.2 GiB.
+# Warning: Gradients are accumulated and reduced in bf16, which is a lower precision than fp32.
+#
+# For BioNeMo Framework v2.7.1, the last release with train_esm2. Source this file in Bash, then add your
+# own data and schedule:
+#   train_esm2 "${TRAIN_ESM2_ARGS[@]}" ...
+
+TRAIN_ESM2_ARGS=(
+  # Job
+  --num-nodes 1
+  --num-gpus 8
+  --precision bf16-mixed
+  --num-layers 48
+  --hidden-size 5120
+  --num-attention-heads 40
+  --ffn-hidden-size 20480
+  --min-seq-length 1024
+  --max-seq-length 1024
+  # Tuned
+  --tensor-model-parallel-size 1
+  --pipeline-model-parallel-size 8
+  --micro-batch-size 4
+  --no-overlap-grad-reduce
+  --no-overlap-param-gather
+  --no-average-in-collective
+  # Keeps the global batch at 2048
+  --accumulate-grad-batches 512
+)

@@ -1,0 +1,66 @@
+# Megatron-Bridge settings from autotune.
+#
+# Job: esm2-15b on 8 x h100-80gb, sequence 1024, global batch 2048.
+# Config: pp8 mbs4 vpp6 bf16-grads
+# Predicted, not measured: 5,746 tokens/s/GPU, peak memory 70.2 GiB.
+# Warning: Gradients are accumulated and reduced in bf16, which is a lower precision than fp32.
+# Warning: Bridge has no ESM-2 recipe. Build one on its BERT provider, with rotary positions.
+#
+# Merge it into the recipe for this model, and launch on 8 GPUs:
+#   from megatron.bridge.training.utils.omegaconf_utils import process_config_with_overrides
+#   config = process_config_with_overrides(config, config_filepath="bridge.yaml")
+
+train:
+  global_batch_size: 2048
+  micro_batch_size: 4
+dataset:
+  seq_length: 1024
+model:
+  seq_length: 1024
+  tensor_model_parallel_size: 1
+  pipeline_model_parallel_size: 8
+  context_parallel_size: 1
+  virtual_pipeline_model_parallel_size: 6
+  sequence_parallel: false
+  tp_comm_overlap: false
+  recompute_granularity: null
+  recompute_modules: null
+  recompute_method: null
+  recompute_num_layers: null
+  cpu_offloading: false
+  cpu_offloading_num_layers: 0
+  cpu_offloading_activations: true
+  cpu_offloading_weights: false
+  pipeline_model_parallel_layout: null
+  num_layers_in_first_pipeline_stage: null
+  num_layers_in_last_pipeline_stage: null
+  account_for_embedding_in_pipeline_split: false
+  account_for_loss_in_pipeline_split: false
+  gradient_accumulation_fusion: true
+mixed_precision:
+  _target_: megatron.bridge.training.mixed_precision.MixedPrecisionConfig
+  bf16: true
+  params_dtype:
+    _target_: torch.bfloat16
+    _call_: false
+  pipeline_dtype:
+    _target_: torch.bfloat16
+    _call_: false
+  grad_reduce_in_fp32: false
+comm_overlap:
+  _target_: megatron.bridge.training.comm_overlap.CommOverlapConfig
+  tp_comm_overlap_cfg: null
+  tp_comm_overlap: false
+  overlap_grad_reduce: false
+  overlap_param_gather: false
+  bucket_size: 40000000
+ddp:
+  use_distributed_optimizer: true
+  grad_reduce_in_fp32: false
+  overlap_grad_reduce: false
+  overlap_param_gather: false
+  bucket_size: null
+  average_in_collective: false
+optimizer:
+  use_distributed_optimizer: true
+  overlap_param_gather: false
