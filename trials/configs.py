@@ -41,11 +41,12 @@ def megatron_configs(job: Job, config: Config, stack: Stack) -> MegatronConfigs:
 
 
 def learning_rate(model: Model) -> float:
-    """Moves the loss from the first step, with no warm-up and no spike.
+    """Moves the loss from the first step, and needs no warm-up.
 
     Adam's first updates move every weight by the whole rate, and their effects add up over width and depth.
+    They add up most under masking, where every predicted place has the same input.
     """
-    return min(1e-3, 0.25 / (model.hidden_size * model.num_layers))
+    return min(1e-3, (0.1 if model.masked_lm else 0.25) / (model.hidden_size * model.num_layers))
 
 
 def field_names(holder: Any) -> set[str]:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.rerun_state_machine import destroy_rerun_state_machine, initialize_rerun_state_machine
 
@@ -13,9 +14,8 @@ from .runtime import COLLECTIVE_TIMEOUT
 
 
 def initialize_parallelism(job: Job, config: Config, seed: int, meta: bool) -> None:
-    if parallel_state.model_parallel_is_initialized():  # by an earlier trial in this process
-        parallel_state.destroy_model_parallel()
-        destroy_rerun_state_machine()
+    if parallel_state.model_parallel_is_initialized():
+        _release_earlier_layout()
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=config.tensor_model_parallel_size,
         pipeline_model_parallel_size=config.pipeline_model_parallel_size,
@@ -30,6 +30,15 @@ def initialize_parallelism(job: Job, config: Config, seed: int, meta: bool) -> N
     tensor_parallel.model_parallel_cuda_manual_seed(dropout_seed)
     if config.tp_comm_overlap:
         _allocate_overlap_buffers(job, config)
+
+
+def _release_earlier_layout() -> None:
+    """Megatron only forgets its groups. Each would keep its polling thread, or its NCCL buffers."""
+    parallel_state.destroy_model_parallel()
+    destroy_rerun_state_machine()
+    for group in list(dist.distributed_c10d._world.pg_map):
+        if group is not dist.group.WORLD:
+            dist.destroy_process_group(group)
 
 
 def _allocate_overlap_buffers(job: Job, config: Config) -> None:
