@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autotune.predictor.machine import Machine
-from autotune.predictor.optimizer import gradient_bytes, shards
-from autotune.predictor.stages import Array, Stages
+from autotune.predictor.stages import Array, Stages, most
 
 
 class Transfer(NamedTuple):
@@ -20,21 +19,23 @@ class DataParallel(NamedTuple):
     gather: Transfer
 
 
-def data_parallel(s: Stages, machine: Machine) -> DataParallel:
-    table, grad = s.table, gradient_bytes(s)
+def data_parallel(s: Stages, machine: Machine, buffer: Array) -> DataParallel:
+    """`buffer` counts the elements of the weight buffer, and of the gradient buffer."""
+    table, grad = s.table, s.gradient_bytes
     matrices = s.layers * sum(s.matrices) + s.last * s.embedding
     # Fused, the weight-gradient product adds to the buffer itself and hides much of that traffic.
     traffic = grad / 2 if s.stack.gradient_accumulation_fusion else 2 + 2 * grad
     accumulate = machine.stream(traffic * matrices, 0)
 
-    # Only the first chunk of the first stage is split into buckets, and a bucket ends with a whole matrix.
-    chunk = s.parameters / s.vpp
-    wanted = np.where(table["bucket_size"] > 0, table["bucket_size"], table.default_bucket_size)
-    bucket = np.hypot(wanted, sum(s.matrices) / 4)
-    bucket = np.where(table["overlap_grad_reduce"] & s.first, np.minimum(bucket, chunk), chunk)
+    # A bucket ends with a whole matrix, so small ones come out larger than asked.
+    chunk = buffer / s.vpp
+    bucket = np.hypot(s.bucket_size, sum(s.matrices) / 4)
+    if s.job.optimizer == "muon":  # and then holds one for each rank
+        bucket = np.maximum(bucket, s.replicas * most(*s.matrices))
+    bucket = np.where(s.bucketed, np.minimum(bucket, chunk), chunk)
     buckets = chunk / bucket + s.vpp - 1
     # The embedding's gradient comes last and its weights are needed first, so its bucket is never hidden.
-    edge = np.minimum(bucket + s.first * s.embedding, chunk) / s.parameters
+    edge = np.minimum(bucket + s.first * s.embedding, chunk) / buffer
 
     def transfer(seconds: Array, overlapped: Array) -> Transfer:
         hideable = overlapped * seconds * (1 - edge)
@@ -43,8 +44,8 @@ def data_parallel(s: Stages, machine: Machine) -> DataParallel:
     def collective(size: Array) -> Array:
         return machine.gather(size, s.replicas, s.tp, calls=buckets)
 
-    size = grad * s.parameters
-    sharded = shards(s) > 1
+    size = grad * buffer
+    sharded = s.shards > 1
     reduce = transfer(collective(size) * np.where(sharded, 1, 2), table["overlap_grad_reduce"])
     scaling = machine.stream(2 * size, buckets) * (~table["average_in_collective"] & (s.replicas > 1))
     # The first and the last stage each hold a tied embedding, and add up their gradients.
@@ -52,5 +53,5 @@ def data_parallel(s: Stages, machine: Machine) -> DataParallel:
         grad * s.embedding, np.minimum(s.pp, 2), (s.pp - 1) * s.tp * s.replicas + (s.pp == 1)
     )
     blocking = reduce.blocking + scaling + tied * s.model.share_embeddings_and_output_weights
-    gather = transfer(collective(2 * s.parameters) * sharded, table["overlap_param_gather"])
+    gather = transfer(collective(2 * buffer) * sharded, table["overlap_param_gather"])
     return DataParallel(accumulate, Transfer(blocking, reduce.hideable), gather)

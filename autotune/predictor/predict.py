@@ -100,7 +100,7 @@ class Estimate:
     def _step_time(self) -> Parts:
         p, time, exposed = self.passes, self.pass_time, self.machine.exposed
         of_pass, of_step = self.by_pass.spread, self.by_step.spread
-        accumulate, reduce, gather = data_parallel(self.stages, self.machine)
+        accumulate, reduce, gather = data_parallel(self.stages, self.machine, self.optimizer.buffer)
         # Only the last micro batch can hide a reduction, and only the first a gather. Interleaving
         # runs a whole group of micro batches through each chunk, which widens that window.
         window = (1 + (p.vpp - 1) * p.pp) / p.vpp

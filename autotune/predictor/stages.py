@@ -87,6 +87,27 @@ class Stages:
         norms = 4 if self.model.normalization == "LayerNorm" else 2
         return self.layers * (4 + norms + 4 * self.model.add_bias_linear) + 2
 
+    @cached_property
+    def gradient_bytes(self) -> Array:
+        return np.where(self.table["grad_reduce_in_fp32"], 4, 2)
+
+    @cached_property
+    def shards(self) -> Array:
+        """The ranks that share out the optimizer's state."""
+        ranks = np.maximum(self.replicas // self.stack.num_distributed_optimizer_instances, 1)
+        return np.where(self.table["use_distributed_optimizer"], ranks, 1)
+
+    @cached_property
+    def bucketed(self) -> Array:
+        """Megatron splits only the first chunk of the first stage into buckets."""
+        return self.table["overlap_grad_reduce"] & self.first
+
+    @cached_property
+    def bucket_size(self) -> Array:
+        return np.where(
+            self.table["bucket_size"] > 0, self.table["bucket_size"], self.table.default_bucket_size
+        )
+
 
 class Passes(Stages):
     """Adds the micro batches that pass through the stages."""

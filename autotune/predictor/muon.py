@@ -1,0 +1,106 @@
+"""Muon as Megatron shards it: each of a layer's matrices belongs whole to one data-parallel rank."""
+
+from collections import Counter
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from autotune.predictor.machine import Machine, slower
+from autotune.predictor.stages import Array, Stages, most
+
+NEWTON_SCHULZ_STEPS = 5
+# Megatron balances the ranks' arithmetic while no shard is this far above an even share of its bucket,
+SHARD_SLACK = 1.3
+# and closes a bucket no sooner than it is this close to holding its largest matrix once for each rank.
+BUCKET_FLOOR = 0.9
+
+Shapes = tuple[tuple[int, int], ...]
+
+
+class Muon(NamedTuple):
+    parameters: Array = 0  # of the stage; Adam keeps the rest
+    padding: Array = 0  # elements that even out the ranks' shards of the weight and gradient buffers
+    owned: Array = 0  # by the fullest rank
+    temporaries: Array = 0
+    seconds: Array = 0
+
+
+def muon(s: Stages, machine: Machine) -> Muon:
+    model, h = s.model, s.model.hidden_size
+    # QKV, projection, FC1 and FC2, then the dense layer of BERT's head, which no tensor group splits.
+    widths = (
+        model.query_size + 2 * model.kv_size,
+        model.query_size,
+        model.fc1_size,
+        model.ffn_hidden_size,
+        h,
+    )
+    sizes, head = [*s.matrices, h * h], s.last & model.masked_lm
+
+    def deal(tp: int, layers: float, head: bool, ranks: int, bucket: int) -> tuple[int, ...]:
+        shapes = (*((h, width // tp) for width in widths[:4]), (h, h))
+        # Buffers run backwards through the model.
+        return _deal(shapes, (4,) * head + (3, 2, 0, 1) * int(layers), ranks, bucket)
+
+    dealt = np.vectorize(deal, otypes=[float] * 6)
+    first = dealt(s.tp, s.chunk_layers, head, s.replicas, s.bucket_size * s.bucketed)
+    later = dealt(s.tp, s.chunk_layers, False, s.replicas, 0)
+    padding, *counts = (a + (s.vpp - 1) * b for a, b in zip(first, later, strict=True))
+    owned = sum(count * size for count, size in zip(counts, sizes, strict=True))
+
+    # A tensor group shares out its matrices, and each is orthogonalised whole, in batches of one shape.
+    seconds, batch_bytes = 2 * machine.gather(4 * owned, s.tp, 1), []
+    for count, width in zip(counts, widths, strict=True):
+        whole = np.ceil(count / s.tp)
+        batch = np.clip(whole, 1, s.table["muon_ns_batch_size"])
+        short, long = sorted((h, width))
+        products = [(short, short, long), (short, short, short), (short, long, short)]
+        kernels = NEWTON_SCHULZ_STEPS * sum(machine.matmul(*shape, batch) for shape in products)
+        stacked = 4 * batch * short * long * (batch > 1)
+        kernels = kernels + machine.stream(2 * stacked, 0)
+        seconds = seconds + whole / batch * slower(kernels, machine.issue(NEWTON_SCHULZ_STEPS + 3))
+        batch_bytes.append((8 * batch * short * long + stacked) * (count > 0))
+    # All the updates exist at once in fp32. Across a tensor group, so do the buffers that carry them.
+    temporaries = np.maximum(
+        4 * owned * np.where(s.tp > 1, 2, 1) + most(*batch_bytes), 16 * owned * (s.tp > 1)
+    )
+    return Muon(s.layers * sum(s.matrices) + head * h * h, padding, owned, temporaries, seconds)
+
+
+@lru_cache(maxsize=2**14)
+def _deal(shapes: Shapes, kinds: tuple[int, ...], ranks: int, bucket_size: int) -> tuple[int, ...]:
+    """The padding of one model chunk, then how many matrices of each kind its fullest rank owns."""
+    sizes = [rows * columns for rows, columns in shapes]
+    costs = [size * min(shape) for size, shape in zip(sizes, shapes, strict=True)]
+    busy = range(min(ranks, len(kinds)))  # further ranks get nothing
+    work, owned, padding = [0 for _ in busy], [Counter[int]() for _ in busy], 0
+    for bucket in _buckets(list(kinds), sizes, ranks, bucket_size):
+        elements = sum(sizes[kind] for kind in bucket)
+        loads = [0 for _ in busy]
+        for kind in sorted(bucket, key=lambda kind: -costs[kind]):
+            roomy = [rank for rank in busy if loads[rank] + sizes[kind] <= SHARD_SLACK * elements / ranks]
+            rank = min(roomy, key=work.__getitem__) if roomy else loads.index(min(loads))
+            loads[rank] += sizes[kind]
+            work[rank] += costs[kind]
+            owned[rank][kind] += 1
+        padding += ranks * max(loads) - elements
+    fullest = max(owned, key=lambda counts: sum(sizes[kind] * count for kind, count in counts.items()))
+    return padding, *(fullest[kind] for kind in range(len(shapes)))
+
+
+def _buckets(kinds: list[int], sizes: list[int], ranks: int, bucket_size: int) -> list[list[int]]:
+    """A bucket ends once it is large enough and the next matrix would lengthen its shards."""
+    if not bucket_size:
+        return [kinds]
+    buckets: list[list[int]] = [[]]
+    loads, largest = [0] * min(ranks, len(kinds)), 0
+    for kind in kinds:
+        full = sum(loads) >= max(bucket_size, BUCKET_FLOOR * ranks * largest)
+        if full and min(loads) + sizes[kind] > max(loads):
+            buckets.append([])
+            loads, largest = [0] * len(loads), 0
+        buckets[-1].append(kind)
+        loads[loads.index(min(loads))] += sizes[kind]
+        largest = max(largest, sizes[kind])
+    return buckets
