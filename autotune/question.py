@@ -12,7 +12,7 @@ from autotune.job.loading import check_gpu_count, make_job
 from autotune.job.presets import Preset
 from autotune.knobs import Config, ExtraRules, parse_fixes
 from autotune.result import Budget
-from autotune.units import GIB, format_gib, parse_size
+from autotune.units import GIB, parse_size
 
 if TYPE_CHECKING:
     from autotune.exports import UserRun
@@ -107,13 +107,6 @@ def _read_run(path: str | Path, model: str | None, gpus: int | None) -> "UserRun
 
 
 def _budget(job: Job, machine: Machine, memory: str | None, host: str | None) -> Budget:
-    memory_gib = parse_size(memory or DEFAULT_BUDGET, whole=job.gpu.memory_gib * GIB) / GIB
-    # A card is sold as a little more than CUDA reports: 80GiB on an 80 GB card means all of it.
-    if memory_gib > job.gpu.memory_gib * 1.03:
-        raise InputError(
-            f"The memory budget of {format_gib(memory_gib)} is more than the "
-            f"{format_gib(job.gpu.memory_gib)} that one {job.gpu_type} has."
-        )
     limit = machine.host_memory_gib and machine.host_memory_gib * GIB
     host_gib = parse_size(host or DEFAULT_BUDGET, whole=limit) / GIB if host or limit else None
-    return Budget(memory_gib=min(memory_gib, job.gpu.memory_gib), host_memory_gib=host_gib)
+    return Budget(memory_gib=job.budget_gib(memory or DEFAULT_BUDGET), host_memory_gib=host_gib)

@@ -67,7 +67,7 @@ def main() -> None:
     tie = quantile * spread * math.sqrt(2 / ROUNDS)
     searched = sum(trial.searched for trial in study.trials)
     print(
-        f"After {searched} trials the study chose `{winner}`: {behind:.1%} behind the best; a tie is {tie:.1%}."
+        f"In {searched} trials the study chose `{winner}`: {behind:.1%} behind the best; a tie is {tie:.1%}."
     )
     print(f"{len(whole) - misses} of {len(whole)} extrapolations are within noise (95% intervals).")
     sys.exit(bool(misses or behind > tie))

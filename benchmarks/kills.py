@@ -83,7 +83,7 @@ def survivors(mark: str) -> list[psutil.Process]:
 
 
 def wait_for_moment(driver: subprocess.Popen, folder: Path, rng: random.Random, trial_s: float) -> None:
-    """Half the moments are anywhere. The rest are just after the journal moves, while files are being written."""
+    """Half the moments are anywhere, and half just after the journal moves, while files are written."""
     with suppress(subprocess.TimeoutExpired):
         driver.wait(rng.uniform(0, 1.5 * trial_s))
     if rng.random() < 0.5:

@@ -90,6 +90,11 @@ def test_nothing_fits_says_by_how_much_and_what_would_help(run, tmp_path):
     assert "No config fits" in (tmp_path / "s/report.html").read_text()
 
 
+def test_a_host_budget_that_nothing_meets_is_named(run):
+    status, said = run(*SMALL, "--host-memory-budget", "1MiB")
+    assert (status, "Raise --host-memory-budget" in said) == (3, True)
+
+
 def test_an_earlier_answer_is_set_aside_when_a_new_budget_has_none(run, tmp_path):
     assert run(*SMALL, "--out", "s")[0] == 0
     before = (tmp_path / "s/best.yaml").read_text()

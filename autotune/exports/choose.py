@@ -6,7 +6,7 @@ from autotune.best import BEST_FILE, FRONT_FILE, Best, Front, load_best, load_fr
 from autotune.errors import InputError, NothingFitsError
 from autotune.files import read_mapping
 from autotune.result import Point
-from autotune.units import GIB, format_gib, parse_size
+from autotune.units import format_gib
 
 UNCHECKED = (
     "This is not the study's winner, so it did not get the winner's checks: repeats at the real global "
@@ -53,11 +53,7 @@ def _numbered(front: Front, number: int) -> Point:
 
 
 def _fastest_within(front: Front, winner: Best | None, memory_budget: str) -> Point:
-    card = front.job.gpu.memory_gib
-    budget = parse_size(memory_budget, whole=card * GIB) / GIB
-    if budget > card * 1.03:  # as in a study, 80GiB on an 80 GB card means all of it
-        raise InputError(f"{memory_budget} is more than the {format_gib(card)} of one {front.job.gpu_type}.")
-    budget = min(budget, card)
+    budget = front.job.budget_gib(memory_budget)
     fitting = [point for point in front.points if point.result.memory <= budget]
     # Under a tighter budget that it still meets, the winner has already beaten every rival.
     if winner and winner.result.memory <= budget <= (winner.result.memory_budget_gib or 0):

@@ -4,9 +4,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from autotune.errors import InputError
 from autotune.job.hardware import DEFAULT_GPU, Gpu, load_gpu
 from autotune.job.model import Model, Size
 from autotune.schema import Record
+from autotune.units import GIB, format_gib, parse_size
 
 MAX_GPUS = 2**20
 GpuCount = Annotated[int, Field(gt=0, le=MAX_GPUS)]
@@ -54,6 +56,17 @@ class Job(Record):
     def tokens_per_s_per_gpu(self, step_time_s: Any) -> Any:
         """Takes one step time or an array of them."""
         return self.global_batch_size * self.seq_length / self.gpus / step_time_s
+
+    def budget_gib(self, size: str) -> float:
+        """A memory budget as typed, like 72GiB or 90%."""
+        card_gib = self.gpu.memory_gib
+        gib = parse_size(size, whole=card_gib * GIB) / GIB
+        # A card is sold as a little more than CUDA reports: 80GiB on an 80 GB card means all of it.
+        if gib > card_gib * 1.03:
+            raise InputError(
+                f"The memory budget of {size} is more than the {format_gib(card_gib)} of one {self.gpu_type}."
+            )
+        return min(gib, card_gib)
 
     def step_time_s(self, tokens_per_s_per_gpu: float) -> float:
         return self.tokens_per_s_per_gpu(1.0) / tokens_per_s_per_gpu

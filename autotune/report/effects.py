@@ -91,5 +91,5 @@ def _compare(effect: Effect, study: Study, winner: Point, config: Config, measur
         speed=share * winner.result.speed if abs(share) > least else None,
         speed_share=share if abs(share) > least else 0.0,
         memory_gib=gib if abs(gib) > SMALLEST_CHANGE * before.memory else None,
-        note="Over the budget." if winner.result.memory + gib > study.setup.budget.memory_gib else "",
+        note=", over budget" if winner.result.memory + gib > study.setup.budget.memory_gib else "",
     )

@@ -47,14 +47,8 @@ class Terminal:
             )
             self.say(f"  {wording.comparison(study)}", "bold")
             self.say(f"  Headroom: {wording.headroom(study, winner)}.")
-            others = {
-                "Baseline": verdict.baseline,
-                "Safer": verdict.runner_up,
-                "With fp32 gradients": verdict.full_precision,
-            }
-            for name, point in others.items():
-                if point:
-                    self.say(f"  {name}: {wording.describe(point)}")
+            for name, point in wording.other_choices(study).items():
+                self.say(f"  {name}: {wording.describe(point)}")
             self._confirmation(study)
             if study.setup.target:
                 self._export(export(Best.of(study.setup, winner), study.setup.target))

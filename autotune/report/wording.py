@@ -83,6 +83,16 @@ def comparison(study: Study) -> str:
     return f"Predicted to be {change}." if predicted else f"{change}."
 
 
+def other_choices(study: Study) -> dict[str, Point]:
+    verdict = study.verdict
+    choices = {
+        "Baseline": verdict.baseline,
+        "Safer": verdict.runner_up,
+        "With fp32 gradients": verdict.full_precision,
+    }
+    return {name: point for name, point in choices.items() if point}
+
+
 def not_tried(study: Study) -> list[str]:
     """What stands between the winner and a production run."""
     winner = study.verdict.winner

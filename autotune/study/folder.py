@@ -17,6 +17,7 @@ import psutil
 
 from autotune.best import BEST_FILE, FRONT_FILE
 from autotune.errors import InputError
+from autotune.exports import TARGETS
 from autotune.files import read_text, write_atomic
 from autotune.record import STUDY_FORMAT, Setup, Study
 from autotune.schema import check_format
@@ -27,6 +28,8 @@ JOURNAL_FILE = "journal.log"
 TRIALS_FILE = "trials.csv"
 REPORT_FILE = "report.html"
 LOCK_FILE = ".lock"
+ANSWER_FILES = (BEST_FILE, *(target.filename for target in TARGETS.values()))
+RESULT_FILES = (*ANSWER_FILES, FRONT_FILE, REPORT_FILE, TRIALS_FILE)
 MAX_STUDY_BYTES = 256 * MIB
 
 
@@ -71,7 +74,7 @@ def check_folder(folder: Path, setup: Setup) -> None:
             changes = "; ".join(f"{n} was {theirs.get(n)}, now {ours.get(n)}" for n in names[:4])
             raise InputError(f"{folder} holds a different study ({changes}). Choose another --out.")
         return
-    for name in (BEST_FILE, FRONT_FILE, JOURNAL_FILE, TRIALS_FILE, REPORT_FILE, "trials"):
+    for name in (*RESULT_FILES, JOURNAL_FILE, "trials"):
         if (folder / name).exists():
             raise InputError(f"{folder} holds a {name} that belongs to no study there. Choose another --out.")
 

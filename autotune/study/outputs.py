@@ -4,13 +4,11 @@ from pathlib import Path
 
 from autotune.best import BEST_FILE, FRONT_FILE, Best, Front, to_yaml
 from autotune.exports import TARGETS, export
+from autotune.exports.draft import comment
 from autotune.files import write_atomic
 from autotune.record import Study
-from autotune.report import render_report, trials_csv
-from autotune.report.wording import caveats
-from autotune.study.folder import REPORT_FILE, STUDY_FILE, TRIALS_FILE
-
-_ANSWER_FILES = (BEST_FILE, *(target.filename for target in TARGETS.values()))
+from autotune.report import render_report, trials_csv, wording
+from autotune.study.folder import ANSWER_FILES, REPORT_FILE, RESULT_FILES, STUDY_FILE, TRIALS_FILE
 
 
 def write_outputs(folder: Path, study: Study) -> None:
@@ -26,7 +24,7 @@ def write_outputs(folder: Path, study: Study) -> None:
         answers[BEST_FILE] = _header(study) + to_yaml(best)
         if setup.target:
             answers[TARGETS[setup.target].filename] = export(best, setup.target).text
-    for name in _ANSWER_FILES:
+    for name in ANSWER_FILES:
         if name in answers:
             write_atomic(folder / name, answers[name])
         elif (folder / name).exists():  # the answer to an earlier question must not pass for this one's
@@ -35,8 +33,7 @@ def write_outputs(folder: Path, study: Study) -> None:
 
 
 def written_files(folder: Path) -> list[str]:
-    names = (*_ANSWER_FILES, FRONT_FILE, REPORT_FILE, TRIALS_FILE)
-    return [name for name in names if (folder / name).exists()]
+    return [name for name in RESULT_FILES if (folder / name).exists()]
 
 
 def write_report(folder: Path, study: Study) -> None:
@@ -45,5 +42,6 @@ def write_report(folder: Path, study: Study) -> None:
 
 
 def _header(study: Study) -> str:
-    """Whoever opens the file without the report still sees its caveats."""
-    return "".join(f"# {line}\n" for text in caveats(study) for line in text.splitlines())
+    """Whoever opens the file without the report still sees its caveats and its gain."""
+    others = [f"{name}: {wording.describe(point)}" for name, point in wording.other_choices(study).items()]
+    return comment([*wording.caveats(study), wording.comparison(study), *others])
