@@ -3,9 +3,18 @@
 from autotune.protocol import Progress, TrialRequest
 
 STARTUP_S = {"cuda": 600.0, "cpu": 180.0}  # imports from a cold disk, NCCL's set-up, kernel compilation
+STARTUP_FLOOR_S = 120.0
 STEP_FLOOR_S = 60.0
 EXPECTED_MARGIN = 20  # over a prediction
-OBSERVED_MARGIN = 10  # over this trial's own steps
+OBSERVED_MARGIN = 10  # over what has been seen
+
+
+def startup_allowance(backend: str, longest_silence_s: float | None) -> float:
+    """Once trials have succeeded, they show how long this machine really takes."""
+    usual = STARTUP_S.get(backend, 0.0)
+    if longest_silence_s is None:
+        return usual
+    return min(usual, max(STARTUP_FLOOR_S, OBSERVED_MARGIN * longest_silence_s))
 
 
 class Deadline:
@@ -24,9 +33,11 @@ class Deadline:
         self._micro_batch_s: float | None = None  # of the slowest step seen, but for the first
         self._step_began = self._last_beat = now
         self.progress: Progress | None = None
+        self.longest_silence_s = 0.0
 
     def advance(self, progress: Progress, now: float) -> None:
         """Takes a heartbeat: a new phase or step, or one more micro batch done."""
+        self.longest_silence_s = max(self.longest_silence_s, now - self._last_beat)
         before, self._last_beat = self.progress, now
         if progress == before:
             return

@@ -10,7 +10,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from autotune.backends.deadlines import STARTUP_S, Deadline
+from autotune.backends.deadlines import Deadline, startup_allowance
 from autotune.backends.folder import Log, clear_results, clear_scratch, read_heartbeat, read_record
 from autotune.backends.launch import Launch
 from autotune.backends.machine import Machine, Slot
@@ -60,7 +60,8 @@ class TrialRunner:
         step_timeout_s: float | None = None,
     ) -> None:
         self.machine, self.job, self.study_dir = machine, job, study_dir.absolute()
-        self._startup_s = startup_timeout_s or STARTUP_S.get(machine.backend, 0)
+        self._startup_s = startup_timeout_s
+        self._silences: list[float] = []  # the longest of each trial that succeeded
         self._step_s = step_timeout_s
         self._cancelled = False
         self._free: SimpleQueue[Slot] = SimpleQueue()
@@ -103,10 +104,13 @@ class TrialRunner:
             clear_results(folder)
             # A guess that was too tight must not cost the config its second chance.
             guess_s = expected_step_s * attempt**2
-            deadline = Deadline(request, guess_s, self._startup_s, self._step_s, time.monotonic())
+            silence_s = max(self._silences, default=None) if attempt == 1 else None
+            startup_s = self._startup_s or startup_allowance(self.machine.backend, silence_s)
+            deadline = Deadline(request, guess_s, startup_s, self._step_s, time.monotonic())
             log = Log(folder, f"Attempt {attempt}: {heading}")
             result = self._attempt(slot, request, folder, log, deadline, on_progress)
             if not isinstance(result, Verdict):
+                self._silences.append(deadline.longest_silence_s)
                 return result
             if self._cancelled:
                 return _INTERRUPTED

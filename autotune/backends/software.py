@@ -15,7 +15,6 @@ PACKAGES = {  # distribution: module
     "apex": "apex",
     "emerging-optimizers": "emerging_optimizers",
 }
-INSTALL_TE = "pip install --no-build-isolation 'transformer-engine[pytorch]'"
 IMPORT_TIMEOUT_S = 600  # a first import from a cold shared file system takes minutes
 
 _IMPORT_CHECK = """
@@ -53,6 +52,12 @@ def installed_versions() -> dict[str, str]:
                 if (spec := util.find_spec(module)) and spec.origin:  # a checkout on PYTHONPATH
                     versions[name] = "unknown"
     return versions
+
+
+def te_install_command(versions: dict[str, str]) -> str:
+    """Its core library has to match torch's CUDA."""
+    major = versions.get("cuda", "13").partition(".")[0]
+    return f"pip install --no-build-isolation 'transformer-engine[pytorch,core_cu{major}]'"
 
 
 def check_imports() -> dict[str, Any]:

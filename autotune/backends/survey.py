@@ -7,7 +7,7 @@ from importlib import metadata
 
 from autotune.backends.devices import Device, visible_devices
 from autotune.backends.host import memory_limit_gib
-from autotune.backends.software import INSTALL_TE, check_imports, installed_versions
+from autotune.backends.software import check_imports, installed_versions, te_install_command
 from autotune.errors import AutotuneError
 from autotune.schema import Record
 
@@ -17,7 +17,7 @@ _REMEDIES = {
     "torch": "torch does not import ({}). Reinstall it.",
     "cuda": "A GPU is present, but torch cannot use it ({}). Install a build for this driver's CUDA.",
     "transformer-engine": "Transformer Engine is installed but does not import ({}). "
-    f"Complete it with `{INSTALL_TE}`, or uninstall it.",
+    "Complete it with `{te}`, or uninstall it.",
     "megatron-core": "megatron-core does not import ({}). Install a release that matches this torch.",
 }
 
@@ -72,7 +72,9 @@ def _problems(node: Node, cuda: bool) -> list[str]:
     broken = [name for name in _REMEDIES if name in node.broken and (cuda or name != "cuda")]
     if cuda and not broken and "nccl" not in node.versions:
         return ["This torch was built without NCCL. Install a CUDA build for Linux."]
-    return [_REMEDIES[name].format(node.broken[name]) for name in broken]
+    return [
+        _REMEDIES[name].format(node.broken[name], te=te_install_command(node.versions)) for name in broken
+    ]
 
 
 def _differences(node: Node, first: Node) -> list[str]:

@@ -83,7 +83,7 @@ def _software(node: Node) -> None:
 def _knobs(node: Node) -> None:
     """Asks the knobs' own rules, on a job that gives each knob something to act on."""
     from autotune.backends.machine import MUON_NEEDS, Machine, runs_muon
-    from autotune.backends.software import INSTALL_TE
+    from autotune.backends.software import te_install_command
     from autotune.job import load_model, make_job
     from autotune.knobs import KNOBS, legal_configs, load_space
 
@@ -99,9 +99,10 @@ def _knobs(node: Node) -> None:
         idle = [name for name in idle if table.equals(name, KNOBS[name].default).all()]
     _row("Knobs that run", ", ".join(name for name in KNOBS if name not in idle))
     if without_te := [name for name in idle if not name.startswith("muon")]:
+        install = te_install_command(node.versions)
         _row(
             "Knobs that do not",
-            f"{', '.join(without_te)}: they need a GPU and Transformer Engine ({INSTALL_TE}).",
+            f"{', '.join(without_te)}: they need a GPU and Transformer Engine ({install}).",
         )
     if without_muon := [name for name in idle if name not in without_te]:
         _row("" if without_te else "Knobs that do not", f"{', '.join(without_muon)}: {MUON_NEEDS}.")

@@ -3,7 +3,7 @@
 import pytest
 from trial_driver import tiny_request
 
-from autotune.backends.deadlines import Deadline
+from autotune.backends.deadlines import Deadline, startup_allowance
 from autotune.backends.verdict import Evidence, judge
 from autotune.protocol import Progress, RankError
 
@@ -151,6 +151,11 @@ def test_the_deadline_is_generous_at_first_and_tightens_with_observed_steps():
         deadline.advance(Progress(pid=1, phase=phase, steps_done=done), now)
         allowed.append(deadline.allowed_s)
     assert allowed == [600, 600, 2600, 2000, 10 * 3 * 4]  # the slow first step does not count
+    assert deadline.longest_silence_s == 250
+
+
+def test_start_up_gets_less_time_once_trials_have_shown_what_it_takes():
+    assert [startup_allowance("cuda", seen) for seen in (None, 2, 25, 250)] == [600, 120, 250, 600]
 
 
 def test_completed_micro_batches_keep_a_long_step_alive():
