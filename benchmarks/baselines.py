@@ -16,7 +16,7 @@ def flat_step_time(job):
 
 
 def megatron_bytes(job, config):
-    """The formula of Megatron-LM's theoretical_memory_usage.py in megatron-core 0.20.1, for the first stage."""
+    """The formula of theoretical_memory_usage.py in megatron-core 0.20.1. It knows only the first stage."""
     model, h = job.model, job.model.hidden_size
     tp, pp = config.tensor_model_parallel_size, config.pipeline_model_parallel_size
     vpp, vocabulary = config.virtual_pipeline_model_parallel_size, model.padded_vocab_size(tp)

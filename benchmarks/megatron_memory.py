@@ -45,9 +45,10 @@ FULL_SIZE = {
 }
 SMALL = {
     "esm2-8m": "mbs=1; mbs=8; mbs=1 bf16 replicated; mbs=4 bf16 overlap; mbs=8 block=2; mbs=8 uniform=2; "
-    "mbs=2 uniform=1; uniform=1 bf16; tp=2 mbs=4; tp=2 mbs=8 sp; pp=2 mbs=4; pp=2 vpp=2 mbs=4; pp=2 mbs=4 bf16 block=1",
-    "llama3-1b": "mbs=1 bf16; mbs=4; mbs=4 selective=mlp; mbs=8 uniform=1; tp=2 mbs=4 sp; tp=2 mbs=8 block=3; "
-    "pp=2 mbs=4; pp=2 vpp=2 mbs=2",
+    "mbs=2 uniform=1; uniform=1 bf16; tp=2 mbs=4; tp=2 mbs=8 sp; pp=2 mbs=4; pp=2 vpp=2 mbs=4; "
+    "pp=2 mbs=4 bf16 block=1",
+    "llama3-1b": "mbs=1 bf16; mbs=4; mbs=4 selective=mlp; mbs=8 uniform=1; tp=2 mbs=4 sp; "
+    "tp=2 mbs=8 block=3; pp=2 mbs=4; pp=2 vpp=2 mbs=2",
     "gpt2": "mbs=4; mbs=4 selective=core_attn; mbs=4 uniform=1; tp=2 mbs=4 sp; pp=2 mbs=2 bf16",
     "bert-base": "mbs=4; tp=2 mbs=4 block=2; pp=2 vpp=2 mbs=2",
 }
@@ -116,7 +117,8 @@ def compare(folder, chosen, meta):
             measured = max(
                 report.peak_allocated_bytes for report in reports if report.pipeline_stage == stage
             )
-            name = f"{one.job.model.name if meta else 'small ' + one.job.model.family} {one.config}, stage {stage}"
+            model = one.job.model.name if meta else f"small {one.job.model.family}"
+            name = f"{model} {one.config}, stage {stage}"
             comparisons.append(Comparison(name, max(predicted[stage].values()) * GIB, measured))
     return comparisons
 

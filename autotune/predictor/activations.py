@@ -16,7 +16,7 @@ from autotune.predictor.saved import (
 from autotune.predictor.stages import Array, Parts, Passes, most, total
 from autotune.units import MIB
 
-# For each logit: itself in bf16 and the softmax in fp32. Compiled code copies the softmax; TE's works in place.
+# A logit in bf16 and its softmax in fp32. The compiled loss copies the softmax, and TE's works in place.
 LOSS_BYTES = {None: 6, "native": 10, "te": 2}
 
 
@@ -70,10 +70,9 @@ def pass_peaks(p: Passes) -> dict[str, Parts]:
 def _dropped(p: Passes, saved: Saved) -> tuple[Array, Array, Array]:
     """What selective recompute saves in a layer's attention, MLP and norms. A checkpoint keeps its inputs."""
     recomputes = p.table.recomputes
-    attention = sum(saved.attention) - sum(attention_inputs(p))
+    attention: Array = sum(saved.attention) - sum(attention_inputs(p))
     if p.table.fused_attention:  # no s x s matrix to drop, and the inputs may be larger than the kernel's own
-        attention = p.query_bytes + 2 * p.kv_bytes - sum(attention_inputs(p))
-        attention = attention * p.stack.fused_kernels
+        attention = (p.query_bytes + 2 * p.kv_bytes - sum(attention_inputs(p))) * p.stack.fused_kernels
     # Transformer Engine fuses the norms into the linears, out of a checkpoint's reach.
     engine = p.stack.transformer_engine
     mlp = sum(saved.mlp) + p.hidden * engine

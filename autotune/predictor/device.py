@@ -1,7 +1,5 @@
 """Memory that PyTorch's count of allocated bytes leaves out, on the device and on the host."""
 
-import numpy as np
-
 from autotune.job import Stack
 from autotune.predictor.saved import pinned_bytes
 from autotune.predictor.stages import Array, Parts, Passes
@@ -10,8 +8,8 @@ from autotune.units import GIB
 CUDA_CONTEXT = 0.75 * GIB  # with the kernels that libraries load
 NCCL_COMMUNICATOR = 0.4 * GIB
 USER_BUFFERS = 10  # whole hidden states that tensor-parallel overlap registers
-# What the caching allocator holds beyond the peak, as shares of the bytes that stay and of those that come and
-# go in a step. Set from the reserved bytes of SimuMax's B200 runs.
+# What the caching allocator holds beyond the peak, as shares of the bytes that stay and of those that come
+# and go in a step. Set from the reserved bytes of SimuMax's B200 runs.
 RESERVE_OF_KEPT, RESERVE_OF_PASSING = 0.03, 0.11
 CUDA_PROCESS = 4 * GIB  # host memory of a rank: Python, PyTorch, and CUDA's libraries
 CPU_PROCESS = 0.4 * GIB

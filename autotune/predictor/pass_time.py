@@ -121,13 +121,17 @@ def _around_attention(p: Passes, machine: Machine) -> Work:
 
 def _mlp(p: Passes, machine: Machine) -> Work:
     ffn, fc1 = 2 * p.tokens * p.ffn, 2 * p.tokens * p.fc1
-    return _block(p, machine, p.linears[2:], fc1 + ffn, (2 + p.model.add_bias_linear) * fc1 + ffn, 2)
+    there, back = fc1 + ffn, (2 + p.model.add_bias_linear) * fc1 + ffn
+    if not p.stack.fused_kernels:  # the bias, and each operator of SwiGLU, makes a pass of its own
+        there += 2 * fc1 * p.model.add_bias_linear + 4 * ffn * p.model.gated_linear_unit
+        back += 8 * ffn * p.model.gated_linear_unit
+    return _block(p, machine, p.linears[2:], there, back, 2)
 
 
 def _block(
     p: Passes, machine: Machine, linears: list[tuple[Array, Array]], there: Array, back: Array, operators: int
 ) -> Work:
-    """Norm, column-parallel linear, kernels that move `there` and `back` bytes, row-parallel linear, residual."""
+    """A norm, two linears with kernels between that move `there` and `back` bytes, and the residual."""
     speed = FP8_SPEED_UP if p.stack.fp8 else 1
     outputs = [machine.matmul(p.tokens, n, k) / speed for k, n in linears]
     input_grads = [machine.matmul(p.tokens, k, n) / speed for k, n in linears]

@@ -1,4 +1,4 @@
-"""What one rank of each pipeline stage holds. Arrays have a column for each config, and a row for each stage."""
+"""What one rank of each pipeline stage holds. Arrays have a row a stage, and a column a config."""
 
 from functools import cached_property, reduce
 from typing import Any

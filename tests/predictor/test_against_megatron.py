@@ -1,0 +1,46 @@
+"""A few of the cases of benchmarks/megatron_memory.py, run on real Megatron-Core."""
+
+import sys
+
+import pytest
+from megatron_memory import case, compare
+
+pytestmark = pytest.mark.megatron
+
+
+def check(folder, cases, meta, tolerance):
+    comparisons = compare(folder, cases, meta)
+    assert len(comparisons) >= len(cases)
+    assert {one.name: one.error for one in comparisons if abs(one.error) > tolerance} == {}
+
+
+def test_full_size_models_on_meta_tensors(tmp_path):
+    cases = [
+        case("esm2-15b", "mbs=4 bf16 block=24"),
+        case("esm2-15b", "tp=2 pp=4 mbs=8 sp uniform=2"),
+        case("llama3-8b", "tp=2 selective=mlp"),
+        case("llama3-8b", "pp=4 bf16 block=4"),
+    ]
+    check(tmp_path, cases, meta=True, tolerance=0.02)
+
+
+def test_small_models_on_cpu_ranks(tmp_path):
+    chosen = [
+        ("esm2-8m", "mbs=1"),
+        ("esm2-8m", "bf16 replicated"),
+        ("esm2-8m", "pp=2 vpp=2 mbs=2"),
+        ("llama3-1b", "tp=2 mbs=4 sp block=1"),
+        ("gpt2", "mbs=2 selective=core_attn"),
+    ]
+    check(tmp_path, [case(*one, small=True) for one in chosen], meta=False, tolerance=0.05)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="batched Muon needs Python 3.12")
+def test_muon_on_meta_tensors(tmp_path):
+    pytest.importorskip("emerging_optimizers")
+    check(
+        tmp_path,
+        [case("llama3-8b", "tp=2 batch=2 bf16 uniform=1", optimizer="muon")],
+        meta=True,
+        tolerance=0.02,
+    )

@@ -1,0 +1,57 @@
+"""Tables and single configs get the same answers, and the parts add up."""
+
+import numpy as np
+import pytest
+
+from autotune.job import Stack, local_stack, make_job
+from autotune.knobs import legal_configs, load_space
+from autotune.predictor import Predictions, predict_config, predict_configs, predict_table, time_parts
+
+JOBS = {
+    "esm": (make_job("esm2-15b", 8), Stack()),
+    "llama": (make_job("llama3-8b", 32, gpu_type="a100", global_batch_size=32), Stack(attention="flash")),
+    "muon": (make_job("esm2-35m", 8, optimizer="muon", global_batch_size=16), local_stack("cuda")),
+    "one gpu": (make_job("gpt2", 1, gpu_type="l40s"), Stack()),
+    "cpu": (make_job("bert-base", 4, gpu_type="cpu"), local_stack("cpu", 0.1)),
+}
+
+
+@pytest.fixture(scope="module", params=JOBS)
+def table(request):
+    return legal_configs(*JOBS[request.param], load_space("default")).table
+
+
+@pytest.mark.filterwarnings("error")
+def test_every_legal_config_gets_a_possible_prediction(table):
+    job, figures = table.job, predict_table(table)
+    assert all(np.isfinite(column).all() and (column > 0).all() for column in figures)
+    assert (figures.peak_memory_gib >= figures.peak_allocated_gib).all()
+    matrices = job.model.parameters - job.model.vocab_size * job.model.hidden_size
+    assert (6 * matrices * job.tokens_per_s_per_gpu(figures.step_time_s) < job.gpu.bf16_tflops * 1e12).all()
+
+
+def test_a_config_is_predicted_alike_in_any_company(table):
+    rows = np.random.default_rng(0).choice(len(table), 300)
+    configs, whole, parts = (
+        [table.config(row) for row in rows],
+        predict_table(table),
+        time_parts(table.take(rows)),
+    )
+    predictions = predict_configs(table.job, configs, table.stack)
+    for name in Predictions._fields:
+        np.testing.assert_allclose([getattr(p, name) for p in predictions], getattr(whole, name)[rows])
+    for label, seconds in parts.items():
+        np.testing.assert_allclose([p.time_s.get(label, 0) for p in predictions], seconds, atol=1e-12)
+    for config, prediction in zip(configs, predictions, strict=True):
+        assert sum(prediction.memory_gib.values()) == pytest.approx(prediction.peak_memory_gib)
+        assert sum(prediction.time_s.values()) == pytest.approx(prediction.step_time_s)
+        assert min(*prediction.memory_gib.values(), *prediction.time_s.values()) > 0, config
+        assert len(prediction.stage_allocated_gib) == config.pipeline_model_parallel_size
+    alone = predict_config(table.job, configs[0], table.stack)
+    assert alone.memory_gib == pytest.approx(predictions[0].memory_gib)
+    assert (alone.result().evidence, alone.result().speed) == ("predicted", alone.tokens_per_s_per_gpu)
+
+
+def test_no_configs_no_predictions(table):
+    assert predict_configs(table.job, [], table.stack) == []
+    assert len(predict_table(table.take(slice(0))).step_time_s) == 0
