@@ -1,14 +1,19 @@
 """Runs trials for real, many to a launch, since start-up costs more than their steps."""
 
+import gzip
+import json
+import math
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 from autotune.job import local_stack
 from autotune.knobs import Config
-from autotune.protocol import REQUEST_FILE, RankReport, TrialRequest, report_path
+from autotune.protocol import REQUEST_FILE, TRACE_FILE, RankReport, TrialRequest, report_path
 
 TRIAL = ["-m", "autotune.trials"]
+PROBE = [str(Path(__file__).with_name("trial_probe.py"))]
 
 
 def request(job, config=None, device="cpu", steps=4, **settings):
@@ -24,7 +29,7 @@ def request(job, config=None, device="cpu", steps=4, **settings):
     return TrialRequest(job=job, config=config, **usual | settings)
 
 
-def launch(root, requests, program=TRIAL, timeout=900):
+def launch(root, requests, program=TRIAL, timeout=600):
     """Runs each request in a folder of its name, and returns the finished process."""
     for name, one in requests.items():
         (root / name).mkdir(parents=True)
@@ -37,19 +42,14 @@ def launch(root, requests, program=TRIAL, timeout=900):
         sys.executable,
         "-P",
     ]
-    return subprocess.run(
-        [
-            sys.executable,
-            "-P",
-            *([] if one.meta else torchrun),
-            *program,
-            *(root / name for name in requests),
-        ],
-        env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        text=True,
-        timeout=timeout,
-    )
+    command = [sys.executable, "-P", *([] if one.meta else torchrun), *program, *(root / n for n in requests)]
+    env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    log = root / "launch.log"
+    with log.open("w") as file, subprocess.Popen(command, env=env, stdout=file, stderr=file) as process:
+        try:
+            return subprocess.CompletedProcess(command, process.wait(timeout), stderr=log.read_text())
+        finally:
+            process.terminate()  # unlike a kill, this lets torchrun end its ranks
 
 
 def run_trials(root, requests, **options):
@@ -63,3 +63,22 @@ def run_trials(root, requests, **options):
         ]
         for name, one in requests.items()
     }
+
+
+def assert_same_training(reports, plain, loss=5e-4, grad_norm=2e-2):
+    """To bf16's rounding, over the steps that both ran. Each step moves the loss by far more than that."""
+    pairs = list(zip(reports[0].steps, plain[0].steps, strict=False))
+    assert len(pairs) >= 2
+    for step, reference in pairs:
+        assert math.isclose(step.loss, reference.loss, rel_tol=loss), (step, reference)
+        assert math.isclose(step.grad_norm, reference.grad_norm, rel_tol=grad_norm), (step, reference)
+    assert all(step.applied for report in reports for step in report.steps)
+
+
+def peak(reports):
+    return max(report.peak_allocated_bytes for report in reports)
+
+
+def trace(folder):
+    events = json.loads(gzip.decompress((folder / TRACE_FILE).read_bytes()))["traceEvents"]
+    return [event for event in events if event.get("ph") == "X"]

@@ -53,6 +53,7 @@ def forget_existing_objects() -> None:
     """Hides all that exists so far from the tracker, and from the garbage collector, whose scans of
     PyTorch's and Megatron's modules would stall timed steps."""
     gc.freeze()
+    gc.enable()
 
 
 def peak_host_bytes() -> int:

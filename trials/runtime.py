@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -43,6 +44,7 @@ def start(job: Job, config: Config, stack: Stack, meta_rank: int | None = None) 
         sys.modules.setdefault("apex", None)  # type: ignore[arg-type]
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+    gc.disable()  # until `forget_existing_objects`: collecting is a quarter of the imports' time
     import torch
     import torch.distributed as dist
 

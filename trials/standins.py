@@ -6,6 +6,7 @@ Megatron's own code runs unchanged. What changes is PyTorch's answer when that c
 import contextlib
 import functools
 import logging
+import os
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,10 @@ _pytorch_attention = functional.scaled_dot_product_attention
 @functools.cache
 def run_on_cpu() -> torch.device:
     _multiply_in_fp32()
+    # gloo's polling threads spin when they pre-empt the thread that holds their lock. Threads inherit this
+    # policy, under which waking up pre-empts nobody.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # The interleaved schedule swaps out a tensor's data as soon as its send is queued. NCCL holds on to the
     # memory; gloo holds only the tensor, so it gets one of its own.
     isend = dist.isend

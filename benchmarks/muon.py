@@ -1,0 +1,90 @@
+"""Times the optimizer step under Adam, and under Muon at each Newton-Schulz batch size, on real ranks.
+
+python benchmarks/muon.py [--model esm2-8m] [--gpus 2] [--backend cpu] [--steps 15]
+"""
+
+import gc
+import os
+import sys
+import time
+from pathlib import Path
+from statistics import quantiles
+
+import click
+
+from autotune.job import Job, Stack, make_job
+from autotune.knobs import KNOBS, Config
+from autotune.units import GIB, format_gib
+
+SEQ_LENGTH = 16  # the optimizer's work does not depend on the batch
+
+
+def cases(job: Job) -> dict[str, tuple[Job, Config]]:
+    muon = job.but(optimizer="muon")
+    sizes = KNOBS["muon_ns_batch_size"].values(muon)
+    return {"adam": (job, Config())} | {
+        f"muon, batch {n}": (muon, Config(muon_ns_batch_size=n)) for n in sizes
+    }
+
+
+def measure(job: Job, stack: Stack, steps: int) -> None:
+    """Runs on each rank."""
+    from autotune.trials import runtime
+
+    device = runtime.start(job, Config(), stack)
+    import torch
+    import torch.distributed as dist
+
+    from autotune.trials.data import synthetic
+    from autotune.trials.memory import Peak, forget_existing_objects
+    from autotune.trials.trainer import Trainer
+
+    for name, (case, config) in cases(job).items():
+        forget_existing_objects()
+        trainer = Trainer(case, config, stack, device, synthetic(case, 0), seed=0)
+        peak, times_ms = Peak(device), []
+        with peak.watch():
+            for _ in range(2):
+                trainer.step("warmup", 1)
+        for _ in range(steps):  # again and again on the last gradients
+            dist.barrier()
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            trainer.optimizer.step()
+            torch.cuda.synchronize()
+            times_ms.append(trainer.reduce(time.perf_counter() - start, dist.ReduceOp.MAX) * 1000)
+        low, middle, high = quantiles(times_ms)
+        memory = format_gib(trainer.reduce(peak.allocated_bytes, dist.ReduceOp.MAX) / GIB)
+        if dist.get_rank() == 0:
+            print(f"| {name} | {middle:.1f} | {low:.1f} to {high:.1f} | {memory} |", flush=True)
+        del trainer
+        gc.collect()
+    dist.barrier()
+    runtime.leave(0)
+
+
+@click.command(help=__doc__)
+@click.option("--model", default="esm2-8m")
+@click.option("--gpus", default=2)
+@click.option("--backend", type=click.Choice(["cpu", "cuda"]), default="cpu")
+@click.option("--steps", type=click.IntRange(2), default=15)
+def main(model: str, gpus: int, backend: str, steps: int) -> None:
+    from autotune.backends import run_ranks, select_machine
+
+    machine = select_machine(backend, gpus)
+    job = make_job(model, gpus, gpu_type=machine.gpu, seq_length=SEQ_LENGTH, global_batch_size=gpus)
+    machine.check_job(job.but(optimizer="muon"))
+    print(f"{job.model.name} on {gpus} x {job.gpu_type}, {machine.versions}\n")
+    print("| Optimizer | Step, median ms | Quartiles | Peak allocated |\n|---|--:|--:|--:|", flush=True)
+    arguments = [job.model_dump_json(), machine.stack(job.model).model_dump_json(), str(steps)]
+    sys.exit(
+        run_ranks(machine, gpus, "muon", arguments, {"PYTHONPATH": str(Path(__file__).resolve().parent)})
+    )
+
+
+if __name__ == "__main__":
+    if "LOCAL_RANK" in os.environ:
+        measure(
+            Job.model_validate_json(sys.argv[1]), Stack.model_validate_json(sys.argv[2]), int(sys.argv[3])
+        )
+    main()
