@@ -105,7 +105,8 @@ def test_nothing_outlives_a_driver_that_gets_sigkill(tmp_path, plant, own_proces
     wait_until(lambda: not own_processes(), "the trial's processes to end", 60)
 
 
-def test_ranks_do_not_outlive_a_killed_keeper(tmp_path, plant, own_processes):
+def test_ranks_do_not_outlive_a_killed_keeper(tmp_path, plant, own_processes, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # for the scratch folder that it cannot remove
     plant("""
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         enter("timed")
