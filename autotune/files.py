@@ -58,7 +58,7 @@ def parse_yaml(text: str, source: str) -> Any:
             # JSON first: YAML rejects the tabs that editors indent JSON with.
             document = json.loads(text, object_pairs_hook=_unique_keys)
         except json.JSONDecodeError:
-            document = yaml.load(text, _Loader)
+            document = yaml.load(_plain_spaces(text), _Loader)
         _check_size(document)
     except RecursionError:
         raise InputError(f"{source} is nested deeper than the limit of {MAX_NESTING} levels.") from None
@@ -68,6 +68,11 @@ def parse_yaml(text: str, source: str) -> Any:
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{source}: {str(error).splitlines()[0]}.") from None
     return document
+
+
+def _plain_spaces(text: str) -> str:
+    """YAML rejects an editor's tabs and a web page's no-break spaces, where they indent or follow a key."""
+    return re.sub(r"(?m)^[ \t\xa0]+|(?<=:)\xa0", lambda m: m[0].replace("\xa0", " ").expandtabs(2), text)
 
 
 def _unique_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:

@@ -1,9 +1,9 @@
 """The base of every typed record, and the messages for one that does not validate."""
 
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator, model_validator
 
 from autotune.errors import InputError, unknown_name
 
@@ -48,6 +48,19 @@ class Record(BaseModel):
         if isinstance(data, dict) and not data.keys() <= cls.model_fields.keys():
             return known_keys(data, cls.model_fields)
         return data
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _any_letter_case(cls, value: Any, info: ValidationInfo) -> Any:
+        """For the fields that take one of a few words."""
+        if not isinstance(value, str):
+            return value
+        words = (
+            word
+            for word in get_args(cls.model_fields[info.field_name or ""].annotation)
+            if isinstance(word, str)
+        )
+        return next((word for word in words if word.lower() == value.lower()), value)
 
     @classmethod
     def parse(cls, data: Any, source: object = None) -> Self:

@@ -50,6 +50,10 @@ def test_a_bad_file_is_refused_with_its_name_and_the_cause(tmp_path, text, compl
     assert "bad.yaml" in str(refusal.value)
 
 
+def test_tabs_and_no_break_spaces_are_spaces():
+    assert parse_yaml("a:\n\tb:\xa01\n\tc: x\xa0y\n", "f") == {"a": {"b": 1, "c": "x\xa0y"}}
+
+
 def test_no_tag_runs_code(tmp_path):
     with pytest.raises(InputError, match="python/object"):
         parse_yaml(f"a: !!python/object/apply:os.mkdir ['{tmp_path}/made']", "f")

@@ -91,6 +91,13 @@ def test_what_cannot_be_modelled_is_refused_by_name(tmp_path, config, complaint)
         load_model(saved(tmp_path, config))
 
 
+def test_numbers_as_text_and_words_in_another_case_mean_the_same(tmp_path):
+    model = load_model(saved(tmp_path, TINY_ESM)).model
+    typed = TINY_ESM | {"hidden_size": "64", "num_attention_heads": 4.0, "model_type": "ESM"}
+    assert load_model(saved(tmp_path, typed)).model == model
+    assert type(model).parse(model.model_dump() | {"normalization": "LAYERNORM"}) == model
+
+
 def test_maximum_positions_is_not_the_training_length(tmp_path):
     path = saved(tmp_path, shape("llama", 2, 64, 4, 64, 100, max_position_embeddings=131072))
     assert make_job(path, 8).seq_length == 4096

@@ -41,12 +41,14 @@ class Model(Record):
     def _derive_sizes(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        hidden, heads = data.get("hidden_size"), data.get("num_attention_heads")
-        if not (isinstance(hidden, int) and isinstance(heads, int) and heads > 0):
-            return data
-        if hidden % heads and data.get("kv_channels") is None:
+        try:
+            hidden, heads = int(data["hidden_size"]), int(data["num_attention_heads"])
+            width, rest = divmod(hidden, heads)
+        except (KeyError, TypeError, ValueError, ArithmeticError):
+            return data  # the fields' own checks name the fault
+        if rest and data.get("kv_channels") is None:
             raise ValueError(f"The hidden size {hidden} is not a multiple of the {heads} attention heads.")
-        derived = {"ffn_hidden_size": 4 * hidden, "num_query_groups": heads, "kv_channels": hidden // heads}
+        derived = {"ffn_hidden_size": 4 * hidden, "num_query_groups": heads, "kv_channels": width}
         return data | {key: value for key, value in derived.items() if data.get(key) is None}
 
     @model_validator(mode="after")

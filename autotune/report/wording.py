@@ -80,6 +80,8 @@ def comparison(study: Study) -> str:
         change += ", which is over the budget"
     elif abs(gain) <= verdict.noise:
         change += f", which is within the noise of {verdict.noise:.1%}"
+    if not (predicted or verdict.finalists):
+        change += ", from one short trial of each"
     return f"Predicted to be {change}." if predicted else f"{change}."
 
 
