@@ -12,6 +12,7 @@ from autotune import units
 from autotune.best import BEST_FILE, Best, to_yaml
 from autotune.errors import InputError
 from autotune.exports import TARGETS, export
+from autotune.files import dump_yaml
 from autotune.knobs import spell_value
 from autotune.predictor import predict_config
 from autotune.protocol import LOG_FILE, TRACE_FILE
@@ -78,6 +79,11 @@ def _snippets(study: Study, winner: Point) -> list[Snippet]:
             snippets.append(Snippet(TARGETS[name].title, exported.text, tuple(exported.warnings)))
         except InputError as refusal:
             snippets.append(Snippet(TARGETS[name].title, "", (str(refusal),)))
+    knobs = {
+        name: value for name, value in winner.config.to_dict().items() if name in winner.config.changes()
+    }
+    plain = Snippet("Knobs", "# The others keep their defaults.\n" + dump_yaml(knobs))
+    snippets.insert(1 if study.setup.target else 0, plain)
     return [*snippets, Snippet(BEST_FILE, to_yaml(best))]
 
 

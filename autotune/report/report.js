@@ -7,7 +7,7 @@ const [BLUE, GREY, AMBER, RED] = ["#0b62a8", "#7c8896", "#c47a00", "#b3261e"];
 // A study of a small model reads better in MiB.
 const largest = Math.max(...study.points.map((p) => p.memory ?? p.predicted[1]));
 const [UNIT, PER_GIB] = largest < 1 ? ["MiB", 1024] : ["GiB", 1];
-const size = (gib) => `${(gib * PER_GIB).toFixed(1)} ${UNIT}`;
+const size = (gib) => (gib < 1 ? `${(gib * 1024).toFixed(1)} MiB` : `${gib.toFixed(1)} GiB`);
 const rate = (speed) => `${speed.toLocaleString("en", { maximumFractionDigits: speed < 100 ? 1 : 0 })} tokens/s/GPU`;
 
 function element(tag, text, className = "") {

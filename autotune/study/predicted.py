@@ -10,6 +10,8 @@ from autotune.study.journal import Journal
 
 # The predicted front has thousands of points, most of them a hair apart.
 FRONT_POINTS = 16
+# When nothing fits the card, the front is shown up to this multiple of the leanest config.
+NEAR_LEANEST = 1.5
 
 
 def record_predictions(journal: Journal, field: Field, baseline: Config | None) -> None:
@@ -19,7 +21,7 @@ def record_predictions(journal: Journal, field: Field, baseline: Config | None) 
     inside = front[memory <= setup.budget.memory_gib]
     beyond = front[(memory > setup.budget.memory_gib) & (memory <= setup.job.gpu.memory_gib)]
     rows = [*_spread(field, inside, FRONT_POINTS), *_spread(field, beyond, FRONT_POINTS // 4)]
-    shown = rows or list(_spread(field, front, FRONT_POINTS))
+    shown = rows or list(_spread(field, front[memory <= NEAR_LEANEST * field.memory.min()], FRONT_POINTS))
     configs = list(dict.fromkeys(filter(None, [baseline, *map(field.table.config, shown)])))
     for config, prediction in zip(configs, predict_configs(setup.job, configs, setup.stack), strict=True):
         trial = Trial(

@@ -24,7 +24,7 @@ from autotune.study.search import search
 from autotune.study.stock import StockSampler
 from autotune.study.verdict import conclude
 
-STILL_RUNNING = "it is still running, or was killed"
+STILL_RUNNING = "its driver was killed, unless it is still running"
 # Confirmation may take up to this share of a time budget from the search.
 CONFIRM_SHARE = 0.4
 
