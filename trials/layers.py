@@ -51,7 +51,9 @@ class FusedAttention(torch.nn.Module):
         own_generator = dropout and not self.sequence_parallel
         with tensor_parallel.get_cuda_rng_tracker().fork() if own_generator else contextlib.nullcontext():
             context = torch.nn.functional.scaled_dot_product_attention(
-                *(tensor.permute(1, 2, 0, 3) for tensor in (query, key, value)),
+                query.permute(1, 2, 0, 3),
+                key.permute(1, 2, 0, 3),
+                value.permute(1, 2, 0, 3),
                 attn_mask=None if self.causal else ~mask,
                 dropout_p=dropout,
                 is_causal=self.causal,

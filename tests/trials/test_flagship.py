@@ -1,6 +1,5 @@
 """ESM-2 15B at full size, through the trial's own code, on meta tensors."""
 
-import pytest
 from support import autotune
 from trial_runs import request, run_trials
 
@@ -8,7 +7,6 @@ from autotune.best import load_best
 from autotune.units import GIB
 
 
-@pytest.mark.megatron
 def test_the_winning_config_builds_and_steps(tmp_path):
     study = autotune("--model", "esm2-15b", "--gpus", 8, "--backend", "predict", "--out", tmp_path / "study")
     assert study.returncode == 0, study.stderr
