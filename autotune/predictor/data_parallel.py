@@ -46,7 +46,8 @@ def data_parallel(s: Stages, machine: Machine, buffer: Array) -> DataParallel:
 
     size = grad * buffer
     sharded = s.shards > 1
-    reduce = transfer(collective(size) * np.where(sharded, 1, 2), table["overlap_grad_reduce"])
+    halves = 2 if machine.on_cpu else np.where(sharded, 1, 2)  # gloo's reduce-scatter is an all-reduce
+    reduce = transfer(collective(size) * halves, table["overlap_grad_reduce"])
     scaling = machine.stream(2 * size, buckets) * (~table["average_in_collective"] & (s.replicas > 1))
     # The first and the last stage each hold a tied embedding, and add up their gradients.
     tied = 2 * machine.gather(

@@ -1,7 +1,7 @@
 """Muon as Megatron shards it: each of a layer's matrices belongs whole to one data-parallel rank."""
 
 from collections import Counter
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +14,6 @@ NEWTON_SCHULZ_STEPS = 5
 SHARD_SLACK = 1.3
 # and closes a bucket no sooner than it is this close to holding its largest matrix once for each rank.
 BUCKET_FLOOR = 0.9
-
-Shapes = tuple[tuple[int, int], ...]
 
 
 class Muon(NamedTuple):
@@ -38,12 +36,7 @@ def muon(s: Stages, machine: Machine) -> Muon:
     )
     sizes, head = [*s.matrices, h * h], s.last & model.masked_lm
 
-    def deal(tp: int, layers: float, head: bool, ranks: int, bucket: int) -> tuple[int, ...]:
-        shapes = (*((h, width // tp) for width in widths[:4]), (h, h))
-        # Buffers run backwards through the model.
-        return _deal(shapes, (4,) * head + (3, 2, 0, 1) * int(layers), ranks, bucket)
-
-    dealt = np.vectorize(deal, otypes=[float] * 6)
+    dealt = np.vectorize(partial(_deal, h, widths), otypes=[float] * 6)
     first = dealt(s.tp, s.chunk_layers, head, s.replicas, s.bucket_size * s.bucketed)
     later = dealt(s.tp, s.chunk_layers, False, s.replicas, 0)
     padding, *counts = (a + (s.vpp - 1) * b for a, b in zip(first, later, strict=True))
@@ -61,21 +54,29 @@ def muon(s: Stages, machine: Machine) -> Muon:
         kernels = kernels + machine.stream(2 * stacked, 0)
         seconds = seconds + whole / batch * slower(kernels, machine.issue(NEWTON_SCHULZ_STEPS + 3))
         batch_bytes.append((8 * batch * short * long + stacked) * (count > 0))
-    # All the updates exist at once in fp32. Across a tensor group, so do the buffers that carry them.
-    temporaries = np.maximum(
-        4 * owned * np.where(s.tp > 1, 2, 1) + most(*batch_bytes), 16 * owned * (s.tp > 1)
-    )
+    # All the updates exist at once in fp32. A tensor group also holds the matrices that it gathered, and
+    # returns the updates of the column-parallel ones and then of the others, each through three buffers.
+    rows = counts[1] * sizes[1] + counts[3] * sizes[3]
+    # Where FC1 and FC2 cost the same they are dealt in turn, so some ranks of the group get only FC2s.
+    rows = rows + np.minimum(counts[2], counts[3]) * sizes[3] * (not model.gated_linear_unit)
+    returning = 8 * owned + 4 * np.maximum(3 * (owned - rows), owned + 2 * rows)
+    temporaries = 4 * owned + most(*batch_bytes)
+    temporaries = np.where(s.tp > 1, np.maximum(temporaries + 4 * owned, returning), temporaries)
     return Muon(s.layers * sum(s.matrices) + head * h * h, padding, owned, temporaries, seconds)
 
 
 @lru_cache(maxsize=2**14)
-def _deal(shapes: Shapes, kinds: tuple[int, ...], ranks: int, bucket_size: int) -> tuple[int, ...]:
+def _deal(
+    h: int, widths: tuple[int, ...], tp: int, layers: float, head: bool, ranks: int, bucket_size: int
+) -> tuple[int, ...]:
     """The padding of one model chunk, then how many matrices of each kind its fullest rank owns."""
+    shapes = [*((h, width // tp) for width in widths[:4]), (h, h)]
+    kinds = [4] * head + [3, 2, 0, 1] * int(layers)  # buffers run backwards through the model
     sizes = [rows * columns for rows, columns in shapes]
     costs = [size * min(shape) for size, shape in zip(sizes, shapes, strict=True)]
     busy = range(min(ranks, len(kinds)))  # further ranks get nothing
     work, owned, padding = [0 for _ in busy], [Counter[int]() for _ in busy], 0
-    for bucket in _buckets(list(kinds), sizes, ranks, bucket_size):
+    for bucket in _buckets(kinds, sizes, ranks, bucket_size):
         elements = sum(sizes[kind] for kind in bucket)
         loads = [0 for _ in busy]
         for kind in sorted(bucket, key=lambda kind: -costs[kind]):
@@ -85,7 +86,9 @@ def _deal(shapes: Shapes, kinds: tuple[int, ...], ranks: int, bucket_size: int) 
             work[rank] += costs[kind]
             owned[rank][kind] += 1
         padding += ranks * max(loads) - elements
-    fullest = max(owned, key=lambda counts: sum(sizes[kind] * count for kind, count in counts.items()))
+    # Bytes for each element: row-parallel matrices take the most while a tensor group returns their updates.
+    weights = [size * (28 if tp > 1 and kind in (1, 3) else 20) for kind, size in enumerate(sizes)]
+    fullest = max(owned, key=lambda counts: sum(weights[kind] * count for kind, count in counts.items()))
     return padding, *(fullest[kind] for kind in range(len(shapes)))
 
 
