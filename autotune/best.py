@@ -45,6 +45,7 @@ class Front(Record):
     stack: Stack = Stack()
     user_arguments: tuple[str, ...] = ()
     points: tuple[Point, ...]  # leanest first
+    named: dict[str, Point] = {}  # "baseline", "safer" and "fp32", which need not be on the front
 
 
 def load_best(path: str | Path) -> Best:
@@ -79,7 +80,10 @@ def _read(path: Path, name: str) -> tuple[Path, dict[str, Any]]:
 
 def to_yaml(answer: Best | Front) -> str:
     document = answer.model_dump(mode="json", exclude=None if answer.user_arguments else {"user_arguments"})
-    points: tuple[Point | Best, ...] = answer.points if isinstance(answer, Front) else (answer,)
-    for point, entry in zip(points, document.get("points", [document]), strict=True):
+    points: list[Point | Best] = (
+        [*answer.points, *answer.named.values()] if isinstance(answer, Front) else [answer]
+    )
+    entries = [*document["points"], *document["named"].values()] if isinstance(answer, Front) else [document]
+    for point, entry in zip(points, entries, strict=True):
         entry["result"] = point.result.model_dump(mode="json", exclude_defaults=True)
     return dump_yaml(document)

@@ -67,6 +67,12 @@ class Verdict(Record):
     warnings: tuple[str, ...] = ()  # whole sentences, to show prominently
     advice: tuple[str, ...] = ()  # with no winner: by how much nothing fits, and what would help
 
+    @property
+    def named(self) -> dict[str, Point]:
+        """The choices beside the winner, under the names that `autotune export --point` takes."""
+        choices = {"baseline": self.baseline, "safer": self.runner_up, "fp32": self.full_precision}
+        return {name: point for name, point in choices.items() if point}
+
 
 class Setup(Record):
     """The study's question."""

@@ -73,6 +73,22 @@ def test_the_winner_is_the_fastest_point_of_the_front_inside_the_budget(flagship
     assert inside[-1]["config"] == best["config"]
 
 
+@pytest.mark.parametrize("budget", ["45GiB", "56GiB", "66GiB"])
+def test_the_front_answers_another_budget_nearly_as_well_as_a_new_study(flagship, run, tmp_path, budget):
+    assert (
+        run("export", flagship[1], "--to", "best", "--memory-budget", budget, "--out", "other.yaml")[0] == 0
+    )
+    afresh = package.tune(
+        "esm2-15b", 8, backend="predict", gpu_type="h100", memory_budget=budget, out="afresh"
+    )
+    assert package.load_best(tmp_path / "other.yaml").result.speed >= 0.98 * afresh.result.speed
+
+
+def test_the_choices_that_the_study_names_can_be_exported(flagship, run):
+    status, said = run("export", flagship[1], "--to", "megatron-lm", "--point", "FP32")
+    assert (status, "--accumulate-allreduce-grads-in-fp32" in said) == (0, True)
+
+
 def test_stock_optuna_opens_the_journal_and_agrees(flagship):
     storage = JournalStorage(JournalFileBackend(str(flagship[1] / "journal.log")))
     fastest = max(

@@ -18,10 +18,10 @@ from autotune.files import write_atomic
 @click.option(
     "--to", required=True, type=choice(*TARGETS, "best"), help="A trainer, or `best` for a best.yaml."
 )
-@click.option("--point", type=int, metavar="N", help="Point N of the front, from 1 for the leanest.")
+@click.option("--point", metavar="N", help="Point N of the front, from 1; or baseline, safer or fp32.")
 @click.option("--memory-budget", metavar="SIZE", help="The fastest point within this, like 60GiB or 75%.")
 @click.option("-o", "--out", metavar="FILE", type=click.Path(path_type=Path), help="Write it here. [stdout]")
-def command(study: Path, to: str, point: int | None, memory_budget: str | None, out: Path | None) -> None:
+def command(study: Path, to: str, point: str | None, memory_budget: str | None, out: Path | None) -> None:
     """Prints a tuned config as a trainer takes it. Runs no trials.
 
     \b

@@ -14,13 +14,13 @@ UNCHECKED = (
 )
 
 
-def choose(path: Path, point: int | None, memory_budget: str | None) -> tuple[Best, list[str]]:
-    """The winner, the front's point number `point` or the fastest under a budget, and its caveats."""
+def choose(path: Path, point: str | None, memory_budget: str | None) -> tuple[Best, list[str]]:
+    """The winner, a point by its number or name, or the fastest under a budget, and its caveats."""
     if point is None and memory_budget is None:
         return load_best(path), []
     front, winner = _front_and_winner(path)
     if memory_budget is None:
-        chosen = _numbered(front, point or 0)
+        chosen = _point(front, str(point).strip().lower())
     else:
         chosen = _fastest_within(front, winner, memory_budget)
 
@@ -46,10 +46,14 @@ def _front_and_winner(path: Path) -> tuple[Front, Best | None]:
     return front, winner if winner and winner.job == front.job else None
 
 
-def _numbered(front: Front, number: int) -> Point:
-    if not 1 <= number <= len(front.points):
-        raise InputError(f"--point {number} is not on the front, which has points 1 to {len(front.points)}.")
-    return front.points[number - 1]
+def _point(front: Front, name: str) -> Point:
+    points = {str(number): point for number, point in enumerate(front.points, start=1)} | front.named
+    if name not in points:
+        named = f" The study also names: {', '.join(front.named)}." if front.named else ""
+        raise InputError(
+            f"--point {name} is not on the front, which has points 1 to {len(front.points)}.{named}"
+        )
+    return points[name]
 
 
 def _fastest_within(front: Front, winner: Best | None, memory_budget: str) -> Point:

@@ -86,13 +86,8 @@ def comparison(study: Study) -> str:
 
 
 def other_choices(study: Study) -> dict[str, Point]:
-    verdict = study.verdict
-    choices = {
-        "Baseline": verdict.baseline,
-        "Safer": verdict.runner_up,
-        "With fp32 gradients": verdict.full_precision,
-    }
-    return {name: point for name, point in choices.items() if point}
+    titles = {"baseline": "Baseline", "safer": "Safer", "fp32": "With fp32 gradients"}
+    return {titles[name]: point for name, point in study.verdict.named.items()}
 
 
 def not_tried(study: Study) -> list[str]:

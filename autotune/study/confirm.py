@@ -6,14 +6,18 @@ from autotune.study.checks import check_orders
 from autotune.study.contest import Contest
 from autotune.study.lab import Lab, Order
 from autotune.study.plan import predicted_wall_s, request_for
-from autotune.study.standings import MAX_FINALISTS, Standings
+from autotune.study.standings import MAX_DISQUALIFIED, MAX_FINALISTS, Standings
 
 ROUNDS = 2
 
 
 def confirm(lab: Lab, contest: Contest) -> None:
     """Goes on until the config in the lead has passed, since each failure promotes another."""
-    while not lab.stopped_because and (orders := _missing(Standings(contest, lab.trials))):
+    while not lab.stopped_because:
+        standings = Standings(contest, lab.trials)
+        orders = _missing(standings)
+        if not orders or len(standings.disqualified) >= MAX_DISQUALIFIED:
+            return
         lab.run_all(orders)
 
 

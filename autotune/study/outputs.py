@@ -15,7 +15,11 @@ def write_outputs(folder: Path, study: Study) -> None:
     setup, winner = study.setup, study.verdict.winner
     write_atomic(folder / STUDY_FILE, study.model_dump_json(indent=1))
     front = Front(
-        job=setup.job, stack=setup.stack, user_arguments=setup.user_arguments, points=tuple(study.front)
+        job=setup.job,
+        stack=setup.stack,
+        user_arguments=setup.user_arguments,
+        points=tuple(study.front),
+        named={name: point for name, point in study.verdict.named.items() if point.result.ok},
     )
     write_atomic(folder / FRONT_FILE, to_yaml(front))
     answers = {}

@@ -1,7 +1,5 @@
 """A study with no trials: the predictor's own front."""
 
-import numpy as np
-
 from autotune.knobs import Config
 from autotune.predictor import predict_configs
 from autotune.record import Trial
@@ -9,7 +7,8 @@ from autotune.study.field import Field, Rows
 from autotune.study.journal import Journal
 
 # The predicted front has thousands of points, most of them a hair apart.
-FRONT_POINTS = 16
+FRONT_POINTS = 20
+FINEST = 1.005
 # When nothing fits the card, the front is shown up to this multiple of the leanest config.
 NEAR_LEANEST = 1.5
 
@@ -20,8 +19,8 @@ def record_predictions(journal: Journal, field: Field, baseline: Config | None) 
     memory = field.memory[front]
     inside = front[memory <= setup.budget.memory_gib]
     beyond = front[(memory > setup.budget.memory_gib) & (memory <= setup.job.gpu.memory_gib)]
-    rows = [*_spread(field, inside, FRONT_POINTS), *_spread(field, beyond, FRONT_POINTS // 4)]
-    shown = rows or list(_spread(field, front[memory <= NEAR_LEANEST * field.memory.min()], FRONT_POINTS))
+    rows = [*_thin(field, inside, FRONT_POINTS), *_thin(field, beyond, FRONT_POINTS // 4)]
+    shown = rows or list(_thin(field, front[memory <= NEAR_LEANEST * field.memory.min()], FRONT_POINTS))
     configs = list(dict.fromkeys(filter(None, [baseline, *map(field.table.config, shown)])))
     for config, prediction in zip(configs, predict_configs(setup.job, configs, setup.stack), strict=True):
         trial = Trial(
@@ -35,11 +34,19 @@ def record_predictions(journal: Journal, field: Field, baseline: Config | None) 
         journal.finish(trial)
 
 
-def _spread(field: Field, front: Rows, count: int) -> Rows:
-    """Points evenly spaced along the curve, both ends among them."""
-    if len(front) <= count:
-        return front
-    length = sum(
-        (axis - axis[0]) / (axis[-1] - axis[0]) for axis in (field.memory[front], field.speed[front])
-    )
-    return front[np.unique(np.minimum(np.searchsorted(length, np.linspace(0, 2, count)), len(front) - 1))]
+def _thin(field: Field, front: Rows, most: int) -> list[int]:
+    """At most `most` points, the fastest among them. Each one left out has a kept one that is nearly as
+    fast and nearly as lean, so any budget finds a point close to its own best."""
+    near = FINEST
+    while True:
+        kept, stands_for = [*front[-1:]], 0.0
+        for row in front[-2::-1]:
+            # Slide to the leanest point that is still nearly as fast as the one that it stands for.
+            if len(kept) > 1 and field.speed[row] * near >= stands_for:
+                kept[-1] = row
+            elif field.memory[row] * near < field.memory[kept[-1]]:
+                kept.append(row)
+                stands_for = field.speed[row]
+        if len(kept) <= most:
+            return kept[::-1]
+        near *= FINEST

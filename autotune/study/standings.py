@@ -14,6 +14,8 @@ from autotune.study.checks import judge, lowers_precision
 from autotune.study.contest import Contest
 
 MAX_FINALISTS = 3  # the baseline among them
+# After this many, the fault is likelier the set-up's than each config's, and more runs would be wasted.
+MAX_DISQUALIFIED = 4
 # A config that looked this much slower than the leader, beyond noise, is no finalist.
 FINALIST_MARGIN = 0.10
 # Runs on one machine drift by about this much, however well their repeats agree.
@@ -46,6 +48,11 @@ class Standings:
     @property
     def leader(self) -> Point:
         return max(self.finalists, key=lambda point: point.result.speed)
+
+    @property
+    def disqualified(self) -> list[Point]:
+        """Those that passed their short trial and fell later."""
+        return [p for p in self.points if not p.result.ok and self._searched[p.config].result.ok]
 
     def finalist_records(self) -> list[Finalist]:
         return [

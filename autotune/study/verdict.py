@@ -13,7 +13,7 @@ from autotune.study.advice import advise
 from autotune.study.checks import lowers_precision
 from autotune.study.contest import Contest
 from autotune.study.field import Field
-from autotune.study.standings import MOST_CONCEDED, Standings, moving_parts
+from autotune.study.standings import MAX_DISQUALIFIED, MOST_CONCEDED, Standings, moving_parts
 
 # A runner-up is safer for needing this much less memory.
 SAFER_MEMORY = 0.05
@@ -120,9 +120,10 @@ def _warnings(standings: Standings, checks: list[Check]) -> Iterator[str]:
     setup, winner, baseline = standings.setup, standings.winner, standings.baseline
     for point in standings.by_config.values():
         failure = point.result.failure
-        # Figures beside a failure mean that it passed its short trial and fell later.
-        if failure and (failure.cause == "bad_numerics" or point.result.speed):
+        if failure and (failure.cause == "bad_numerics" or point in standings.disqualified):
             yield f"DISQUALIFIED: `{point.config}`. {failure.message}"
+    if len(standings.disqualified) >= MAX_DISQUALIFIED:
+        yield "So many finalists failed that the checks stopped. Find the cause before you train on any config."
     if baseline and not setup.budget.admits(baseline.result) and baseline.result.ok:
         yield "The baseline is over the memory budget."
     if winner is None:

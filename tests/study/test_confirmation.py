@@ -88,6 +88,13 @@ def test_a_leader_that_fails_later_is_disqualified_loudly_and_the_next_is_checke
     assert all(point.config.micro_batch_size != 4 for point in study.front)
 
 
+def test_the_checks_stop_when_every_finalist_fails_them():
+    study = run(lambda order: failed("bad_numerics") if order.role == "check" else as_predicted(order))
+    assert len({trial.subject for trial in study.trials if trial.subject}) == 4
+    assert any("checks stopped" in warning for warning in study.verdict.warnings)
+    assert "loss and gradient norm" in wording.not_tried(study)
+
+
 def test_a_winner_with_bf16_gradients_names_the_best_without_and_a_safer_choice():
     study = run(lambda order: as_predicted(order, speed=0.9 if order.config.grad_reduce_in_fp32 else 1))
     verdict = study.verdict
