@@ -29,6 +29,12 @@ class ReplayBench:
         pass
 
 
+class ReplayLab(Lab):
+    def _shows_broken_setup(self, trial: Trial) -> bool:
+        """A published failure has no log, so failures that look alike prove nothing."""
+        return False
+
+
 def replay(
     field: Field,
     sampler: FieldSampler,
@@ -45,7 +51,7 @@ def replay(
         if until(trial):
             lab.stop("the benchmark has its answer")
 
-    with closing(Lab(Journal(None, setup), ReplayBench(reveal), on_finish=on_finish)) as lab:
+    with closing(ReplayLab(Journal(None, setup), ReplayBench(reveal), on_finish=on_finish)) as lab:
         search(
             lab,
             sampler,

@@ -123,7 +123,7 @@ def _warnings(standings: Standings, checks: list[Check]) -> Iterator[str]:
         if failure and (failure.cause == "bad_numerics" or point in standings.disqualified):
             yield f"DISQUALIFIED: `{point.config}`. {failure.message}"
     if len(standings.disqualified) >= MAX_DISQUALIFIED:
-        yield "So many finalists failed that the checks stopped. Find the cause before you train on any config."
+        yield "So many finalists failed that the checks stopped. Find the cause before you train."
     if baseline and not setup.budget.admits(baseline.result) and baseline.result.ok:
         yield "The baseline is over the memory budget."
     if winner is None:
