@@ -5,8 +5,6 @@ import sys
 import pytest
 from megatron_memory import case, compare
 
-pytestmark = pytest.mark.megatron
-
 
 def check(folder, cases, meta, tolerance):
     comparisons = compare(folder, cases, meta)
@@ -24,6 +22,7 @@ def test_full_size_models_on_meta_tensors(tmp_path):
     check(tmp_path, cases, meta=True, tolerance=0.02)
 
 
+@pytest.mark.megatron
 def test_small_models_on_cpu_ranks(tmp_path):
     chosen = [
         ("esm2-8m", "mbs=1"),
@@ -35,6 +34,7 @@ def test_small_models_on_cpu_ranks(tmp_path):
     check(tmp_path, [case(*one, small=True) for one in chosen], meta=False, tolerance=0.05)
 
 
+@pytest.mark.megatron
 @pytest.mark.skipif(sys.version_info < (3, 12), reason="batched Muon needs Python 3.12")
 def test_muon_on_meta_tensors(tmp_path):
     pytest.importorskip("emerging_optimizers")
