@@ -42,7 +42,8 @@ def tune(
     from autotune.study.run import require_winner, run_study
 
     study = run_study(StudyRequest.of(**flags))
-    return Best.of(study.setup, require_winner(study))
+    require_winner(study)
+    return Best.of_winner(study)
 
 
 def megatron_configs(best: Best) -> tuple[Any, Any, Any]:

@@ -7,7 +7,7 @@ from autotune.errors import InputError
 from autotune.files import dump_yaml, read_mapping
 from autotune.job import Job, Stack
 from autotune.knobs import Config
-from autotune.record import Setup
+from autotune.record import Setup, Study
 from autotune.result import Point, Result, StoredConfig
 from autotune.schema import Record, check_format
 
@@ -24,8 +24,14 @@ class Best(Record):
     config: StoredConfig
     env: dict[str, str] = {}
     result: Result
+    warnings: tuple[str, ...] = ()  # from its checks; every export repeats them
     stack: Stack = Stack()
     user_arguments: tuple[str, ...] = ()
+
+    @classmethod
+    def of_winner(cls, study: Study) -> "Best":
+        assert study.verdict.winner
+        return cls.of(study.setup, study.verdict.winner).but(warnings=study.verdict.doubts)
 
     @classmethod
     def of(cls, study: "Setup | Front", point: Point) -> "Best":

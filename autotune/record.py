@@ -68,6 +68,16 @@ class Verdict(Record):
     advice: tuple[str, ...] = ()  # with no winner: by how much nothing fits, and what would help
 
     @property
+    def doubts(self) -> tuple[str, ...]:
+        """What the winner's checks found, or left open. These go wherever its config goes."""
+        if self.winner is None or self.winner.result.evidence == "predicted":
+            return ()
+        own = [check for check in self.checks if check.config == self.winner.config]
+        failed = [f"This config failed its {c.name}. {c.detail}" for c in own if c.status == "failed"]
+        untried = ", ".join(check.name for check in own if check.status == "not tried")
+        return (*failed, *[f"This config has not been checked for: {untried}."] * bool(untried))
+
+    @property
     def named(self) -> dict[str, Point]:
         """The choices beside the winner, under the names that `autotune export --point` takes."""
         choices = {"baseline": self.baseline, "safer": self.runner_up, "fp32": self.full_precision}

@@ -30,7 +30,7 @@ class ReplayBench:
 
 
 class ReplayLab(Lab):
-    def _shows_broken_setup(self, trial: Trial) -> bool:
+    def _in_outage(self) -> bool:
         """A published failure has no log, so failures that look alike prove nothing."""
         return False
 

@@ -86,4 +86,4 @@ def run(answer, of=None, *, trials=16, slots=1, sampler=None, confirming=True, p
         reason = search(lab, sampler or GuidedSampler(of.field), of.baseline, trials=trials)
         if confirming:
             confirm(lab, of)
-    return conclude(of, lab.trials, reason, final=True)
+    return conclude(of, lab.trials, reason, final=not lab.stopped_because)

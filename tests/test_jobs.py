@@ -104,7 +104,7 @@ def test_maximum_positions_is_not_the_training_length(tmp_path):
 
 
 def test_the_usual_batch_is_rounded_up_to_the_gpus_but_a_given_one_is_kept():
-    assert make_job("esm2-15b", 24).global_batch_size == 2064
+    assert [make_job("esm2-15b", n).global_batch_size for n in (3, 8, 24, 4096)] == [2064, 2048, 2304, 4096]
     assert make_job("esm2-15b", 24, global_batch_size=100).global_batch_size == 100
 
 

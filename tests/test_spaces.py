@@ -59,6 +59,12 @@ def test_a_stack_without_transformer_engine_drops_its_knobs_with_the_reason():
     assert sum("needs Transformer Engine" in reason for reason in exclusions) == 2
 
 
+@pytest.mark.parametrize(("gpu", "skips"), [("a100", True), ("h100-pcie", True), ("h100", False)])
+def test_tensor_overlap_does_without_multicast_where_there_is_none(gpu, skips):
+    config = Config(tensor_model_parallel_size=2, sequence_parallel=True, tp_comm_overlap=True)
+    assert ("UB_SKIPMC" in config.env(make_job("esm2-15b", 8, gpu_type=gpu))) == skips
+
+
 def test_micro_batches_are_not_only_powers_of_two():
     table = legal_configs(make_job("esm2-8m", 2, global_batch_size=24), Stack(), load_space("default")).table
     assert set(np.unique(table.mbs[table.dp == 2])) == {1, 2, 3, 4, 6, 12}

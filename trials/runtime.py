@@ -27,6 +27,8 @@ def start(job: Job, config: Config, stack: Stack, meta_rank: int | None = None) 
     """Joins the other ranks. It must come before Megatron is imported."""
     for name, value in config.env(job).items():
         os.environ.setdefault(name, value)
+    for name in ("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN"):
+        os.environ.pop(name, None)  # Megatron sets these itself, and asserts that no other value is there
     on_gpu = stack.device == "cuda" and meta_rank is None
     if stack.transformer_engine and not on_gpu:
         raise InputError("Transformer Engine's layers run only on a GPU, not on a CPU or on meta tensors.")

@@ -35,7 +35,7 @@ def command(study: Path, to: str, point: str | None, memory_budget: str | None, 
     study = study.expanduser()
     best, caveats = choose(study, point, memory_budget)
     if to == "best":
-        exported = Export(comment([*provenance(best), *caveats]) + to_yaml(best), tuple(caveats))
+        exported = Export(comment([*provenance(best), *caveats]) + to_yaml(best), (*caveats, *best.warnings))
     else:
         exported = export(best, to, caveats=caveats)
 

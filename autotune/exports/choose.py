@@ -24,13 +24,14 @@ def choose(path: Path, point: str | None, memory_budget: str | None) -> tuple[Be
     else:
         chosen = _fastest_within(front, winner, memory_budget)
 
-    caveats = [] if winner and winner.config == chosen.config else [UNCHECKED]
+    warnings = winner.warnings if winner and winner.config == chosen.config else (UNCHECKED,)
+    caveats = []
     memory, budget = chosen.result.memory, chosen.result.memory_budget_gib
     limit = min(budget or front.job.gpu.memory_gib, front.job.gpu.memory_gib)
     if memory > limit:
         whose = "the study's budget" if limit == budget else "the GPU's memory"
         caveats.append(f"It needs {format_gib(memory)}, more than {whose} of {format_gib(limit)}.")
-    return Best.of(front, chosen), caveats
+    return Best.of(front, chosen).but(warnings=warnings), caveats
 
 
 def _front_and_winner(path: Path) -> tuple[Front, Best | None]:
@@ -58,7 +59,8 @@ def _point(front: Front, name: str) -> Point:
 
 def _fastest_within(front: Front, winner: Best | None, memory_budget: str) -> Point:
     budget = front.job.budget_gib(memory_budget)
-    fitting = [point for point in front.points if point.result.memory <= budget]
+    safer = [p for name, p in front.named.items() if name != "baseline" and p.result.evidence == "measured"]
+    fitting = [point for point in (*front.points, *safer) if point.result.memory <= budget]
     # Under a tighter budget that it still meets, the winner has already beaten every rival.
     if winner and winner.result.memory <= budget <= (winner.result.memory_budget_gib or 0):
         fitting = [Point(config=winner.config, result=winner.result)]

@@ -47,7 +47,7 @@ def export(best: Best, target: str, *, caveats: Iterable[str] = ()) -> Export:
             f"Tune with --target {target} to search only what it can run."
         )
     draft = trainer.write(best)
-    warnings = (*caveats, *_evidence_warnings(best), *draft.warnings)
+    warnings = (*caveats, *best.warnings, *_evidence_warnings(best), *draft.warnings)
     # The job is on the third line because Python would obey a `coding:` in a model's name on the first two.
     header = [f"{trainer.title} settings from autotune.", "", *provenance(best)]
     header += [f"Warning: {warning}" for warning in warnings]

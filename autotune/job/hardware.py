@@ -35,6 +35,11 @@ class Gpu(Record):
     nvlink_domain: PositiveInt | None = None  # GPUs on one NVLink fabric, where that is more than a node
     source: str = ""
 
+    @property
+    def has_multicast(self) -> bool:
+        """It takes Hopper or later behind an NVSwitch, which only the fastest links imply."""
+        return self.compute_capability >= 9 and self.intra_node_bandwidth >= 200
+
 
 @cache
 def _shipped() -> dict[str, Any]:

@@ -49,7 +49,10 @@ def make_job(
     check_gpu_count(gpus, "--gpus")
     usual = load_model(model) if isinstance(model, str) else model
     if global_batch_size is None:
-        global_batch_size = -(-usual.global_batch_size // gpus) * gpus
+        # Rounding to the GPUs alone can leave each a prime share, which rules out good micro batches.
+        share = 2 ** max((usual.global_batch_size // gpus).bit_length() - 1, 0)
+        multiple = gpus * min(share, 16)
+        global_batch_size = -(-usual.global_batch_size // multiple) * multiple
     return Job.parse(
         {
             "model": usual.model,

@@ -58,7 +58,9 @@ class Config(GradientKnobs, ActivationKnobs, LayoutKnobs):  # a dataclass takes 
     def env(self, job: Job) -> dict[str, str]:
         """The environment that this config needs, in trials and in production."""
         ordered = self.tensor_model_parallel_size > 1 or self.context_parallel_size > 1
-        return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if ordered and job.gpu.compute_capability < 10 else {}
+        env = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if ordered and job.gpu.compute_capability < 10 else {}
+        # Transformer Engine's overlap raises without CUDA multicast, unless it is told to do without.
+        return env | {"UB_SKIPMC": "1"} if self.tp_comm_overlap and not job.gpu.has_multicast else env
 
     def __str__(self) -> str:
         """A short label, like `tp2 mbs4 sp recompute:block:12 bf16-grads`."""

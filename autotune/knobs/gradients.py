@@ -96,7 +96,7 @@ class GradientKnobs:
             bionemo=Switch(off="--no-overlap-param-gather"),
         ),
         needs=Need(
-            "overlap_grad_reduce and use_distributed_optimizer",
+            "overlap_grad_reduce and use_distributed_optimizer, and so several data-parallel replicas",
             lambda t: t["overlap_grad_reduce"] & t["use_distributed_optimizer"],
         ),
         rules=(_idle_without_replicas("overlap_param_gather", False),),

@@ -71,7 +71,7 @@ def _template() -> jinja2.Template:
 
 
 def _snippets(study: Study, winner: Point) -> list[Snippet]:
-    best = Best.of(study.setup, winner)
+    best = Best.of_winner(study)
     snippets = []
     for name in sorted(TARGETS, key=lambda name: name != study.setup.target):
         try:

@@ -31,7 +31,8 @@ def figures(result: Result) -> str:
 def describe(point: Point) -> str:
     if failure := point.result.failure:
         return f"{point.config} ({cause(failure.cause)})"
-    return f"{point.config} ({figures(point.result)}, {point.result.evidence})"
+    how = "extrapolated" if point.result.extrapolated else point.result.evidence
+    return f"{point.config} ({figures(point.result)}, {how})"
 
 
 def cause(name: str) -> str:
@@ -67,7 +68,7 @@ def comparison(study: Study) -> str:
         return f"There is no gain to state: {name} failed ({cause(baseline.result.failure.cause)})."
     predicted = winner.result.evidence == "predicted"
     if verdict.keep_baseline:
-        surely = "predicted to be" if predicted else "measurably"
+        surely = "predicted to be noticeably" if predicted else "measurably"
         keep = f"Keep what you have: nothing is {surely} faster than {name}."
         saved_gib = baseline.result.memory - winner.result.memory
         if winner.config == baseline.config:
@@ -78,6 +79,8 @@ def comparison(study: Study) -> str:
     change = f"{abs(gain):.1%} {'faster' if gain >= 0 else 'slower'} than {name}"
     if not study.setup.budget.admits(baseline.result):
         change += ", which is over the budget"
+    elif baseline not in study.points:
+        change += ", which --fix or --target rules out"
     elif abs(gain) <= verdict.noise:
         change += f", which is within the noise of {verdict.noise:.1%}"
     if not (predicted or verdict.finalists):
@@ -105,7 +108,10 @@ def not_tried(study: Study) -> list[str]:
 
 
 def caveats(study: Study) -> list[str]:
-    lines = list(study.verdict.warnings)
+    verdict = study.verdict
+    own = [check for check in verdict.checks if verdict.winner and check.config == verdict.winner.config]
+    lines = [f"The winner failed its {c.name}. {c.detail}" for c in own if c.status == "failed"]
+    lines += verdict.warnings
     if study.setup.backend == "predict":
         lines.insert(
             0, "PREDICTED, not measured: no trial ran. Run the study on the GPUs before you train on this."

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib.metadata import version
 
-from autotune.errors import unknown_name
+from autotune.errors import InputError, unknown_name
 from autotune.exports import TARGETS, target_rules
 from autotune.knobs import (
     KNOBS,
     Config,
     ExtraRules,
-    check_config,
     legal_configs,
     load_space,
     spell_value,
@@ -54,8 +53,11 @@ def prepare(question: Question, space_name: str, target: str | None, seed: int) 
         raise unknown_name("target", target, TARGETS)
     sources = (question.rules, target_rules(target, job) if target else {})
     rules = {name: [rule for source in sources for rule in source.get(name, ())] for name in KNOBS}
-    if users:
-        check_config(job, stack, users)
+    if users and (reasons := violations(job, stack, users)):
+        raise InputError(
+            f"Your baseline `{users}` is not legal for this job. {' '.join(reasons)} "
+            "Pass one that is with --baseline FILE."
+        )
     space = load_space(space_name).fix(question.fixed)
     if space.follows_baseline:
         space = space.around(users or _usual_layout(question, rules))

@@ -14,6 +14,7 @@ from autotune.errors import AutotuneError
 from autotune.knobs import Config
 from autotune.record import Setup, Trial
 from autotune.study import params
+from autotune.study.outages import pardon
 
 STUDY_NAME = "autotune"
 # optuna-dashboard reads constraints only from this list, which `set_constraint` no longer writes.
@@ -67,7 +68,7 @@ class Journal:
     def finish(self, trial: Trial) -> None:
         # This one record makes the trial finished. After a kill, the rest is redone from it.
         self._storage.set_trial_user_attr(self._id(trial), params.RECORD, trial.model_dump(mode="json"))
-        self.trials.append(trial)
+        self.trials = pardon([*self.trials, trial])
         self._close(trial)
 
     def _close(self, trial: Trial) -> None:

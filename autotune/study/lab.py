@@ -1,6 +1,5 @@
 """Runs trials, side by side where there is room, and writes each to the journal from one thread."""
 
-import re
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -10,11 +9,9 @@ from typing import Protocol
 from autotune.knobs import Config
 from autotune.predictor import predict_config
 from autotune.record import Role, Trial
-from autotune.result import Failure, Result
+from autotune.result import Result
 from autotune.study.journal import Journal
-
-# So many trials in a row with one error, which is not about memory, mean that the set-up is at fault.
-MAX_SAME_FAILURE = 3
+from autotune.study.outages import blame_environment, is_outage
 
 
 @dataclass(frozen=True)
@@ -106,9 +103,10 @@ class Lab:
         for future in done:
             del self._running[future]
             trial = future.result()
-            self.journal.finish(trial)
             self._finished_here.append(trial)
-            if self._shows_broken_setup(trial):
+            trial = blame_environment(trial) if self._in_outage() else trial
+            self.journal.finish(trial)
+            if trial.result.failure and trial.result.failure.cause == "environment":
                 self.broken_by = self.broken_by or trial
                 self.stop("the environment is broken")
             elif not trial.judged:  # Slurm ended its step, and is about to end the driver
@@ -130,17 +128,7 @@ class Lab:
             question=self.setup.question,
         )
 
-    def _shows_broken_setup(self, trial: Trial) -> bool:
-        failure = trial.result.failure
-        if failure is None or failure.cause not in ("environment", "crash", "timeout"):
-            return False
-        if failure.cause == "environment":
-            return True
-        recent = [t.result.failure for t in self._finished_here[-MAX_SAME_FAILURE:]]
-        same = [other for other in recent if other and _gist(other) == _gist(failure)]
-        return len(same) == MAX_SAME_FAILURE and not any(t.result.ok for t in self.trials)
-
-
-def _gist(failure: Failure) -> tuple[str, str]:
-    """Without the process ids, node numbers and deadlines that differ from one trial to the next."""
-    return failure.cause, re.sub(r"\d+", "#", failure.message)
+    def _in_outage(self) -> bool:
+        # Checks alone can be broken, by a checkpoint folder say, while the repeats between them run.
+        same_role = [trial for trial in self._finished_here if trial.role == self._finished_here[-1].role]
+        return is_outage(self._finished_here, self.trials) or is_outage(same_role, self.trials)

@@ -24,7 +24,7 @@ def write_outputs(folder: Path, study: Study) -> None:
     write_atomic(folder / FRONT_FILE, to_yaml(front))
     answers = {}
     if winner:
-        best = Best.of(setup, winner)
+        best = Best.of_winner(study)
         answers[BEST_FILE] = _header(study) + to_yaml(best)
         if setup.target:
             answers[TARGETS[setup.target].filename] = export(best, setup.target).text

@@ -14,6 +14,7 @@ from autotune.knobs import KNOBS, Config, Knob, spell_value
 from autotune.knobs.knob import MAX_COUNT
 from autotune.record import Trial
 from autotune.result import Budget, Result
+from autotune.study.outages import pardon
 
 DIRECTIONS = (StudyDirection.MAXIMIZE, StudyDirection.MINIMIZE)
 OBJECTIVES = ("tokens/s/GPU", "peak memory (GiB)")
@@ -61,7 +62,7 @@ def constraints(result: Result, budget: Budget) -> dict[str, float]:
 
 
 def finished(trials: Iterable[FrozenTrial]) -> list[Trial]:
-    return [Trial.model_validate(t.user_attrs[RECORD]) for t in trials if RECORD in t.user_attrs]
+    return pardon([Trial.model_validate(t.user_attrs[RECORD]) for t in trials if RECORD in t.user_attrs])
 
 
 def running(trials: Iterable[FrozenTrial]) -> list[Config]:

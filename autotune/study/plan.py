@@ -46,6 +46,7 @@ def request_for(setup: Setup, order: Order) -> TrialRequest:
     if order.subject:
         under_test = config == order.subject
         return request.but(
+            seed=0,  # a check and its plain run may come from commands with different seeds
             warmup_steps=(whole,) * WARMUP_STEPS,
             timed_steps=(whole,) * (CHECK_STEPS - WARMUP_STEPS),
             profile=False,

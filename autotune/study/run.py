@@ -54,7 +54,9 @@ def require_winner(study: Study) -> Point:
         raise NothingFitsError("\n".join(["No config fits.", *(f"  {line}" for line in verdict.advice)]))
     failures = [point.result.failure for point in study.points if point.result.failure]
     first = f" The first error: {failures[0].message}" if failures else ""
-    raise AutotuneError(f"No trial gave a usable config before {verdict.stopped_because}.{first}")
+    raise AutotuneError(
+        f"No trial gave a usable config. The search stopped because {verdict.stopped_because}.{first}"
+    )
 
 
 def predicted_cost_s(request: StudyRequest) -> tuple[float, float]:
@@ -109,7 +111,8 @@ def _measure(request: StudyRequest, watcher: Watcher | None) -> Study:
         log = f"\n  Log: {folder / failure.log}" if failure.log else ""
         raise AutotuneError(
             f"The study stopped, since trials cannot run here: {failure.message}{log}\n"
-            "  Once that is mended, the same command continues the study."
+            "  Once that is mended, the same command continues the study and redoes the failed trials.\n"
+            "  If one knob is at fault, hold it with --fix; if only checks fail, --no-confirm skips them."
         )
     return study
 

@@ -31,16 +31,29 @@ class Standings:
         setup, baseline = contest.setup, contest.baseline([trial for trial in trials if trial.searched])
         self._searched = {trial.config: trial for trial in trials if trial.searched}
         self.repeats: dict[Config, list[Trial]] = defaultdict(list)
-        for trial in trials:
-            if trial.role == "repeat" and trial.judged and trial.question == setup.question:
+        self._all_repeats = [trial for trial in trials if trial.role == "repeat" and trial.judged]
+        for trial in self._all_repeats:
+            if trial.question == setup.question:
                 self.repeats[trial.config].append(trial)
-        self.by_config = {config: self._pool(trial) for config, trial in self._searched.items()}
-        self.points = [point for point in self.by_config.values() if contest.eligible(point.config)]
-        self.fitting = [point for point in self.points if setup.budget.admits(point.result)]
-        self.baseline = self.by_config.get(baseline) if baseline else None
+        self._eligible, self._baseline_config = contest.eligible, baseline
+        self._rank({config: self._judged(trial) for config, trial in self._searched.items()})
+        # A repeated speed is compared only with other repeated ones.
+        if self.finalists and all(self.repeats[point.config] for point in self.finalists):
+            speeds = {point.config: self._repeat_speeds(point.config) for point in self.finalists}
+            bias = fmean(fmean(speeds[point.config]) / point.result.speed for point in self.finalists)
+            self._rank({config: self._pooled(point, bias) for config, point in self.by_config.items()})
+        else:
+            speeds = {}
+        self._repeated = speeds
         self.noise = self._tie_margin()
-        self.finalists = self._finalists()
         self.winner = self._winner()
+
+    def _rank(self, by_config: dict[Config, Point]) -> None:
+        self.by_config = by_config
+        self.points = [point for point in by_config.values() if self._eligible(point.config)]
+        self.fitting = [point for point in self.points if self.setup.budget.admits(point.result)]
+        self.baseline = by_config.get(self._baseline_config) if self._baseline_config else None
+        self.finalists = self._finalists()
 
     def tied_or_better(self, point: Point, other: Point) -> bool:
         return point.result.speed >= other.result.speed * (1 - self.noise)
@@ -58,7 +71,7 @@ class Standings:
         return [
             Finalist(config=point.config, speeds=speeds, tied=self.tied_or_better(point, self.leader))
             for point in self.finalists
-            if (speeds := self._repeat_speeds(point.config))
+            if (speeds := self._repeated.get(point.config))
         ]
 
     def checks(self) -> list[Check]:
@@ -73,33 +86,39 @@ class Standings:
     def _repeat_speeds(self, config: Config) -> tuple[float, ...]:
         return tuple(trial.result.speed for trial in self.repeats[config] if trial.result.ok)
 
-    def _pool(self, searched: Trial) -> Point:
-        """Repeats replace the short trial's speed, which was picked for being high and so is biased."""
-        config, result = searched.config, searched.result
-        if speeds := self._repeat_speeds(config):
-            job, speed = self.setup.job, fmean(speeds)
-            repeats = [trial.result for trial in self.repeats[config]]
-            result = result.but(
-                tokens_per_s_per_gpu=speed,
-                step_time_s=job.step_time_s(speed),
-                noise=math.sqrt(variance(speeds) / len(speeds)) / speed
-                if len(speeds) > 1
-                else repeats[0].noise,
-                peak_memory_gib=max(r.peak_memory_gib or 0 for r in (result, *repeats)),
-                extrapolated=False,
-                ended_early=False,
-            )
-        failures = [trial.result.failure for trial in (searched, *self.repeats[config])]
-        failure = next(filter(None, failures), None) or judge(self.setup, self.trials, config)[1]
-        budget_gib = self.setup.budget.memory_gib
-        return Point(config=config, result=result.but(failure=failure, memory_budget_gib=budget_gib))
+    def _judged(self, searched: Trial) -> Point:
+        """The short trial's figures, with what any later trial of the config found, for any question."""
+        config = searched.config
+        runs = [searched.result, *(trial.result for trial in self._all_repeats if trial.config == config)]
+        failure = next((run.failure for run in runs if run.failure), None)
+        result = searched.result.but(
+            failure=failure or judge(self.setup, self.trials, config)[1],
+            peak_memory_gib=max(run.peak_memory_gib or 0 for run in runs) or None,
+            memory_budget_gib=self.setup.budget.memory_gib,
+        )
+        return Point(config=config, result=result)
+
+    def _pooled(self, point: Point, bias: float) -> Point:
+        """Repeats replace the short trial's speed. Other extrapolations are taken to be as far off as the
+        finalists' were."""
+        result = point.result
+        if speeds := self._repeat_speeds(point.config):
+            speed = fmean(speeds)
+            noise = math.sqrt(variance(speeds) / len(speeds)) / speed if len(speeds) > 1 else result.noise
+            result = result.but(noise=noise, extrapolated=False, ended_early=False)
+        elif result.extrapolated:
+            speed = result.speed * min(bias, 1.0)
+        else:
+            return point
+        step_s = self.setup.job.step_time_s(speed)
+        return point.but(result=result.but(tokens_per_s_per_gpu=speed, step_time_s=step_s))
 
     def _tie_margin(self) -> float:
         """The gap between two means that noise alone exceeds one time in twenty."""
         if self.setup.backend == "predict":
             return 0.0
         within = [t.result.noise for t in self.trials if t.result.noise is not None and t.role != "check"]
-        groups = [speeds for config in list(self.repeats) if len(speeds := self._repeat_speeds(config)) > 1]
+        groups = [speeds for speeds in self._repeated.values() if len(speeds) > 1]
         if not groups:
             return max(LEAST_TIE, 2 * math.sqrt(2) * median(within or [0.0]))
         spread = math.sqrt(fmean(variance(speeds) / fmean(speeds) ** 2 for speeds in groups))
@@ -124,7 +143,7 @@ class Standings:
 
     def _winner(self) -> Point | None:
         """Of those tied with the fastest, the leanest, and of equally lean ones the simplest."""
-        if not self.finalists:
+        if not self.finalists or len(self.disqualified) >= MAX_DISQUALIFIED:
             return None
         floor = self.leader.result.speed * (1 - min(self.noise, MOST_CONCEDED))
         tied = [point for point in self.finalists if point.result.speed >= floor]

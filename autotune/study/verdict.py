@@ -7,7 +7,7 @@ import numpy as np
 from autotune.knobs import Config
 from autotune.knobs.table import Mask
 from autotune.predictor import predict_config
-from autotune.record import Check, Setup, Study, Trial, Verdict
+from autotune.record import Setup, Study, Trial, Verdict
 from autotune.result import Point
 from autotune.study.advice import advise
 from autotune.study.checks import lowers_precision
@@ -17,6 +17,7 @@ from autotune.study.standings import MAX_DISQUALIFIED, MOST_CONCEDED, Standings,
 
 # A runner-up is safer for needing this much less memory.
 SAFER_MEMORY = 0.05
+NEGLIGIBLE_GAIN = 0.005  # predictions have no noise, but are not that fine
 
 
 def conclude(contest: Contest, trials: Sequence[Trial], stopped_because: str, *, final: bool) -> Study:
@@ -25,7 +26,7 @@ def conclude(contest: Contest, trials: Sequence[Trial], stopped_because: str, *,
     verdict = _decide(standings, contest.field, stopped_because)
     causes = {point.result.failure and point.result.failure.cause for point in standings.points}
     memory_is_why = not causes or causes & {None, "out_of_memory", "host_out_of_memory"}
-    if final and verdict.winner is None and memory_is_why:
+    if final and verdict.winner is None and memory_is_why and not standings.fitting:
         verdict = verdict.but(advice=tuple(advise(contest.setup, contest.field, standings.points)))
     ordered = tuple(sorted(trials, key=lambda trial: trial.number))
     return Study(setup=contest.setup, trials=ordered, points=tuple(standings.points), verdict=verdict)
@@ -38,7 +39,7 @@ def _decide(standings: Standings, field: Field, stopped_because: str) -> Verdict
         noise=standings.noise,
         checks=tuple(checks),
         stopped_because=stopped_because,
-        warnings=tuple(_warnings(standings, checks)),
+        warnings=tuple(_warnings(standings)),
     )
     if winner is None:
         return verdict
@@ -50,7 +51,8 @@ def _decide(standings: Standings, field: Field, stopped_because: str) -> Verdict
     )
     if baseline is None or not baseline.result.ok:
         return verdict
-    holds = baseline in standings.fitting and standings.tied_or_better(baseline, standings.leader)
+    floor = standings.leader.result.speed * (1 - max(standings.noise, NEGLIGIBLE_GAIN))
+    holds = baseline in standings.fitting and baseline.result.speed >= floor
     return verdict.but(gain=winner.result.speed / baseline.result.speed - 1, keep_baseline=holds)
 
 
@@ -116,21 +118,18 @@ def _full_precision(standings: Standings, field: Field) -> Point | None:
     return _fastest(tried) or untried
 
 
-def _warnings(standings: Standings, checks: list[Check]) -> Iterator[str]:
+def _warnings(standings: Standings) -> Iterator[str]:
     setup, winner, baseline = standings.setup, standings.winner, standings.baseline
     for point in standings.by_config.values():
         failure = point.result.failure
         if failure and (failure.cause == "bad_numerics" or point in standings.disqualified):
             yield f"DISQUALIFIED: `{point.config}`. {failure.message}"
     if len(standings.disqualified) >= MAX_DISQUALIFIED:
-        yield "So many finalists failed that the checks stopped. Find the cause before you train."
+        yield "So many finalists failed that the checks stopped, with no winner. Find the cause first."
     if baseline and not setup.budget.admits(baseline.result) and baseline.result.ok:
         yield "The baseline is over the memory budget."
     if winner is None:
         return
-    for check in checks:
-        if check.config == winner.config and check.status == "failed":
-            yield f"The winner failed its {check.name}. {check.detail}"
     if standings.noise > MOST_CONCEDED:
         yield f"Speeds here are noisy: only a gap above {standings.noise:.0%} is sure. Is the machine shared?"
     if lowers_precision(winner.config):

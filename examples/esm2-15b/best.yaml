@@ -1,6 +1,13 @@
 # PREDICTED, not measured: no trial ran. Run the study on the GPUs before you train on this.
-# The winner accumulates and reduces gradients in bf16, which lowers their precision. A short study cannot show what that does to a long run.
-# Not tried: repeats at the real global batch, loss and gradient norm, evaluation, checkpoint save, checkpoint load, your data loader, a long run.
+# The winner accumulates and reduces gradients in bf16, which lowers their precision. A short study cannot
+# show what that does to a long run.
+# Not tried: repeats at the real global batch, loss and gradient norm, evaluation, checkpoint save,
+# checkpoint load, your data loader, a long run.
+# Predicted to be 9.5% faster than the hand-tuned baseline.
+# Baseline: tp2 mbs4 sp bf16-grads grad-overlap param-overlap average (5,248 tokens/s/GPU, 70.1 GiB,
+# predicted)
+# Safer: pp8 mbs4 bf16-grads (5,695 tokens/s/GPU, 65.2 GiB, predicted)
+# With fp32 gradients: pp8 mbs4 (5,644 tokens/s/GPU, 68.9 GiB, predicted)
 format: 1
 job:
   model:
@@ -79,6 +86,7 @@ result:
   peak_allocated_gib: 63.544830322265625
   host_memory_gib: 32.0
   memory_budget_gib: 71.199
+warnings: []
 stack:
   device: cuda
   transformer_engine: true

@@ -3,6 +3,8 @@ import itertools
 import pytest
 from scripted import JOB, as_predicted, contest, failed, run
 
+from autotune.best import Best
+from autotune.exports import export
 from autotune.job import Stack
 from autotune.knobs import Config, Space
 from autotune.protocol import RankReport, Step, TrialRequest, fit_step_time
@@ -92,7 +94,38 @@ def test_the_checks_stop_when_every_finalist_fails_them():
     study = run(lambda order: failed("bad_numerics") if order.role == "check" else as_predicted(order))
     assert len({trial.subject for trial in study.trials if trial.subject}) == 4
     assert any("checks stopped" in warning for warning in study.verdict.warnings)
-    assert "loss and gradient norm" in wording.not_tried(study)
+    assert (study.verdict.winner, study.verdict.advice) == (None, ())
+
+
+def test_a_failed_rehearsal_follows_the_config_into_every_export():
+    broken = (Rehearsal(name="evaluation", error="The loss is nan."),)
+    study = run(lambda order: as_predicted(order).but(rehearsals=broken), trials=1)
+    assert "failed its evaluation. The loss is nan." in export(Best.of_winner(study), "bridge").text
+
+
+def test_half_finished_repeats_are_not_compared_with_short_trials():
+    short, whole = at_speeds({1: 1000, 2: 970, 4: 960}), at_speeds({1: 850, 2: 825, 4: 816})
+
+    def answer(order):
+        if order.role != "repeat":
+            return short(order)
+        return whole(order) if order.config == TP4 else failed("interrupted")
+
+    study = run(answer, contest(BATCHES, baseline=TP4))
+    assert (study.verdict.winner.config, study.verdict.finalists) == (TP4, ())
+
+
+def test_extrapolations_that_the_repeats_show_to_be_high_are_lowered():
+    def answer(order):
+        return (
+            as_predicted(order, speed=0.85)
+            if order.role == "repeat"
+            else as_predicted(order).but(extrapolated=True)
+        )
+
+    study = run(answer)
+    assert study.verdict.runner_up.result.speed <= study.verdict.winner.result.speed
+    assert study.verdict.runner_up in study.front
 
 
 def test_a_winner_with_bf16_gradients_names_the_best_without_and_a_safer_choice():
@@ -131,6 +164,7 @@ def test_a_check_and_its_plain_run_see_the_same_samples():
     setup, subject = contest().setup, TP4.but(micro_batch_size=4)
     own, plain = (request_for(setup, Order(config, "check", subject=subject)) for config in (subject, TP4))
     assert [4 * count for count in own.timed_steps] == list(plain.timed_steps)
+    assert request_for(setup.but(seed=7), Order(TP4, "check", subject=subject)) == plain
     assert (own.rehearse, plain.rehearse) == (True, False)
 
 

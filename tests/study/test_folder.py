@@ -54,6 +54,31 @@ def test_a_trial_that_was_not_the_config_s_fault_stops_the_study_and_is_redone(t
     assert (second.trials[2].config, second.trials[2].result.ok) == (first.trials[1].config, True)
 
 
+@pytest.mark.parametrize("roles", [("baseline", "search"), ("repeat",), ("check",)])
+def test_an_outage_counts_against_no_config(tmp_path, roles):
+    def in_outage(order):
+        return failed("crash", f"NCCL error {id(order)}") if order.role in roles else as_predicted(order)
+
+    stopped = run(in_outage, path=tmp_path / "j")
+    assert [trial.judged for trial in stopped.trials if trial.result.failure] == [False] * 3
+    mended, healthy = run(as_predicted, path=tmp_path / "j").verdict, run(as_predicted).verdict
+    assert (mended.winner, mended.gain, mended.checks) == (healthy.winner, healthy.gain, healthy.checks)
+
+
+def test_a_disqualification_outlasts_a_change_of_budget(tmp_path):
+    leader = run(as_predicted).verdict.winner.config
+
+    def answer(order):
+        return (
+            failed("bad_numerics")
+            if (order.role, order.config) == ("repeat", leader)
+            else as_predicted(order)
+        )
+
+    run(answer, path=tmp_path / "j")
+    assert run(as_predicted, contest(budget_gib=71.9), path=tmp_path / "j").verdict.winner.config != leader
+
+
 def test_a_new_budget_gets_new_trials_and_reuses_the_old_ones(tmp_path):
     first = run(as_predicted, trials=3, path=tmp_path / "j")
     lower = contest(budget_gib=45)

@@ -1,0 +1,357 @@
+format: 1
+job:
+  model:
+    name: tiny
+    family: esm2
+    num_layers: 4
+    hidden_size: 64
+    num_attention_heads: 4
+    vocab_size: 33
+    ffn_hidden_size: 256
+    num_query_groups: 4
+    kv_channels: 16
+    gated_linear_unit: false
+    normalization: LayerNorm
+    layernorm_epsilon: 1.0e-12
+    position_embedding_type: rope
+    max_position_embeddings: null
+    rotary_base: 10000
+    share_embeddings_and_output_weights: true
+    add_bias_linear: true
+    add_qkv_bias: false
+    qk_layernorm: false
+    num_tokentypes: 0
+    hidden_dropout: 0.0
+    attention_dropout: 0.0
+    make_vocab_size_divisible_by: 128
+  gpus: 2
+  gpu_type: cpu
+  gpus_per_node: 2
+  seq_length: 64
+  global_batch_size: 32
+  optimizer: adam
+  gpu:
+    name: cpu
+    memory_gib: 8.0
+    bf16_tflops: 0.05
+    memory_bandwidth: 4.0
+    intra_node_bandwidth: 0.5
+    inter_node_bandwidth: 0.5
+    host_bandwidth: 4.0
+    gpus_per_host_link: 2
+    matmul_efficiency: 0.7
+    attention_efficiency: 0.6
+    compute_capability: 1.0
+    multiprocessors: 1
+    gpus_per_node: 8
+    nvlink_domain: null
+    source: a rough x86 core
+stack:
+  device: cpu
+  transformer_engine: false
+  attention: fused
+  gradient_accumulation_fusion: false
+  apex: false
+  cross_entropy_fusion: null
+  attention_mask: false
+  deterministic: false
+  fp8: false
+  cp_comm_type: p2p
+  wgrad_deferral_limit: 0
+  num_distributed_optimizer_instances: 1
+  microbatch_group_size_per_vp_stage: null
+  end_stage_layers: null
+points:
+- config:
+    tensor_model_parallel_size: 1
+    pipeline_model_parallel_size: 1
+    context_parallel_size: 1
+    micro_batch_size: 4
+    virtual_pipeline_model_parallel_size: null
+    sequence_parallel: false
+    tp_comm_overlap: false
+    recompute_granularity: null
+    recompute_modules: null
+    recompute_method: null
+    recompute_num_layers: null
+    cpu_offloading_num_layers: 0
+    use_distributed_optimizer: true
+    grad_reduce_in_fp32: false
+    overlap_grad_reduce: false
+    overlap_param_gather: false
+    bucket_size: null
+    average_in_collective: false
+    muon_ns_batch_size: 1
+  result:
+    evidence: measured
+    backend: cpu
+    device: cpu
+    tokens_per_s_per_gpu: 7608.690668565872
+    step_time_s: 0.13458294529313664
+    peak_memory_gib: 0.004614200443029404
+    peak_allocated_gib: 0.004614200443029404
+    host_memory_gib: 0.6914787292480469
+    memory_budget_gib: 7.2
+    noise: 0.016646641199606963
+    updates_applied: 11
+    losses:
+    - 3.5671020111480316
+    - 3.3686351260623417
+    - 3.3198272003524605
+    - 3.291694398138933
+    - 3.2675681819984628
+    - 3.238665996453701
+    - 3.2575719542422537
+    - 3.181970178880274
+    - 3.1806632310916214
+    - 3.222899915202789
+    - 3.188130104378478
+    grad_norms:
+    - 8.174037902400674
+    - 2.39778411613776
+    - 2.3837113483017833
+    - 2.3161425384116034
+    - 1.9116893770730805
+    - 1.9488401484849711
+    - 1.4789488546982388
+    - 1.7973780715611578
+    - 1.6678156547952556
+    - 1.299444250377981
+    - 1.5222471624189127
+    rank_peak_memory_gib:
+    - 0.004614200443029404
+    - 0.0046129971742630005
+    profile_s:
+      optimizer: 0.002550832519531248
+      compute: 0.06378200048828145
+      communication: 0.0026650874023437495
+      copies: 0.00048517529296875035
+      idle: 0.026495200195312506
+- config:
+    tensor_model_parallel_size: 1
+    pipeline_model_parallel_size: 1
+    context_parallel_size: 1
+    micro_batch_size: 4
+    virtual_pipeline_model_parallel_size: null
+    sequence_parallel: false
+    tp_comm_overlap: false
+    recompute_granularity: null
+    recompute_modules: null
+    recompute_method: null
+    recompute_num_layers: null
+    cpu_offloading_num_layers: 0
+    use_distributed_optimizer: true
+    grad_reduce_in_fp32: true
+    overlap_grad_reduce: false
+    overlap_param_gather: false
+    bucket_size: null
+    average_in_collective: false
+    muon_ns_batch_size: 1
+  result:
+    evidence: measured
+    backend: cpu
+    device: cpu
+    tokens_per_s_per_gpu: 7742.935318464213
+    step_time_s: 0.13224958725383065
+    peak_memory_gib: 0.0050104521214962006
+    peak_allocated_gib: 0.0050104521214962006
+    host_memory_gib: 0.6936569213867188
+    memory_budget_gib: 7.2
+    noise: 0.022833910249546743
+    updates_applied: 11
+    losses:
+    - 3.5671020111480316
+    - 3.3686044022843644
+    - 3.3198527193617546
+    - 3.291720517881357
+    - 3.2675044476340394
+    - 3.2385742236406374
+    - 3.2575457039525952
+    - 3.1819847697762125
+    - 3.180644793388171
+    - 3.2229097405951523
+    - 3.1881922891695207
+    grad_norms:
+    - 8.17424837442663
+    - 2.3983124442535066
+    - 2.385037943220314
+    - 2.3156099800312577
+    - 1.9120971554608273
+    - 1.9486128299143939
+    - 1.4787807856730508
+    - 1.7984240944873966
+    - 1.6681107543245555
+    - 1.2991648302112166
+    - 1.523327632757048
+    rank_peak_memory_gib:
+    - 0.0050104521214962006
+    - 0.005009248852729797
+    profile_s:
+      optimizer: 0.002109664550781252
+      compute: 0.057440652832031536
+      communication: 0.007916012207031248
+      copies: 0.0003498037109374999
+      idle: 0.02649320312500005
+named:
+  baseline:
+    config:
+      tensor_model_parallel_size: 1
+      pipeline_model_parallel_size: 1
+      context_parallel_size: 1
+      micro_batch_size: 4
+      virtual_pipeline_model_parallel_size: null
+      sequence_parallel: false
+      tp_comm_overlap: false
+      recompute_granularity: null
+      recompute_modules: null
+      recompute_method: null
+      recompute_num_layers: null
+      cpu_offloading_num_layers: 0
+      use_distributed_optimizer: true
+      grad_reduce_in_fp32: false
+      overlap_grad_reduce: false
+      overlap_param_gather: false
+      bucket_size: null
+      average_in_collective: false
+      muon_ns_batch_size: 1
+    result:
+      evidence: measured
+      backend: cpu
+      device: cpu
+      tokens_per_s_per_gpu: 7608.690668565872
+      step_time_s: 0.13458294529313664
+      peak_memory_gib: 0.004614200443029404
+      peak_allocated_gib: 0.004614200443029404
+      host_memory_gib: 0.6914787292480469
+      memory_budget_gib: 7.2
+      noise: 0.016646641199606963
+      updates_applied: 11
+      losses:
+      - 3.5671020111480316
+      - 3.3686351260623417
+      - 3.3198272003524605
+      - 3.291694398138933
+      - 3.2675681819984628
+      - 3.238665996453701
+      - 3.2575719542422537
+      - 3.181970178880274
+      - 3.1806632310916214
+      - 3.222899915202789
+      - 3.188130104378478
+      grad_norms:
+      - 8.174037902400674
+      - 2.39778411613776
+      - 2.3837113483017833
+      - 2.3161425384116034
+      - 1.9116893770730805
+      - 1.9488401484849711
+      - 1.4789488546982388
+      - 1.7973780715611578
+      - 1.6678156547952556
+      - 1.299444250377981
+      - 1.5222471624189127
+      rank_peak_memory_gib:
+      - 0.004614200443029404
+      - 0.0046129971742630005
+      profile_s:
+        optimizer: 0.002550832519531248
+        compute: 0.06378200048828145
+        communication: 0.0026650874023437495
+        copies: 0.00048517529296875035
+        idle: 0.026495200195312506
+  safer:
+    config:
+      tensor_model_parallel_size: 1
+      pipeline_model_parallel_size: 1
+      context_parallel_size: 1
+      micro_batch_size: 1
+      virtual_pipeline_model_parallel_size: null
+      sequence_parallel: false
+      tp_comm_overlap: false
+      recompute_granularity: null
+      recompute_modules: null
+      recompute_method: null
+      recompute_num_layers: null
+      cpu_offloading_num_layers: 0
+      use_distributed_optimizer: true
+      grad_reduce_in_fp32: false
+      overlap_grad_reduce: false
+      overlap_param_gather: false
+      bucket_size: null
+      average_in_collective: false
+      muon_ns_batch_size: 1
+    result:
+      evidence: predicted
+      backend: predict
+      tokens_per_s_per_gpu: 3712.4138000189005
+      step_time_s: 0.27583132031100266
+      peak_memory_gib: 0.002673706117624896
+      peak_allocated_gib: 0.0026530027389526367
+      host_memory_gib: 0.8053060054779053
+      memory_budget_gib: 7.2
+  fp32:
+    config:
+      tensor_model_parallel_size: 1
+      pipeline_model_parallel_size: 1
+      context_parallel_size: 1
+      micro_batch_size: 4
+      virtual_pipeline_model_parallel_size: null
+      sequence_parallel: false
+      tp_comm_overlap: false
+      recompute_granularity: null
+      recompute_modules: null
+      recompute_method: null
+      recompute_num_layers: null
+      cpu_offloading_num_layers: 0
+      use_distributed_optimizer: true
+      grad_reduce_in_fp32: true
+      overlap_grad_reduce: false
+      overlap_param_gather: false
+      bucket_size: null
+      average_in_collective: false
+      muon_ns_batch_size: 1
+    result:
+      evidence: measured
+      backend: cpu
+      device: cpu
+      tokens_per_s_per_gpu: 7742.935318464213
+      step_time_s: 0.13224958725383065
+      peak_memory_gib: 0.0050104521214962006
+      peak_allocated_gib: 0.0050104521214962006
+      host_memory_gib: 0.6936569213867188
+      memory_budget_gib: 7.2
+      noise: 0.022833910249546743
+      updates_applied: 11
+      losses:
+      - 3.5671020111480316
+      - 3.3686044022843644
+      - 3.3198527193617546
+      - 3.291720517881357
+      - 3.2675044476340394
+      - 3.2385742236406374
+      - 3.2575457039525952
+      - 3.1819847697762125
+      - 3.180644793388171
+      - 3.2229097405951523
+      - 3.1881922891695207
+      grad_norms:
+      - 8.17424837442663
+      - 2.3983124442535066
+      - 2.385037943220314
+      - 2.3156099800312577
+      - 1.9120971554608273
+      - 1.9486128299143939
+      - 1.4787807856730508
+      - 1.7984240944873966
+      - 1.6681107543245555
+      - 1.2991648302112166
+      - 1.523327632757048
+      rank_peak_memory_gib:
+      - 0.0050104521214962006
+      - 0.005009248852729797
+      profile_s:
+        optimizer: 0.002109664550781252
+        compute: 0.057440652832031536
+        communication: 0.007916012207031248
+        copies: 0.0003498037109374999
+        idle: 0.02649320312500005

@@ -1,0 +1,4 @@
+format: 1
+knobs:
+  micro_batch_size: [1, 4]
+  grad_reduce_in_fp32: auto
