@@ -9,14 +9,16 @@ import json
 import math
 import sys
 import tempfile
-from itertools import count
 from pathlib import Path
-from statistics import fmean, variance
+from statistics import fmean, median, variance
 
 from scipy.special import stdtrit
 
+from autotune.backends import TrialRunner
+from autotune.knobs import Config
+from autotune.protocol import fit_step_time
 from autotune.study.lab import Order
-from autotune.study.measure import RankBench
+from autotune.study.plan import TIMED_PAIRS, longest_step_s, request_for
 from autotune.study.request import StudyRequest
 from autotune.study.run import require_winner, run_study
 
@@ -33,6 +35,18 @@ SPACE = {
 ROUNDS = 3
 
 
+def whole_and_extrapolated(study: StudyRequest, runner: TrialRunner, config: Config) -> tuple[float, float]:
+    """A study's own short trial, with whole steps between its steps, so that drift hits both alike."""
+    request, whole = request_for(study.setup, Order(config, "search")), config.micro_batches(study.setup.job)
+    short, long = request.timed_steps[:2]
+    assert short < long < whole
+    mixed = request.but(timed_steps=(short, long, whole) * TIMED_PAIRS, profile=False, measure_memory=False)
+    steps = runner.run(mixed, study.folder / "sweep", longest_step_s(mixed)).reports[0].steps
+    timed = [(step.micro_batches, step.seconds) for step in steps if step.phase == "timed"]
+    extrapolated, _, _ = fit_step_time([step for step in timed if step[0] < whole], whole)
+    return median(seconds for count, seconds in timed if count == whole), extrapolated
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model, space = Path(scratch, "model.json"), Path(scratch, "space.json")
@@ -41,27 +55,23 @@ def main() -> None:
         flags = {"gpus": 2, "backend": "cpu", "seq_length": 64, "global_batch_size": 64}
         request = StudyRequest.of(model=str(model), space=space, out=Path(scratch, "study"), **flags)
         study = run_study(request)
-        table, numbers = request.contest.field.table, count(1000)
-        bench = RankBench(request, lambda number, progress: None)
-        whole = {table.config(row): [] for row in range(len(table))}
-        short = {}
-        for round_ in range(ROUNDS):
-            for config, seconds in whole.items():
-                seconds.append(bench.measure(next(numbers), Order(config, "repeat"))[0].step_time_s)
-                if round_ == ROUNDS // 2:
-                    short[config] = bench.measure(next(numbers), Order(config, "search"))[0]
+        runner = TrialRunner(request.question.machine, request.setup.job, request.folder)
+        table = request.contest.field.table
+        runs = {table.config(row): [] for row in range(len(table))}
+        for _ in range(ROUNDS):
+            for config, times in runs.items():
+                times.append(whole_and_extrapolated(request, runner, config))
 
+    whole = {config: [seconds for seconds, _ in times] for config, times in runs.items()}
+    errors = {config: [guess / seconds - 1 for seconds, guess in times] for config, times in runs.items()}
+    quantile = stdtrit(len(runs) * (ROUNDS - 1), 0.975)
     spread = math.sqrt(fmean(variance(seconds) / fmean(seconds) ** 2 for seconds in whole.values()))
-    quantile = stdtrit(len(whole) * (ROUNDS - 1), 0.975)
-    print(f"A full-batch step varies by {spread:.1%} between runs.")
-    print(f"{'config':<34}{'full batch':>11}{'extrapolated':>14}{'off by':>8}{'noise':>8}")
-    misses = 0
-    for config, seconds in sorted(whole.items(), key=lambda item: fmean(item[1])):
-        result = short[config]
-        off = result.step_time_s / fmean(seconds) - 1
-        noise = quantile * math.sqrt(spread**2 * (1 + 1 / ROUNDS) + result.noise**2)
-        misses += abs(off) > noise or not result.extrapolated
-        print(f"{config!s:<34}{fmean(seconds):>9.3f} s{result.step_time_s:>12.3f} s{off:>+8.1%}{noise:>8.1%}")
+    noise = quantile * math.sqrt(fmean(map(variance, errors.values())) / ROUNDS)
+    print(f"{'config':<34}{'full batch':>11}{'extrapolation off by':>22}")
+    for config in sorted(runs, key=lambda config: fmean(whole[config])):
+        print(f"{config!s:<34}{fmean(whole[config]):>9.3f} s{fmean(errors[config]):>+22.1%}")
+    within = sum(abs(fmean(each)) <= noise for each in errors.values())
+    print(f"{within} of {len(runs)} extrapolations are within the noise of {noise:.1%} (a 95% interval).")
     winner = require_winner(study).config
     behind = fmean(whole[winner]) / min(map(fmean, whole.values())) - 1
     tie = quantile * spread * math.sqrt(2 / ROUNDS)
@@ -69,8 +79,7 @@ def main() -> None:
     print(
         f"In {searched} trials the study chose `{winner}`: {behind:.1%} behind the best; a tie is {tie:.1%}."
     )
-    print(f"{len(whole) - misses} of {len(whole)} extrapolations are within noise (95% intervals).")
-    sys.exit(bool(misses or behind > tie))
+    sys.exit(bool(within < len(runs) or behind > tie))
 
 
 if __name__ == "__main__":

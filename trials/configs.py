@@ -45,8 +45,11 @@ def learning_rate(model: Model) -> float:
 
     Adam's first updates move every weight by the whole rate, and their effects add up over width and depth.
     They add up most under masking, where every predicted place has the same input.
+    A large model needs more than that rule gives, or its updates round away in the bf16 weights: the share
+    of weights that do change falls with the rate, so the effect goes with its square.
     """
-    return min(1e-3, (0.1 if model.masked_lm else 0.25) / (model.hidden_size * model.num_layers))
+    size = model.hidden_size * model.num_layers
+    return min(1e-3, max((0.1 if model.masked_lm else 0.25) / size, (1e-6 / size) ** 0.5))
 
 
 def field_names(holder: Any) -> set[str]:

@@ -86,12 +86,22 @@ def _compare(setup: Setup, own: Trial, plain: Trial | None) -> Check:
         return _check(own.config, NUMERICS, "not tried", f"There is no plain run to compare with. {why}")
     steps = min(len(own.result.losses), len(plain.result.losses))
     loss, norm = divergence(own.result, plain.result)
-    agrees = loss <= LOSS_TOLERANCE and norm <= GRAD_NORM_TOLERANCE
+    agrees = _tolerable(loss, norm)
+    losses, norms = plain.result.losses, plain.result.grad_norms
+    if agrees and _tolerable(
+        *divergence(plain.result.but(losses=losses[1:], grad_norms=norms[1:]), plain.result)
+    ):
+        detail = "It matches the plain run, but that moved too little in a step for stale weights to show."
+        return _check(own.config, NUMERICS, "not tried", detail)
     detail = (
         f"Over {steps} steps on the same weights and data, the loss is {'within' if agrees else 'up to'} "
         f"{loss:.2%} and the gradient norm {norm:.1%} {'of' if agrees else 'away from'} `{plain.config}`."
     )
     return _check(own.config, NUMERICS, "passed" if agrees else "failed", detail)
+
+
+def _tolerable(loss_gap: float, norm_gap: float) -> bool:
+    return loss_gap <= LOSS_TOLERANCE and norm_gap <= GRAD_NORM_TOLERANCE
 
 
 def divergence(result: Result, plain: Result) -> tuple[float, float]:

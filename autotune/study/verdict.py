@@ -126,6 +126,8 @@ def _warnings(standings: Standings) -> Iterator[str]:
             yield f"DISQUALIFIED: `{point.config}`. {failure.message}"
     if len(standings.disqualified) >= MAX_DISQUALIFIED:
         yield "So many finalists failed that the checks stopped, with no winner. Find the cause first."
+    if setup.backend == "cpu" and winner:
+        yield "These speeds were measured on CPU ranks and say nothing about GPUs."
     if baseline and not setup.budget.admits(baseline.result) and baseline.result.ok:
         yield "The baseline is over the memory budget."
     if winner is None:
@@ -137,5 +139,3 @@ def _warnings(standings: Standings) -> Iterator[str]:
             "The winner accumulates and reduces gradients in bf16, which lowers their precision. "
             "A short study cannot show what that does to a long run."
         )
-    if setup.backend == "cpu":
-        yield "These speeds were measured on CPU ranks and say nothing about GPUs."

@@ -42,8 +42,8 @@ def test_the_best_trials_on_the_page_are_the_feasible_ones(served, page):
     study = load_study(folder)
     assert any(point.result.ok and not study.setup.budget.admits(point.result) for point in study.points)
     page.goto(f"{address}/dashboard/studies/0")
-    page.get_by_text("Best Trials").wait_for()
     card = page.locator(".MuiCard-root", has_text="Best Trials")
+    card.get_by_text(re.compile(r"Trial \d+")).first.wait_for()  # the card is drawn before its data arrives
     assert set(map(int, re.findall(r"Trial (\d+)", card.inner_text()))) == feasible_front(study)
 
 

@@ -97,6 +97,13 @@ def test_the_checks_stop_when_every_finalist_fails_them():
     assert (study.verdict.winner, study.verdict.advice) == (None, ())
 
 
+def test_a_comparison_that_could_not_have_failed_is_not_called_passed():
+    study = run(
+        lambda order: as_predicted(order).but(losses=(3.5, 3.5, 3.49), grad_norms=(4, 4, 4)), trials=1
+    )
+    assert "loss and gradient norm" in wording.not_tried(study)
+
+
 def test_a_failed_rehearsal_follows_the_config_into_every_export():
     broken = (Rehearsal(name="evaluation", error="The loss is nan."),)
     study = run(lambda order: as_predicted(order).but(rehearsals=broken), trials=1)
