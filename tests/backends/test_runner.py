@@ -115,7 +115,9 @@ def test_ranks_do_not_outlive_a_killed_keeper(tmp_path, plant, own_processes, mo
 
     def kill_keeper(progress):
         if "Attempt 2" not in (tmp_path / "trial0/trial.log").read_text():
-            psutil.Process(progress.pid).parent().parent().kill()
+            keeper = psutil.Process(progress.pid).parent().parent()
+            assert keeper.ppid() == os.getpid()  # an orphan's grandparent would be a stranger
+            keeper.kill()
 
     outcome = cpu_runner(tmp_path, gpus=1).run(tiny_request(1), tmp_path / "trial0", 0.1, kill_keeper)
     assert outcome.failure is None
