@@ -15,15 +15,20 @@ from autotune.study import load_study
 @pytest.fixture(scope="module")
 def served(measured, tmp_path_factory):
     folder = shutil.copytree(measured, tmp_path_factory.mktemp("served") / "study")
-    pipe = subprocess.PIPE
     with subprocess.Popen(
-        [*AUTOTUNE, "dashboard", folder, "--port", "0"], stdout=pipe, stderr=pipe, text=True
+        [*AUTOTUNE, "dashboard", folder, "--port", "0"],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        # A suite that a script starts in the background inherits an ignored Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as server:
         try:
             yield folder, re.search(r"http://127\.0\.0\.1:\d+", server.stdout.readline())[0]
-        finally:
             server.send_signal(signal.SIGINT)
-        assert (server.wait(), server.stderr.read()) == (0, "")
+            assert (server.wait(60), server.stderr.read()) == (0, "")
+        finally:
+            server.kill()
 
 
 def detail(address):
