@@ -20,6 +20,20 @@ def fail(*_):
     raise torch.OutOfMemoryError("CUDA out of memory. Planted by the test.")
 
 
+def hold_model_still(trainer):
+    """Updates reach only the master weights, so two runs see the same gradients at every step."""
+    held = [(weight, weight.detach().clone()) for chunk in trainer.chunks for weight in chunk.parameters()]
+    step = trainer.optimizer.step
+
+    def step_and_restore():
+        outcome = step()
+        for weight, value in held:
+            weight.data.copy_(value)
+        return outcome
+
+    trainer.optimizer.step = step_and_restore
+
+
 def probed_run(trial):
     from autotune.trials import checkpoint
 
@@ -37,8 +51,9 @@ def probed_run(trial):
             checkpoint.load = lambda *_: None
     sizes = {name: p.numel() for chunk in trainer.chunks for name, p in chunk.named_parameters()}
     (folder / f"sizes{rank}.json").write_text(json.dumps(sizes))
-    if not folder.name.startswith("muon"):
+    if not folder.name.startswith("held"):
         return trial.unprobed_run()
+    hold_model_still(trainer)
     before = master_weights(trainer)
     report = trial.unprobed_run()
     np.save(folder / f"update{rank}.npy", master_weights(trainer) - before)

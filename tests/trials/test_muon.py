@@ -33,6 +33,8 @@ def runs(root):
     requests = {
         "muon-single": request(JOB, PLAIN, steps=2, profile=True),
         "muon-batched": request(JOB, BATCHED, steps=2, profile=True),
+        "held-single": request(JOB, PLAIN, steps=2),
+        "held-batched": request(JOB, BATCHED, steps=2),
         "adam": request(JOB.but(optimizer="adam"), PLAIN, steps=2),
         "overlaps": request(JOB, overlaps, steps=3, rehearse=True),
         "tensor": request(JOB, BATCHED.but(tensor_model_parallel_size=2), steps=3),
@@ -42,13 +44,14 @@ def runs(root):
 
 @needs_muon
 def test_batched_and_unbatched_updates_agree_to_rounding(runs, root):
+    """On the same gradients: Newton-Schulz would magnify their last bits into a tenth of the update."""
     for rank in range(2):
         single, batched = (
-            np.load(root / name / f"update{rank}.npy") for name in ("muon-single", "muon-batched")
+            np.load(root / name / f"update{rank}.npy") for name in ("held-single", "held-batched")
         )
         # Newton-Schulz runs in bf16, whose rounding is 0.4%.
         assert np.linalg.norm(batched - single) < 0.01 * np.linalg.norm(single)
-    assert runs["muon-batched"][0].effective_config["muon_ns_batch_size"] == 4
+    assert runs["held-batched"][0].effective_config["muon_ns_batch_size"] == 4
     assert runs["muon-single"][0].steps[1].grad_norm != pytest.approx(
         runs["adam"][0].steps[1].grad_norm, rel=0.1
     )
@@ -64,7 +67,7 @@ def test_batching_replaces_many_products_by_few(runs, root):
 
 
 @needs_muon
-@pytest.mark.parametrize("name", ["overlaps", "tensor"])
+@pytest.mark.parametrize("name", ["muon-batched", "overlaps", "tensor"])
 def test_muon_trains_the_same_under_other_knobs(runs, name):
     assert_same_training(runs[name], runs["muon-single"], loss=1e-3)
     assert [act.error for act in runs["overlaps"][0].rehearsals] == [None] * 3
