@@ -134,6 +134,13 @@ def _warnings(standings: Standings) -> Iterator[str]:
         return
     if standings.noise > MOST_CONCEDED:
         yield f"Speeds here are noisy: only a gap above {standings.noise:.0%} is sure. Is the machine shared?"
+    lean = [point for point in standings.fitting if point.result.memory <= winner.result.memory]
+    rival = _fastest([point for point in lean if point not in standings.finalists])
+    if standings.finalist_records() and rival and rival.result.speed > winner.result.speed:
+        yield (
+            f"`{rival.config}` looks faster than the winner in no more memory, but its one short trial "
+            "cannot be compared with the finalists' repeats, so it is left off the front."
+        )
     if lowers_precision(winner.config):
         yield (
             "The winner accumulates and reduces gradients in bf16, which lowers their precision. "

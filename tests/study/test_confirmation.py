@@ -122,6 +122,20 @@ def test_half_finished_repeats_are_not_compared_with_short_trials():
     assert (study.verdict.winner.config, study.verdict.finalists) == (TP4, ())
 
 
+@pytest.mark.parametrize(("repeat_speed", "overtaken"), [(1200, False), (700, True)])
+def test_a_config_that_only_seems_to_beat_the_winner_is_explained(repeat_speed, overtaken):
+    """The machine slows down after the search, so a config that ran only before then looks best."""
+    short, repeated = at_speeds({1: 900, 2: 1150, 4: 1200}), at_speeds(dict.fromkeys((2, 4), repeat_speed))
+
+    def answer(order):
+        return (repeated if order.role == "repeat" else short)(order).but(extrapolated=False)
+
+    study = run(answer, contest(BATCHES, baseline=TP4.but(micro_batch_size=4)))
+    assert study.verdict.winner.config.micro_batch_size == 2
+    assert (TP4 not in [point.config for point in study.front]) == overtaken
+    assert any(f"`{TP4}` looks faster" in warning for warning in study.verdict.warnings) == overtaken
+
+
 def test_extrapolations_that_the_repeats_show_to_be_high_are_lowered():
     def answer(order):
         return (
