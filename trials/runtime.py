@@ -45,6 +45,7 @@ def start(job: Job, config: Config, stack: Stack, meta_rank: int | None = None) 
     if not on_gpu:
         sys.modules.setdefault("apex", None)  # type: ignore[arg-type]
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # "No CUDA runtime is found"
 
     gc.disable()  # until `forget_existing_objects`: collecting is a quarter of the imports' time
     import torch

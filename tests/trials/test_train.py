@@ -51,6 +51,7 @@ def test_the_loss_falls_on_proteins_and_memory_is_as_promised(study, tmp_path):
 def test_without_data_it_trains_on_synthetic_tokens(study):
     done = autotune("train", study, "--steps", 2)
     assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stderr == ""
     assert "synthetic tokens" in done.stdout
     assert "Run more to compare" in done.stdout
 
