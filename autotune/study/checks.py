@@ -87,10 +87,7 @@ def _compare(setup: Setup, own: Trial, plain: Trial | None) -> Check:
     steps = min(len(own.result.losses), len(plain.result.losses))
     loss, norm = divergence(own.result, plain.result)
     agrees = _tolerable(loss, norm)
-    losses, norms = plain.result.losses, plain.result.grad_norms
-    if agrees and _tolerable(
-        *divergence(plain.result.but(losses=losses[1:], grad_norms=norms[1:]), plain.result)
-    ):
+    if agrees and not _lag_would_show(plain.result):
         detail = "It matches the plain run, but that moved too little in a step for stale weights to show."
         return _check(own.config, NUMERICS, "not tried", detail)
     detail = (
@@ -102,6 +99,12 @@ def _compare(setup: Setup, own: Trial, plain: Trial | None) -> Check:
 
 def _tolerable(loss_gap: float, norm_gap: float) -> bool:
     return loss_gap <= LOSS_TOLERANCE and norm_gap <= GRAD_NORM_TOLERANCE
+
+
+def _lag_would_show(plain: Result) -> bool:
+    """Whether the plain run would fail against itself, one step apart."""
+    ahead = plain.but(losses=plain.losses[1:], grad_norms=plain.grad_norms[1:])
+    return not _tolerable(*divergence(ahead, plain))
 
 
 def divergence(result: Result, plain: Result) -> tuple[float, float]:
