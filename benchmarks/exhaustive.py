@@ -18,6 +18,7 @@ from autotune.backends import TrialRunner
 from autotune.knobs import Config
 from autotune.protocol import fit_step_time
 from autotune.study.lab import Order
+from autotune.study.measure import step_times
 from autotune.study.plan import TIMED_PAIRS, longest_step_s, request_for
 from autotune.study.request import StudyRequest
 from autotune.study.run import require_winner, run_study
@@ -41,8 +42,7 @@ def whole_and_extrapolated(study: StudyRequest, runner: TrialRunner, config: Con
     short, long = request.timed_steps[:2]
     assert short < long < whole
     mixed = request.but(timed_steps=(short, long, whole) * TIMED_PAIRS, profile=False, measure_memory=False)
-    steps = runner.run(mixed, study.folder / "sweep", longest_step_s(mixed)).reports[0].steps
-    timed = [(step.micro_batches, step.seconds) for step in steps if step.phase == "timed"]
+    timed = step_times(runner.run(mixed, study.folder / "sweep", longest_step_s(mixed)).reports)
     extrapolated, _, _ = fit_step_time([step for step in timed if step[0] < whole], whole)
     return median(seconds for count, seconds in timed if count == whole), extrapolated
 

@@ -46,11 +46,7 @@ def summarise(request: TrialRequest, reports: Sequence[RankReport]) -> Result:
     if failure := _bad_numerics(reports):
         return _blank(request).but(failure=failure)
     steps = reports[0].steps
-    timed = [
-        (step.micro_batches, max(report.steps[index].seconds for report in reports))
-        for index, step in enumerate(steps)
-        if step.phase == "timed"
-    ]
+    timed = step_times(reports)
     whole = request.config.micro_batches(request.job)
     step_s, per_step_s, per_micro_batch_s = fit_step_time(timed, whole)
     extrapolated = max(timed)[0] < whole
@@ -78,6 +74,15 @@ def summarise(request: TrialRequest, reports: Sequence[RankReport]) -> Result:
         profile_s={part: fmean(profile.get(part, 0.0) for profile in profiles) for part in profiles[0]},
         rehearsals=tuple(_worst(same) for same in zip(*(r.rehearsals for r in reports), strict=False)),
     )
+
+
+def step_times(reports: Sequence[RankReport]) -> list[tuple[int, float]]:
+    """Each timed step's micro batches, and its seconds on the slowest rank."""
+    return [
+        (step.micro_batches, max(report.steps[index].seconds for report in reports))
+        for index, step in enumerate(reports[0].steps)
+        if step.phase == "timed"
+    ]
 
 
 def _blank(request: TrialRequest) -> Result:
