@@ -44,6 +44,7 @@ class Peak:
 
     @contextlib.contextmanager
     def _watch_tensors(self) -> Iterator[None]:
+        gc.collect()
         with _Tracker(self.device) as tracker, tracker.following_resizes():
             yield
         self.allocated_bytes = self.device_bytes = max(self.allocated_bytes, tracker.on_device.peak)
@@ -112,7 +113,6 @@ class _Tracker(TorchDispatchMode):
         self._lock = threading.RLock()  # gloo's threads free tensors too
 
     def __enter__(self) -> "_Tracker":
-        gc.collect()
         for candidate in gc.get_objects():
             if issubclass(type(candidate), torch.Tensor):
                 self._see(candidate)

@@ -6,6 +6,7 @@ The report goes through a socket, since the environment in it holds the user's s
 
 import contextlib
 import enum
+import gc
 import json
 import os
 import re
@@ -70,6 +71,7 @@ class Capture:
     def announce(self) -> None:
         """Imports take minutes on some file systems, so the driver now waits longer."""
         send(self.folder, {"kind": "arrived"}).close()
+        gc.disable()  # collecting is much of the imports' time, and this process only imports
 
     def divert_output(self) -> None:
         """To the driver, and not into the user's own log."""
