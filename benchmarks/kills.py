@@ -17,7 +17,7 @@ import sys
 import tempfile
 import time
 import uuid
-from collections import Counter
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,7 +30,6 @@ from autotune.records.best import load_best, load_front
 from autotune.records.study import Trial
 from autotune.storage.params import RECORD
 from autotune.storage.study_dir import load_study
-from autotune.study.confirm import ROUNDS
 
 MODEL = {"model_type": "esm", "position_embedding_type": "rotary", "vocab_size": 33, "num_hidden_layers": 2}
 MODEL |= {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 64}
@@ -46,17 +45,23 @@ def finished_trials(folder: Path) -> dict[int, Trial]:
     return {trial.number: trial for trial in trials if trial.conclusive}
 
 
+def runs_allowed(runs: list[Trial]) -> int:
+    """A finalist is repeated twice at most, and a winner once more if neither had new processes."""
+    if runs[0].role != "repeat":
+        return 1
+    return 3 if all(run.result.reused_processes for run in runs[:2]) else 2
+
+
 def damage(folder: Path, before: dict[int, Trial], said: str) -> list[str]:
     now, found = finished_trials(folder), []
     announced = map(int, re.findall(r"^trial +(\d+)", said, re.M))
     found += [
         f"lost trial {n}" for n in {*before, *announced} if n not in now or before.get(n, now[n]) != now[n]
     ]
-    for (role, config, _), count in Counter(
-        (t.searched or t.role, t.config, t.subject) for t in now.values()
-    ).items():
-        if count > (ROUNDS if role == "repeat" else 1):
-            found.append(f"repeated `{config}`")
+    alike = defaultdict(list)
+    for trial in now.values():
+        alike[trial.searched or trial.role, trial.config, trial.subject].append(trial)
+    found += [f"repeated `{runs[0].config}`" for runs in alike.values() if len(runs) > runs_allowed(runs)]
     readers = {
         "study.json": lambda path: load_study(path.parent),
         "best.yaml": load_best,

@@ -2,7 +2,10 @@ import ast
 import re
 import sys
 import tomllib
+from importlib import import_module
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[1]
 RECORDS = ["trials", "errors", "units", "files", "redaction", "schema", "models", "job", "knobs", "records"]
@@ -47,6 +50,11 @@ def test_trials_import_only_what_a_training_environment_has():
                 assert {alias.name.split(".")[0] for alias in node.names} <= theirs, path
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 assert node.module.split(".")[0] in theirs, path
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("benchmarks/*.py")))
+def test_a_benchmark_finds_what_it_imports(name):
+    assert Path(import_module(name).__file__).parent == ROOT / "benchmarks"
 
 
 def test_the_manual_s_links_lead_somewhere():
