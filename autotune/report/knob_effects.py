@@ -129,7 +129,8 @@ def _nearest_pair(study: Study, table: ConfigTable, name: str) -> tuple[Config, 
     too_large = predicted.peak_memory_gib > study.setup.budget.memory_gib
     for row in np.lexsort((predicted.step_time_s, distance, too_large))[:MOST_PAIRS_TRIED]:
         after = on.config(row)
-        if table.find(before := after.but(**{name: default})) is not None:
+        before = after.but(**{name: default})  # which is `after` again where null stands for that value
+        if before != after and table.find(before) is not None:
             return before, after
     return None
 

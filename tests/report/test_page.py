@@ -9,7 +9,7 @@ import yaml
 from click.testing import CliRunner
 from playwright.sync_api import expect
 from scripted import as_predicted, problem, run
-from support import autotune
+from support import TINY_ESM, autotune
 
 from autotune.cli.export import command as export_command
 from autotune.knobs.config import KNOBS, Config
@@ -238,6 +238,16 @@ def test_a_knob_that_the_winner_rules_out_is_priced_on_the_nearest_config_where_
     assert offload.memory_gib < -1 and "pp" not in offload.base
     assert (overlap.change, overlap.evidence) == ("true", "predicted") and "pp8" not in overlap.base
     assert average.change == "true" and average.base
+
+
+def test_no_row_compares_a_value_with_itself(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(TINY_ESM))
+    fixed = {"transformer_impl": "local", "recompute_granularity": None}
+    options = Options(str(tmp_path / "config.json"), 2, backend="predict", fix=fixed, out=tmp_path / "study")
+    study = run_study(plan_study(options))
+    effects = knob_effects(study, study.recommendation.winner)
+    assert "recompute_modules" in [effect.knob for effect in effects]
+    assert [effect for effect in effects if effect.value == effect.change] == []
 
 
 def test_a_predicted_safer_choice_is_not_drawn_among_measurements(page, tmp_path):
