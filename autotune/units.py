@@ -70,6 +70,10 @@ def parse_count(text: str) -> float:
     return count
 
 
+def format_count(count: int, one: str, many: str) -> str:
+    return f"{count} {one if count == 1 else many}"
+
+
 def format_gib(gib: float) -> str:
     return f"{gib:,.1f} GiB" if abs(gib) >= 1 else f"{gib * 1024:.1f} MiB"
 

@@ -74,9 +74,10 @@ def diagnose(evidence: Evidence) -> Diagnosis:
             detail = f" ({line})" if pattern is logged and not recognise(error.message) else ""
             return diagnosis(pattern, _error_text(error) + detail, rank, error.phase)
     if evidence.waited_s is not None:
-        return diagnosis(
-            ErrorPattern("timeout", "", attempts=2), *_describe_hang(evidence, evidence.waited_s)
-        )
+        message, behind = _describe_hang(evidence, evidence.waited_s)
+        starting = evidence.phase(behind) in ("start", "build")
+        advice = "If it is only slow to start, raise --startup-timeout." if starting else ""
+        return diagnosis(ErrorPattern("timeout", "", attempts=2, advice=advice), message, behind)
 
     deaths = [(int(rank), int(number)) for rank, number in _DEATH.findall(log)]
     killed = next((rank for rank, number in deaths if number == signal.SIGKILL), None)

@@ -1,12 +1,13 @@
 """report.html: one file, with its styles, its scripts and its data inside."""
 
+import re
 from functools import cache
 from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from autotune import units
 from autotune.knobs.config import KNOBS, Config
@@ -65,9 +66,15 @@ def template(name: str) -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters.update(gib=units.format_gib, seconds=units.format_seconds, speed=wording.speed)
+    environment.filters.update(code=_with_code)
     # Read as a file, since importing plotly takes longer than the rest of the report.
     plotly = (resources.files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8")
     return environment.get_template(name, globals={"words": wording, "plotly": Markup(plotly)})
+
+
+def _with_code(text: str) -> Markup:
+    """Messages put names in backticks, for the terminal."""
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 def _breakdowns(study: Study, points: list[Point]) -> list[Breakdown]:

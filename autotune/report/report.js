@@ -186,7 +186,8 @@ function drawEvidence() {
   const soFar = ran.map((p) => (best = p.fits ? Math.max(best, p.speed) : best));
   const numbers = ran.map((p) => p.trial);
   const line = { x: numbers, y: soFar, mode: "lines", line: { shape: "hv", color: AMBER }, hoverinfo: "skip" };
-  draw("progress", [line, dots(numbers, ran.map((p) => p.speed))], "trial", "tokens/s/GPU", { xaxis: { tickformat: "d" } });
+  const xaxis = { dtick: Math.ceil((Math.max(0, ...numbers) + 1) / 8) }; // whole trials
+  draw("progress", [line, dots(numbers, ran.map((p) => p.speed))], "trial", "tokens/s/GPU", { xaxis });
 }
 
 async function copy(button) {

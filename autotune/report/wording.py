@@ -9,7 +9,7 @@ import click
 from autotune.predictor.assumptions import likely_range
 from autotune.records.result import Budget, Point, Result
 from autotune.records.study import Study
-from autotune.units import format_gib
+from autotune.units import format_count, format_gib
 
 
 def printable(text: str) -> str:
@@ -119,7 +119,7 @@ def status(study: Study, has_driver: bool) -> str:
     if study.stopped_early:
         return f"{study.stopped_early} The same command continues it."
     if study.trial_limit is None:
-        trials = f"{len(study.trials)} {'trial' if len(study.trials) == 1 else 'trials'}"
+        trials = format_count(len(study.trials), "trial", "trials")
         return f"The search stopped because {study.recommendation.stopped_because}. {trials} ran in all."
     done = f"{min(study.searched, study.trial_limit)} of {study.trial_limit} trials"  # confirming may add one
     if not has_driver:

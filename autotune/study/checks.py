@@ -15,7 +15,7 @@ from autotune.space.space import AUTO
 from autotune.study.checkpoint import SKIPPED_BY_USER, load_warning
 from autotune.study.trial_plan import check_job
 from autotune.study.trial_spec import TrialSpec
-from autotune.units import format_gib
+from autotune.units import format_count, format_gib
 
 NUMERICS = "loss and gradient norm"
 REAL_DEPTH = "gradient at the real global batch"
@@ -152,11 +152,15 @@ def _compare(setup: Setup, own: Trial, plain: Trial | None) -> Check:
         detail = "It matches the plain run, but that moved too little in a step for stale weights to show."
         return _check(own.config, NUMERICS, "not tried", detail)
     detail = (
-        f"Over {steps} steps of {depth} micro batches, on the same weights and data, the loss is "
+        f"Over {steps} steps of {_micro_batches(depth)}, on the same weights and data, the loss is "
         f"{'within' if agrees else 'up to'} {loss:.2%} and the gradient norm {norm:.1%} "
         f"{'of' if agrees else 'away from'} `{plain.config}`."
     )
     return _check(own.config, NUMERICS, "passed" if agrees else "failed", detail)
+
+
+def _micro_batches(count: int) -> str:
+    return format_count(count, "micro batch", "micro batches")
 
 
 def _compare_at_real_depth(setup: Setup, trials: Sequence[Trial], subject: Config) -> Check:
@@ -169,7 +173,7 @@ def _compare_at_real_depth(setup: Setup, trials: Sequence[Trial], subject: Confi
         return _check(subject, REAL_DEPTH, "not tried", failure.message)
     gap = own.result.grad_norms[0] / max(twin.result.grad_norms[0], 1e-12) - 1
     detail = (
-        f"With {subject.micro_batches(setup.job)} micro batches added up in {setup.job.dtype}, the first "
+        f"With {_micro_batches(subject.micro_batches(setup.job))} added up in {setup.job.dtype}, the first "
         f"gradient's norm is {gap:+.2%} from that of `{twin.config}`."
     )
     return _check(subject, REAL_DEPTH, "passed" if abs(gap) <= ACCUMULATION_TOLERANCE else "failed", detail)

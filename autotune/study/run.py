@@ -137,6 +137,7 @@ def _publish(plan: StudyPlan, trials: list[Trial], reason: str | None, *, final:
     if reason is None:
         study = study.but(trial_limit=limit)
     elif not final:
-        study = study.but(stopped_early=f"Stopped after {study.searched} of {limit} trials, since {reason}.")
+        when = f"after {study.searched} of {limit} trials" if study.searched < limit else "while confirming"
+        study = study.but(stopped_early=f"Stopped {when}, since {reason}.")
     write_outputs(plan.folder, study)
     return study

@@ -82,7 +82,7 @@ def test_a_start_up_that_hangs_is_not_the_configs_fault(tmp_path, plant):
     plant("hang()", "torchrun")
     failure = run_trial(tmp_path, startup_timeout_s=1, step_timeout_s=3600).failure
     assert (failure.cause, failure.phase) == ("environment", "start")
-    assert failure.message.startswith("No progress for 1 s")
+    assert failure.message.startswith("No progress for 1 s") and "--startup-timeout" in failure.message
 
 
 def test_cancel_ends_the_running_trial_with_its_strays_and_every_later_one(tmp_path, plant, own_processes):

@@ -144,6 +144,15 @@ def test_names_and_logs_stay_text(report):
     assert (report.locator("img").count(), report.title() == "owned") == (0, False)
 
 
+def test_a_name_in_a_warning_is_shown_as_code_and_stays_text(page, tmp_path, hostile):
+    study = run(as_predicted, trials=1, confirming=False)
+    warned = study.recommendation.but(warnings=(f"Beware of `{hostile}`.",))
+    write_outputs(tmp_path, study.but(recommendation=warned))
+    page.goto((tmp_path / "report.html").as_uri())
+    assert "</script><img src=x" in page.inner_text(".caveats code")
+    assert page.locator("img").count() == 0
+
+
 def test_nothing_spills_over_a_phone_s_width(report):
     report.set_viewport_size({"width": 375, "height": 740})
     report.wait_for_function("() => document.documentElement.scrollWidth <= 375")
@@ -160,23 +169,10 @@ def test_on_a_phone_a_knob_and_its_worth_are_on_screen_together(report):
 
 
 def test_a_plan_is_charted_as_cost_against_days(page, tmp_path):
-    flags = [
-        "--model",
-        "esm2-650m",
-        "--gpus",
-        8,
-        "--gpus",
-        64,
-        "--tokens",
-        "1T",
-        "--price",
-        2,
-        "--deadline",
-        "30d",
-    ]
-    options = json.loads(autotune("plan", *flags, "--json", "--report", tmp_path / "plan.html").stdout)[
-        "options"
-    ]
+    flags = "--model esm2-650m --gpus 8 --gpus 64 --tokens 1T --price 2 --deadline 30d"
+    options = json.loads(
+        autotune("plan", *flags.split(), "--json", "--report", tmp_path / "plan.html").stdout
+    )["options"]
     page.goto((tmp_path / "plan.html").as_uri())
     page.wait_for_selector("#chart .point")
     drawn = page.evaluate(

@@ -68,18 +68,21 @@ def test_repeats_count_under_another_budget_too(finished, tmp_path):
     assert again.recommendation.finalists
 
 
-def test_a_study_that_is_interrupted_says_so_everywhere(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("role", "said"), [("baseline", "Stopped after 1 of 3 trials"), ("repeat", "Stopped while confirming")]
+)
+def test_a_study_that_is_interrupted_says_so_everywhere(tmp_path, monkeypatch, role, said):
     class Interrupted(ScriptedExecutor):
         def measure(self, number, spec):
-            os.kill(os.getpid(), signal.SIGINT)
+            if spec.role == role:
+                os.kill(os.getpid(), signal.SIGINT)
             return super().measure(number, spec)
 
         def close(self): ...
 
     monkeypatch.setattr(running, "RankExecutor", lambda *_: Interrupted(as_predicted))
-    plan = plan_study(Options("esm2-8m", 2, backend="predict", out=tmp_path))
+    plan = plan_study(Options("esm2-8m", 2, backend="predict", trials=3, sampler="random", out=tmp_path))
     running.run_study(replace(plan, problem=problem()))
-    said = "Stopped after 1 of 16 trials"
     assert said in load_best(tmp_path).warnings[0]
     for name in ("best.yaml", "report.html"):
         text = (tmp_path / name).read_text()
