@@ -76,20 +76,9 @@ def test_a_declared_and_priced_knob_is_searched_exported_read_again_and_reported
 def test_it_runs_on_real_ranks_and_is_read_back_from_megatron(with_knob, tmp_path):
     (tmp_path / "tiny.json").write_text(json.dumps(TINY_ESM))
     (tmp_path / "space.yaml").write_text(f"knobs: {{{KNOB}: auto}}")
-    job = [
-        "--model",
-        "tiny.json",
-        "--gpus",
-        1,
-        "--backend",
-        "cpu",
-        "--seq-length",
-        32,
-        "--global-batch-size",
-        2,
-    ]
+    job = "--model tiny.json --gpus 1 --backend cpu --seq-length 32 --global-batch-size 2"
     search = ["--space", "space.yaml", "--sampler", "random", "--no-confirm", "--out", "s"]
-    succeed(*job, *search, cwd=tmp_path, env=with_knob)
+    succeed(*job.split(), *search, cwd=tmp_path, env=with_knob)
     reports = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("s/trials/*/rank0.json"))]
     assert [report["effective_config"][KNOB] for report in reports[:2]] == [False, True]
 
@@ -128,19 +117,8 @@ def test_a_format_1_study_continues_from_its_own_command_in_a_later_release(tmp_
     home = tmp_path / "home"
     folder = restore("format-1", home, "autotune-tiny-2xcpu-256599")
     (home / "tiny.json").write_text(json.dumps(TINY_ESM))
-    job = [
-        "--model",
-        "tiny.json",
-        "--gpus",
-        2,
-        "--backend",
-        "cpu",
-        "--seq-length",
-        64,
-        "--global-batch-size",
-        32,
-    ]
-    run = partial(succeed, *job, "--space", folder / "space.yaml", cwd=home, env=env)
+    job = "--model tiny.json --gpus 2 --backend cpu --seq-length 64 --global-batch-size 32"
+    run = partial(succeed, *job.split(), "--space", folder / "space.yaml", cwd=home, env=env)
 
     assert "holds 8 finished trials" in run("--trials", 2)
     # Its allowance was spent, and its repeats still count. Its bf16 gradients gained nothing, so the config

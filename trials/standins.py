@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_map_only
 
 from . import moe_standins
 from .hooks import after_import, around
+from .te_standin.kernel import patch
 
 _FACTORIES = (
     *("arange", "as_tensor", "empty", "empty_like", "full", "full_like", "ones", "ones_like"),
@@ -41,8 +42,8 @@ def run_on_cpu() -> torch.device:
     def isend_safely(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
         return isend(tensor.detach(), *arguments, **options)
 
-    _patch(dist, isend=isend_safely)
-    _patch(dist.distributed_c10d, isend=isend_safely)
+    patch(dist, isend=isend_safely)
+    patch(dist.distributed_c10d, isend=isend_safely)
     around(dist.ProcessGroup, "allgather_into_tensor_coalesced", _gather_bytes)
     after_import("megatron.core.distributed.fsdp.src.megatron_fsdp.param_and_grad_buffer", _scale_then_sum)
     return _replace_cuda(torch.device("cpu"))
@@ -74,7 +75,7 @@ def join_on_meta(rank: int, ranks: int, fused_attention: bool) -> torch.device:
         dist.destroy_process_group()
     dist.init_process_group("cpu:fake,meta:fake", rank=rank, world_size=ranks, store=FakeStore())
     attention = _fused_meta_attention if fused_attention else _pytorch_attention
-    _patch(functional, scaled_dot_product_attention=attention)
+    patch(functional, scaled_dot_product_attention=attention)
     return _run_on_meta()
 
 
@@ -83,10 +84,10 @@ def _run_on_meta() -> torch.device:
     def all_gather_object(gathered: list[Any], mine: Any, group: Any = None) -> None:
         gathered[:] = [mine] * len(gathered)
 
-    _patch(dist, all_gather_object=all_gather_object)
+    patch(dist, all_gather_object=all_gather_object)
     # Without Apex, Megatron's gradient norm is torch.tensor(list of norms), which reads values unseen.
     tensor = torch.tensor
-    _patch(
+    patch(
         torch,
         tensor=lambda data, *rest, **options: tensor(
             tree_map_only(torch.Tensor, float, data), *rest, **options
@@ -112,9 +113,9 @@ def _replace_cuda(device: torch.device) -> torch.device:
     # Wrappers, since a TorchFunctionMode slows every operator and is off during the backward pass.
     for name in _FACTORIES:
         setattr(torch, name, redirected(getattr(torch, name)))
-    _patch(torch.Tensor, new_empty=redirected(torch.Tensor.new_empty))
+    patch(torch.Tensor, new_empty=redirected(torch.Tensor.new_empty))
     to, type_name = redirected(torch.Tensor.to), torch.Tensor.type
-    _patch(
+    patch(
         torch.Tensor,
         to=lambda self, *arguments, **options: to(self, *map(here, arguments), **options),
         cuda=lambda self, *_, **__: to(self, device),
@@ -122,7 +123,7 @@ def _replace_cuda(device: torch.device) -> torch.device:
             type_name(self, *arguments) if arguments else f"torch.cuda.{type_name(self).split('.')[-1]}"
         ),
     )
-    _patch(
+    patch(
         torch.cuda,
         current_device=lambda: 0,
         synchronize=lambda *_: None,
@@ -133,19 +134,12 @@ def _replace_cuda(device: torch.device) -> torch.device:
     # The CPU's generator plays the GPU's, so that recompute replays the same dropout.
     generator = torch.default_generator
     for module in (torch.cuda, torch.cuda.random):
-        _patch(
-            module, get_rng_state=lambda *_, **__: generator.get_state(), manual_seed=generator.manual_seed
-        )
-    _patch(torch.cuda, default_generators=(generator,), _lazy_call=lambda call, **_: call())
+        patch(module, get_rng_state=lambda *_, **__: generator.get_state(), manual_seed=generator.manual_seed)
+    patch(torch.cuda, default_generators=(generator,), _lazy_call=lambda call, **_: call())
     moe_standins.install(device)
     logging.getLogger("megatron.core.tensor_parallel.random").setLevel(logging.ERROR)
-    _patch(torch, compile=lambda function=None, **_: function or (lambda function: function))
+    patch(torch, compile=lambda function=None, **_: function or (lambda function: function))
     return device
-
-
-def _patch(owner: object, **attributes: Any) -> None:
-    for name, value in attributes.items():
-        setattr(owner, name, value)
 
 
 class _Stream:

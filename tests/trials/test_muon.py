@@ -80,18 +80,8 @@ def test_a_study_tunes_the_batch_size_on_two_ranks(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(TINY_ESM))
     (tmp_path / "space.yaml").write_text("knobs: {micro_batch_size: [4], muon_ns_batch_size: [1, 4]}")
     job = ["--model", "config.json", "--gpus", 2, "--seq-length", 64, "--global-batch-size", 8]
-    study = [
-        "--optimizer",
-        "muon",
-        "--backend",
-        "cpu",
-        "--space",
-        "space.yaml",
-        "--no-confirm",
-        "--out",
-        "study",
-    ]
-    done = autotune(*job, *study, cwd=tmp_path)
+    study = "--optimizer muon --backend cpu --space space.yaml --no-confirm --out study"
+    done = autotune(*job, *study.split(), cwd=tmp_path)
 
     assert done.returncode == 0, done.stdout + done.stderr
     best = load_best(tmp_path / "study")

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from .kernel import patch
+
 # An attribute of the storage, for whatever tracks memory.
 HOST_MARK = "is_host_buffer"
 
@@ -20,20 +22,15 @@ def allow_pinning(device: torch.device) -> None:
         place = device if name.startswith("empty") else torch.device("cpu")
         setattr(torch, name, _marking(getattr(torch, name), place))
     zeros_like, cpu = torch.zeros_like, torch.Tensor.cpu
-    _patch(
+    patch(
         torch,  # an optimizer makes its state beside its weights
         zeros_like=lambda x, **options: (
             _marked(zeros_like, x, **options) if on_host(x) else zeros_like(x, **options)
         ),
     )
-    _patch(torch.Tensor, pin_memory=lambda x: _marked(x.clone))
+    patch(torch.Tensor, pin_memory=lambda x: _marked(x.clone))
     if device.type == "meta":  # weights go to the host with no values
-        _patch(torch.Tensor, cpu=lambda x: _marked(x.clone) if x.dim() and x.is_floating_point() else cpu(x))
-
-
-def _patch(owner: object, **attributes: Any) -> None:
-    for name, value in attributes.items():
-        setattr(owner, name, value)
+        patch(torch.Tensor, cpu=lambda x: _marked(x.clone) if x.dim() and x.is_floating_point() else cpu(x))
 
 
 def _marked(create: Callable[..., torch.Tensor], *arguments: Any, **options: Any) -> torch.Tensor:

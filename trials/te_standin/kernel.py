@@ -36,6 +36,11 @@ def as_one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def patch(owner: object, **attributes: Any) -> None:
+    for name, value in attributes.items():
+        setattr(owner, name, value)
+
+
 def refuse(unsupported: Any, what: str) -> None:
     if unsupported:
         raise NotImplementedError(f"The stand-ins for Transformer Engine's kernels do not cover {what}.")

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from .host_buffers import allow_pinning, on_host
-from .kernel import as_one_kernel
+from .kernel import as_one_kernel, patch
 
 # Transformer Engine chooses its code by the GPU. This one has fused attention and fp8.
 _H100 = SimpleNamespace(name="stand-in", major=9, minor=0, total_memory=80 * 2**30, multi_processor_count=132)
@@ -22,14 +22,14 @@ def pose_as_gpu(device: torch.device) -> None:
     if device.type == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
     import_module("torch._dynamo")  # as it loads, it would look for the GPU that is about to be claimed
-    _patch(
+    patch(
         torch.cuda,
         is_available=lambda: True,
         get_device_properties=lambda *_: _H100,
         get_device_capability=lambda *_: (_H100.major, _H100.minor),
     )
     wrapper: Any = torch.Tensor._make_wrapper_subclass  # how fp8 tensors are made
-    _patch(
+    patch(
         torch.Tensor,
         # The offloading optimizer copies back only the weights that it finds to be on the host.
         is_cuda=property(lambda tensor: tensor.device.type == device.type and not on_host(tensor)),
@@ -37,20 +37,15 @@ def pose_as_gpu(device: torch.device) -> None:
             lambda *given, **named: wrapper(*given, **named | {"device": device})
         ),
     )
-    _patch(torch, compile=_compile)
-    _patch(torch.nn.functional, dropout=_dropout)
+    patch(torch, compile=_compile)
+    patch(torch.nn.functional, dropout=_dropout)
     allow_pinning(device)
     if device.type == "cpu":
         _allow_repeated_waits()
     else:
         _skip_triton_kernels()
         # The offloading optimizer uses PyTorch's fused Adam, which has a meta kernel but refuses it.
-        _patch(import_module("torch.optim.adam"), _device_dtype_check_for_fused=lambda *_, **__: None)
-
-
-def _patch(owner: object, **attributes: Any) -> None:
-    for name, value in attributes.items():
-        setattr(owner, name, value)
+        patch(import_module("torch.optim.adam"), _device_dtype_check_for_fused=lambda *_, **__: None)
 
 
 def _compile(function: Callable[..., Any] | None = None, **_: Any) -> Any:
@@ -83,12 +78,12 @@ def _allow_repeated_waits() -> None:
         return lambda *given, **named: SimpleNamespace(wait=functools.cache(start(*given, **named).wait))
 
     transfers = {name: waiting_once(getattr(dist, name)) for name in ("isend", "irecv")}
-    _patch(dist, **transfers)
-    _patch(dist.distributed_c10d, **transfers)
+    patch(dist, **transfers)
+    patch(dist.distributed_c10d, **transfers)
 
 
 def _skip_triton_kernels() -> None:
     """They only fill tensors that Python has allocated."""
     triton = import_module("triton")
     for launcher in (triton.JITFunction, triton.runtime.Autotuner):
-        _patch(launcher, run=lambda *_, **__: None)
+        patch(launcher, run=lambda *_, **__: None)
