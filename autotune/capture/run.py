@@ -18,6 +18,7 @@ import click
 import psutil
 
 from autotune.capture.environment import capture_environment, changes
+from autotune.capture.processes import kill_processes, live_processes, start_watchdog
 from autotune.errors import InputError
 from autotune.redaction import Redactor, redact_argument
 from autotune.trainers.captured import Captured
@@ -84,7 +85,7 @@ class _Run:
         self._secrets: dict[str, str] = dict(os.environ)
         self._connections: list[socket.socket] = []  # a process that has reported waits on its own
         self._process: subprocess.Popen[bytes] | None = None
-        self._began = psutil.Process().create_time()
+        self._watchdog = start_watchdog(folder)
         self.srun_options: list[str] = []
 
     def start(self, command: Sequence[str], env: Mapping[str, str], cwd: str | None) -> None:
@@ -104,12 +105,13 @@ class _Run:
                 f" Put `{runner}` in front of it." if runner and Path(cwd or "", command[0]).exists() else ""
             )
             raise _NoReportError(f"{command[0]}: {error.strerror}.{hint}") from None
+        print(self._process.pid, file=self._watchdog.stdin, flush=True)
 
     def wait(self) -> dict[str, Any]:
         started, allowed_s = time.monotonic(), self._timeout_s or LAUNCHER_S
         while True:
             assert self._process
-            status, processes = self._process.poll(), self._processes()
+            status, processes = self._process.poll(), live_processes(self._folder, self._process.pid)
             ready = select.select([self._output, self._server.fileno()], [], [], POLL_S)[0]
             if self._output in ready:
                 self._printed = (self._printed + os.read(self._output, 2**16))[-(2**16) :]
@@ -155,30 +157,15 @@ class _Run:
                     self.start(command, env | {"PYTHONPATH": path, CAPTURE_VARIABLE: str(self._folder)}, cwd)
                     return
 
-    def _processes(self) -> list[psutil.Process]:
-        """The command's live processes, oldest first. One that left its session still has our variable."""
-        assert self._process
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error, OSError):
-                if process.create_time() < self._began or process.status() == psutil.STATUS_ZOMBIE:
-                    continue
-                marked = process.environ().get(CAPTURE_VARIABLE) == str(self._folder)
-                if marked or os.getsid(process.pid) == self._process.pid:
-                    found.append(process)
-        return sorted(found, key=lambda process: process.create_time())
-
     def _kill(self) -> None:
-        """Stops them all first, or a script would go on to its next line when its child dies."""
-        while self._process and (processes := self._processes()):
-            for action in (psutil.Process.suspend, psutil.Process.kill):
-                for process in processes:
-                    with suppress(psutil.Error):
-                        action(process)
+        if self._process:
+            kill_processes(self._folder, self._process.pid)
             self._process.wait()
 
     def end(self) -> None:
         self._kill()
+        with self._watchdog:
+            self._watchdog.kill()
         os.close(self._output)
         for connection in self._connections:
             connection.close()

@@ -1,15 +1,21 @@
 """Launch commands as people write them. After each test, no process may be left (see conftest.py)."""
 
+import os
+import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 from own_script import PATH, contents, copy_project, needs_training
-from support import autotune
+from slurm_cluster import wait_until
+from support import AUTOTUNE, autotune
 
 from autotune.capture.run import capture
 from autotune.errors import InputError
+from autotune.trials import STARTUP_FOLDER
+from autotune.trials.script import CAPTURE_VARIABLE
 
 FLAGS = (
     "--num-layers 4 --hidden-size 64 --num-attention-heads 4 --seq-length 64 --max-position-embeddings 64 "
@@ -136,6 +142,26 @@ def test_a_command_that_never_reaches_megatron_is_explained(project, body, words
     with pytest.raises(InputError, match=words):
         capture(launch_script(project, body), timeout_s=3 if "sleep" in body else None)
     assert not (project / "went-on").exists()
+
+
+@pytest.mark.parametrize("kill", [os.kill, os.killpg])
+def test_the_command_ends_with_a_driver_that_gets_sigkill(project, own_processes, kill):
+    waiting = 'python -c \'import time; open("started", "a").write("."); time.sleep(600)\''
+    command = launch_script(project, f"echo ${CAPTURE_VARIABLE} > folder\nsetsid {waiting} &\n{waiting}")
+    started = project / "started"
+    with subprocess.Popen([*AUTOTUNE, "--dry-run", "--", *command], start_new_session=True) as driver:
+        wait_until(lambda: started.exists() and started.read_text() == "..", "the command")
+        kill(driver.pid, signal.SIGKILL)
+    wait_until(lambda: not own_processes(), "the command to end", 30)
+    assert not (project / "went-on").exists()
+    assert not Path((project / "folder").read_text().strip()).exists()
+
+
+def test_a_rank_that_finds_no_driver_does_not_train(project, tmp_path):
+    command = launch_script(project, 'python -c \'open("trained", "w")\' --micro-batch-size 1')
+    env = os.environ | {CAPTURE_VARIABLE: str(tmp_path), "PYTHONPATH": str(STARTUP_FOLDER)}
+    subprocess.run(command, env=env, start_new_session=True)
+    assert not (project / "trained").exists() and not (project / "went-on").exists()
 
 
 def test_a_failed_capture_shows_no_secret(project, monkeypatch):

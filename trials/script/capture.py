@@ -155,8 +155,11 @@ def tokenizer_facts(build: Callable[[], Any]) -> dict[str, Any]:
 
 def send(folder: Path, message: dict[str, Any]) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
-    connection.connect(str(folder / SOCKET))
-    connection.sendall(json.dumps(message, default=_plain).encode() + b"\n")
+    try:
+        connection.connect(str(folder / SOCKET))
+        connection.sendall(json.dumps(message, default=_plain).encode() + b"\n")
+    except OSError:  # Python would pass over an error in its start-up, and train without the probe
+        _end_command()
     return connection
 
 
@@ -164,7 +167,12 @@ def finish(folder: Path, message: dict[str, Any]) -> NoReturn:
     """Waits to be killed. An exit would let the launch script go on, to clean up or submit itself again."""
     with contextlib.suppress(OSError):
         send(folder, message).recv(1)
-    os.killpg(0, signal.SIGKILL)  # the driver is gone
+    _end_command()
+
+
+def _end_command() -> NoReturn:
+    """For when the driver is gone."""
+    os.killpg(0, signal.SIGKILL)
     os._exit(1)
 
 
