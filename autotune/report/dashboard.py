@@ -83,8 +83,7 @@ class _Dashboard:
         numbers = [trial.number for trial in self._running]
         if (version, numbers) != (self._version, self._running_numbers):
             self._storage = optuna_view.storage_of(self._study, self._folder, self._running)
-            for key, value in self._notes.items():
-                self._storage.set_study_system_attr(0, key, value)
+            optuna_view.restore_notes(self._storage, self._study, self._notes)
             self._optuna = optuna_dashboard.wsgi(self._storage)
             self._version, self._running_numbers = version, numbers
 
@@ -140,7 +139,7 @@ class _Dashboard:
 
     def _save_note(self, environ: dict[str, Any]) -> _Response:
         response = self._ask_optuna(environ)
-        self._notes = optuna_view.notes_in(self._storage)
+        self._notes |= optuna_view.notes_in(self._storage, self._study)
         try:
             optuna_view.write_notes(self._folder, self._notes)
         except (AutotuneError, OSError) as error:

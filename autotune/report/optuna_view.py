@@ -5,6 +5,8 @@ figures, and what later trials decide, the front and the winner, goes in the lis
 """
 
 import json
+import math
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
@@ -31,7 +33,8 @@ from autotune.storage.study_dir import STUDY_FILE, journal_file
 from autotune.units import format_gib
 
 NOTES_FILE = "dashboard-notes.json"
-_NOTE_PREFIX = "dashboard:"  # of the study's attributes in which optuna-dashboard keeps every note
+# Of the study's attributes in which optuna-dashboard keeps notes. A trial's have its number in the middle.
+_NOTE_KEY = re.compile(r"dashboard:(?:(.+):)?(note_.+)")
 
 
 def storage_of(study: Study, folder: Path, running: Sequence[RunningTrial]) -> InMemoryStorage:
@@ -79,8 +82,31 @@ def best_trials(study: Study, every: Sequence[dict[str, Any]]) -> list[dict[str,
     ]
 
 
-def notes_in(storage: InMemoryStorage) -> dict[str, Any]:
-    return {k: v for k, v in storage.get_study_system_attrs(0).items() if k.startswith(_NOTE_PREFIX)}
+def notes_in(storage: InMemoryStorage, study: Study) -> dict[str, Any]:
+    """Each trial's under its lasting name."""
+    names, notes = _lasting_names(storage, study), {}
+    for key, value in storage.get_study_system_attrs(0).items():
+        if note := _NOTE_KEY.fullmatch(key):
+            notes[f"dashboard:{names[note[1]]}:{note[2]}" if note[1] else key] = value
+    return notes
+
+
+def restore_notes(storage: InMemoryStorage, study: Study, notes: dict[str, Any]) -> None:
+    numbers = {name: number for number, name in _lasting_names(storage, study).items()}
+    for key, value in notes.items():
+        note = _NOTE_KEY.fullmatch(key)
+        if note and not note[1]:
+            storage.set_study_system_attr(0, key, value)
+        elif note and note[1] in numbers:
+            storage.set_study_system_attr(0, f"dashboard:{numbers[note[1]]}:{note[2]}", value)
+
+
+def _lasting_names(storage: InMemoryStorage, study: Study) -> dict[str, str]:
+    """By trial number. Each predicted search numbers its configs anew, and proxies are numbered apart."""
+    if study.setup.backend == "predict":
+        return {str(trial.number): str(trial.config) for trial in study.trials}
+    kind = "proxy " if study.setup.projects else ""
+    return {str(number): f"{kind}{number}" for number in range(storage.get_n_trials(0))}
 
 
 def read_notes(folder: Path) -> dict[str, Any]:
@@ -112,6 +138,7 @@ def _finished(study: Study, trial: Trial) -> FrozenTrial:
         violations[0], outcome = 1.0, "ok; a check's figures are not the job's"
     facts = {"config": str(trial.config), "role": trial.role, "outcome": outcome}
     # A repeat on CPU ranks skips the steps that track memory, so it has that of the config's first trial.
+    # A plain check there has none, and Optuna's only word for that is infinity.
     peaks = (
         t.result.peak_memory_gib
         for t in (trial, *study.trials)
@@ -119,7 +146,7 @@ def _finished(study: Study, trial: Trial) -> FrozenTrial:
     )
     return optuna.create_trial(
         state=TrialState.COMPLETE if result.ok else TrialState.FAIL,
-        values=[result.speed, next(filter(None, peaks), 0.0)] if result.ok else None,
+        values=[result.speed, next(filter(None, peaks), math.inf)] if result.ok else None,
         user_attrs=facts | {"evidence": wording.evidence(result)},
         system_attrs={CONSTRAINT_LIST: violations},
         **_parameters(setup.job, trial.config),

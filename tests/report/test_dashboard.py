@@ -15,6 +15,7 @@ from scripted import ScriptedExecutor, as_predicted, problem
 from slurm_cluster import wait_until
 from support import AUTOTUNE, autotune
 
+from autotune import tune
 from autotune.files import write_atomic
 from autotune.knobs.knob import spell_value
 from autotune.options import Options
@@ -179,6 +180,29 @@ def test_an_open_page_follows_a_study_to_its_end_and_nothing_served_is_rewritten
     ]
     assert [began, *times] == sorted([began, *times]) and times[0] < times[-1]
     assert "Ask Sam" in (tmp_path / "dashboard-notes.json").read_text()
+
+
+def test_a_note_follows_its_config_when_a_predicted_study_is_made_anew(tmp_path):
+    def predict(budget):
+        tune("esm2-650m", 2, backend="predict", memory_budget=budget, out=tmp_path)
+
+    def notes():
+        trials = detail(address)["trials"]
+        configs = [next(a["value"] for a in t["user_attrs"] if a["key"] == "config") for t in trials]
+        return dict(zip(configs, (trial["note"]["body"] for trial in trials), strict=True))
+
+    predict("70GiB")
+    with serving(tmp_path) as address:
+        noted = list(notes())[5]
+        assert ask(address, "/api/studies/0/5/note", "PUT", {"version": 1, "body": "Approved"})[0] == 204
+        predict("8GiB")
+        assert list(notes())[5] != noted
+        assert {config for config, body in notes().items() if body} <= {noted}
+        assert ask(address, "/api/studies/0/note", "PUT", {"version": 1, "body": "Too slow"})[0] == 204
+    predict("70GiB")
+    with serving(tmp_path) as address:
+        assert {config: body for config, body in notes().items() if body} == {noted: "Approved"}
+        assert detail(address)["note"]["body"] == "Too slow"
 
 
 def test_a_killed_study_is_not_called_running(measured, tmp_path):
