@@ -1,5 +1,6 @@
 """The sentences that the terminal, the report and best.yaml share."""
 
+import math
 import re
 import shlex
 from statistics import median
@@ -92,7 +93,8 @@ def comparison(study: Study) -> str:
     if recommendation.keep_baseline:
         how = study.setup.evidence
         surely = "measurably" if how == "measured" else f"{how} to be noticeably"
-        keep = f"Keep what you have: nothing is {surely} faster than {name}."
+        nothing = "Keep what you have: nothing" if study.setup.baseline_is_users else "Nothing"
+        keep = f"{nothing} is {surely} faster than {name}."
         saved_gib = baseline.result.memory - winner.result.memory
         if winner.config == baseline.config:
             return keep
@@ -108,6 +110,8 @@ def comparison(study: Study) -> str:
         change += f", which is within the noise of {recommendation.noise:.1%}"
     if not (predicted or recommendation.finalists):
         change += ", from one short trial of each"
+    elif not math.isclose(1 + gain, winner.result.speed / baseline.result.speed):
+        change += ", by the means of their repeats"
     return (
         f"{change}."
         if study.setup.evidence == "measured"

@@ -1,6 +1,7 @@
 """The answer: the winner, what it gains, the safer choices, and what to beware of."""
 
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 
 from autotune.job.software import STANDIN_KERNELS
 from autotune.knobs.arrays import Mask
@@ -65,7 +66,10 @@ def _decide(ranking: Ranking, candidates: Candidates, stopped_because: str) -> R
     holds = baseline in ranking.fitting and baseline.result.speed >= floor
     if ranking.setup.baseline_is_users:  # or they would be told to keep one config, and given another
         holds = winner.config == baseline.config
-    return recommendation.but(gain=winner.result.speed / baseline.result.speed - 1, keep_baseline=holds)
+    # The winner's own figure is from new processes alone, which the baseline did not have.
+    means = {finalist.config: fmean(finalist.speeds) for finalist in recommendation.finalists}
+    ours, theirs = (means.get(point.config, point.result.speed) for point in (winner, baseline))
+    return recommendation.but(gain=ours / theirs - 1, keep_baseline=holds)
 
 
 def _margin(setup: Setup, winner: Point) -> Iterator[str]:
