@@ -8,7 +8,7 @@ from autotune.cli.options import choice
 from autotune.errors import InputError
 from autotune.records.best import BEST_FILE, FRONT_FILE
 from autotune.storage.choose import choose
-from autotune.trainers.export import TRAINERS, export, write_export
+from autotune.trainers.export import TRAINERS, export, script_changes, write_export
 
 
 @click.command()
@@ -41,7 +41,7 @@ def command(study: Path, to: str, point: str | None, memory_budget: str | None, 
         write_export(out, exported)
         click.echo(f"Wrote {out}", err=True)
     if exported.diff:
-        click.echo(f"Changes to your arguments:\n{exported.diff}", err=True)
+        click.echo(f"Changes to your arguments:\n{script_changes(best, exported)}", err=True)
     for warning in exported.warnings:
         click.echo(f"Warning: {warning}", err=True)
 

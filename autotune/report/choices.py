@@ -7,16 +7,18 @@ from autotune.errors import InputError
 from autotune.files import dump_yaml
 from autotune.knobs.config import Config
 from autotune.knobs.knob import spell_value
-from autotune.records.best import BEST_FILE, Best, to_yaml
+from autotune.records.best import BEST_FILE, Best
 from autotune.records.result import Point
 from autotune.records.study import Study
 from autotune.report import wording
 from autotune.storage.choose import TRIAL_PREFIX, as_best
-from autotune.trainers.export import BUILTIN, TARGETS, export_legal
+from autotune.trainers.draft import comment, shell_exports
+from autotune.trainers.export import BUILTIN, TARGETS, export_legal, script_changes
 
 # Past this many points, only those with a name get the text for every trainer. Others get their command.
 MOST_IN_FULL = 24
 KNOBS_TAB, DIFF_TAB = "Knobs", "Changes to your script"
+ALWAYS_LISTED = ("use_distributed_optimizer", "grad_reduce_in_fp32")  # on here, and off in Megatron-Core
 
 
 def tabs(study: Study) -> dict[str, str]:
@@ -102,11 +104,10 @@ def _budgets(study: Study) -> dict[Config, float]:
 
 def _texts(study: Study, point: Point, winner: Best | None, in_full: bool) -> dict[str, dict[str, Any]]:
     """By the tab's title, what `autotune export` prints for the point."""
-    target, changed = study.setup.target or "megatron-lm", point.config.changes()
+    target = study.setup.target or "megatron-lm"
     best, caveats = as_best(study.setup, point, winner)
-    knobs = {name: value for name, value in point.config.to_dict().items() if name in changed}
-    plain = "# The others keep their defaults.\n" + dump_yaml(knobs)
-    texts = {KNOBS_TAB: {"text": plain, "notes": [*caveats, *best.warnings]}}
+    notes = [*caveats, *best.warnings, *best.config.precision_warnings(best.job)]
+    texts = {KNOBS_TAB: {"text": _knobs_text(best), "notes": notes}}
     for name in TARGETS if in_full else [target]:
         try:
             exported = export_legal(best, name, caveats)
@@ -115,7 +116,15 @@ def _texts(study: Study, point: Point, winner: Best | None, in_full: bool) -> di
             continue
         texts[TARGETS[name].title] = {"text": exported.text, "notes": exported.warnings}
         if name == target and study.setup.user_arguments:
-            texts[DIFF_TAB] = {"text": exported.diff or "# None.\n", "notes": exported.warnings}
+            texts[DIFF_TAB] = {"text": script_changes(best, exported), "notes": exported.warnings}
     if in_full:
-        texts[BEST_FILE] = {"text": to_yaml(best), "notes": caveats}
+        exported = export_legal(best, BUILTIN.name, caveats)
+        texts[BEST_FILE] = {"text": exported.text, "notes": exported.warnings}
     return texts
+
+
+def _knobs_text(best: Best) -> str:
+    listed = {*best.config.changes(), *ALWAYS_LISTED}
+    knobs = {name: value for name, value in best.config.to_dict().items() if name in listed}
+    heading = ["Other knobs keep their defaults. A trainer's tab has all that it needs."]
+    return comment([*heading, *shell_exports(best)]) + dump_yaml(knobs)

@@ -15,6 +15,7 @@ from autotune.records.study import Study
 from autotune.space.legal import legal_configs
 from autotune.space.rules import can_act
 from autotune.space.space import AUTO, Space
+from autotune.trainers.export import TARGETS
 
 # The predictor cannot tell smaller changes from none, and allocators move memory by as much.
 SMALLEST_CHANGE = 0.003
@@ -32,6 +33,7 @@ class Effect(NamedTuple):
     note: str = ""
     least: float = 0.0  # the smallest change in speed that would show
     base: str = ""  # the config that it is changed in, where the winner rules the knob out
+    missing_in: str = ""  # the study's trainer, if that has no setting for the knob
 
 
 def knob_effects(study: Study, winner: Point) -> list[Effect]:
@@ -64,10 +66,18 @@ def knob_effects(study: Study, winner: Point) -> list[Effect]:
             pairs.append((Effect(name, off, on, base=str(pair[0])), *pair))
         else:
             effects.append(Effect(name, value, "", note=why_not))
-    configs = list(dict.fromkeys(config for _, *pair in pairs for config in pair))
-    predictions = predict_configs(study.setup.job, configs, study.setup.software) if configs else []
-    predicted = {config: one.result() for config, one in zip(configs, predictions, strict=True)}
+    configs = list(dict.fromkeys([winner.config, *(config for _, *pair in pairs for config in pair)]))
+    predictions = predict_configs(study.setup.job, configs, study.setup.software)
+    scale = winner.result.speed / predictions[0].tokens_per_s_per_gpu  # so that all rows share the winner's
+    predicted = {
+        config: one.result().but(tokens_per_s_per_gpu=scale * one.tokens_per_s_per_gpu)
+        for config, one in zip(configs, predictions, strict=True)
+    }
     effects += [_compare(effect, study, base, config, measured, predicted) for effect, base, config in pairs]
+    if target := study.setup.target and TARGETS[study.setup.target]:
+        effects = [
+            e if target.supports(KNOBS[e.knob]) else e._replace(missing_in=target.title) for e in effects
+        ]
     weight = {
         name: max((bool(e.change), abs(e.speed_share)) for e in effects if e.knob == name) for name in names
     }

@@ -73,7 +73,7 @@ function select(point) {
   const open = (tab) => {
     for (const other of tabs) other.setAttribute("aria-selected", other === tab);
     const command = `autotune export . --to ${tab.dataset.target} ${point.selector}`.trim();
-    const entry = point.texts[tab.textContent] ?? { text: command, notes: ["Run this in the study's folder for the text."] };
+    const entry = point.texts[tab.textContent] ?? { text: command, notes: ["Run this in the study's folder. It gives the text, or says why this trainer cannot run the config."] };
     byId("text").textContent = entry.text;
     byId("text").hidden = document.querySelector(".copy").hidden = !entry.text;
     document.querySelector(".copy").textContent = "Copy";

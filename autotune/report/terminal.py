@@ -16,8 +16,7 @@ from autotune.records.protocol import Progress
 from autotune.records.result import Budget, Result
 from autotune.records.study import Study, Trial
 from autotune.report import wording
-from autotune.trainers.draft import shell_exports
-from autotune.trainers.export import export
+from autotune.trainers.export import export, script_changes
 from autotune.units import format_gib, format_seconds
 
 
@@ -96,13 +95,7 @@ class Terminal:
     def _export(self, best: Best, target: str) -> None:
         exported = export(best, target)
         if exported.diff:
-            self.say("\nChanges to your arguments:")
-            for line in exported.diff.splitlines():
-                self.say(line)
-        if exported.diff and best.env:
-            self.say("\nThe environment that goes with it:")
-            for line in shell_exports(best):
-                self.say(f"  {line}")
+            self.say(f"\nChanges to your arguments:\n{script_changes(best, exported)}")
         for warning in exported.warnings:
             self.say(warning, "yellow")
 

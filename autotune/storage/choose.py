@@ -21,6 +21,11 @@ UNCHECKED = (
 def choose(path: Path, point: str | None, memory_budget: str | None) -> tuple[Best, list[str]]:
     """The winner, a point by its number or name, or the fastest under a budget, and its caveats."""
     if point is None and memory_budget is None:
+        if (path / FRONT_FILE).is_file() and not (path / BEST_FILE).exists():
+            raise InputError(
+                f"The study in {path} has no winner; its report.html says why. "
+                "--point or --memory-budget exports any config of its front."
+            )
         return load_best(path), []
     front, winner = _front_and_winner(path)
     folder, name = path if path.is_dir() else path.parent, str(point).strip().lower()
@@ -74,7 +79,7 @@ def _of_trial(study: Study, name: str) -> Point:
     for trial in study.trials:
         if name == f"{TRIAL_PREFIX}{trial.number}" and trial.config in worked:
             return worked[trial.config]
-    raise InputError(f"--point {name} names no trial of a config that worked. trials.csv lists them.")
+    raise InputError(f"--point {name} names no config that worked in the search. trials.csv lists them.")
 
 
 def _point(front: Front, name: str) -> Point:

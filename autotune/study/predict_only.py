@@ -2,7 +2,7 @@
 
 from autotune.knobs.arrays import Rows
 from autotune.knobs.config import Config
-from autotune.predictor.predict import predict_configs
+from autotune.predictor.predict import predict_config, predict_configs
 from autotune.records.study import Trial
 from autotune.space.candidates import Candidates
 from autotune.storage.journal import Journal
@@ -26,6 +26,8 @@ def record_predictions(journal: Journal, candidates: Candidates, baseline: Confi
     )
     if (exact := candidates.fastest(candidates.fits & candidates.table.full_precision)) is not None:
         shown.append(exact)  # lower precision has to gain on it
+    shown[:0] = front[:1]  # the leanest, which thinning may have dropped
+    shown += _beating(candidates, baseline, shown)
     configs = list(dict.fromkeys(filter(None, [baseline, *map(candidates.table.config, shown)])))
     for config, prediction in zip(configs, predict_configs(setup.job, configs, setup.software), strict=True):
         trial = Trial(
@@ -38,6 +40,16 @@ def record_predictions(journal: Journal, candidates: Candidates, baseline: Confi
             search_id=setup.search_id,
         )
         journal.finish(trial)
+
+
+def _beating(candidates: Candidates, baseline: Config | None, shown: list[int]) -> list[int]:
+    """A config that keeps a beaten baseline off the front, if none of those shown does."""
+    if baseline is None:
+        return []
+    own = predict_config(candidates.table.job, baseline, candidates.table.software)
+    better = (candidates.memory <= own.peak_memory_gib) & (candidates.speed > own.tokens_per_s_per_gpu)
+    row = None if better[shown].any() else candidates.fastest(better & candidates.fits)
+    return [] if row is None else [row]
 
 
 def _thin(candidates: Candidates, front: Rows, most: int) -> list[int]:

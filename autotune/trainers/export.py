@@ -15,7 +15,7 @@ from autotune.trainers.adapter import Adapter
 from autotune.trainers.bionemo import Bionemo
 from autotune.trainers.bridge import Bridge
 from autotune.trainers.builtin import Builtin
-from autotune.trainers.draft import Export, comment, provenance
+from autotune.trainers.draft import Export, comment, provenance, shell_exports
 from autotune.trainers.megatron_lm.adapter import MegatronLm
 from autotune.trainers.nemo1 import Nemo1
 from autotune.trainers.nemo2 import Nemo2
@@ -58,6 +58,13 @@ def export_legal(best: Best, target: str, caveats: Iterable[str]) -> Export:
     header = [_first_line(trainer), "", *provenance(best), *(f"Warning: {warning}" for warning in warnings)]
     text = comment([*header, "", *draft.usage]) + "\n" + draft.body
     return Export(text, tuple(warnings), draft.diff, draft.companions)
+
+
+def script_changes(best: Best, exported: Export) -> str:
+    """The flags to change in the user's own script, and the variables to set there."""
+    if not (variables := shell_exports(best)):
+        return exported.diff
+    return "\n  ".join([f"{exported.diff}\n\nThe environment that goes with it:", *variables])
 
 
 def write_export(file: Path, exported: Export) -> None:

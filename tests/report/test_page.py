@@ -96,9 +96,17 @@ def test_at_five_budgets_the_pick_is_a_new_study_s_and_the_text_is_that_config_s
         assert Config.parse(yaml.safe_load(copied(page, "Knobs")[0])) == winner
         text, command = copied(page, "Megatron-LM")
         assert text == exported(tmp_path / "whole", monkeypatch, command)
+        assert {"use_distributed_optimizer", "grad_reduce_in_fp32"} <= set(
+            yaml.safe_load(copied(page, "Knobs")[0])
+        )
         assert choose(tmp_path / "whole", None, f"{gib}GiB")[0].config == winner
         picks.add(winner)
     assert len(picks) >= 4
+
+    study = load_study(tmp_path / "whole")
+    number = page.inner_text("#trials tr.winner td")
+    assert choose(tmp_path / "whole", number, None)[0].config == study.recommendation.winner.config
+    assert study.recommendation.baseline not in study.front
 
 
 def test_each_named_choice_and_any_trial_has_its_own_text(report, measured, monkeypatch):
@@ -106,6 +114,8 @@ def test_each_named_choice_and_any_trial_has_its_own_text(report, measured, monk
     report.get_by_role("button", name="Safer").click()
     text, command = copied(report, "Megatron-Bridge")
     assert (command[-2:], text) == (["--point", "safer"], exported(measured, monkeypatch, command))
+    text, command = copied(report, "best.yaml")
+    assert text == exported(measured, monkeypatch, command)
     report.click("#back")
     assert copied(report, "Knobs")[1] == [".", "--to", "best"]
 
@@ -261,8 +271,25 @@ def test_a_user_s_own_arguments_open_on_their_diff(page, tmp_path):
         "--num-layers 24 --hidden-size 2048 --num-attention-heads 16 --seq-length 2048 --vocab-size 32000 "
         "--max-position-embeddings 2048 --micro-batch-size 1 --global-batch-size 64 --bf16"
     )
-    options = Options(gpus=2, from_file=tmp_path / "run.txt", backend="predict", out=tmp_path / "study")
+    flags = {"backend": "predict", "fix": {"tensor_model_parallel_size": 2}, "out": tmp_path / "study"}
+    options = Options(gpus=2, from_file=tmp_path / "run.txt", **flags)
     winner = run_study(plan_study(options)).recommendation.winner.config
     page.goto((tmp_path / "study/report.html").as_uri())
     assert page.inner_text("[aria-selected=true]") == "Changes to your script"
     assert re.search(rf"^\+ *--micro-batch-size {winner.micro_batch_size}$", page.inner_text("#text"), re.M)
+    assert "export CUDA_DEVICE_MAX_CONNECTIONS=1" in page.inner_text("#text")
+
+
+def test_knob_rows_share_the_measured_scale_and_name_what_the_trainer_cannot_set():
+    staged = Space("s", {"pipeline_model_parallel_size": (8,), "micro_batch_size": (4,)})
+    whole, half = (
+        run(lambda spec, speed=speed: as_predicted(spec, speed), problem(staged)) for speed in (1, 0.5)
+    )
+    half = half.but(setup=half.setup.but(target="bionemo"))
+    at_whole, at_half = (
+        {effect.knob: effect for effect in knob_effects(study, study.recommendation.winner)}
+        for study in (whole, half)
+    )
+    offload = at_half["cpu_offloading_num_layers"]
+    assert offload.speed == pytest.approx(at_whole[offload.knob].speed / 2)
+    assert (offload.missing_in, at_half["micro_batch_size"].missing_in) == ("BioNeMo", "")

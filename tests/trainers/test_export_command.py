@@ -83,6 +83,8 @@ def test_a_folder_gets_the_trainers_usual_file(run, study):
 def test_a_study_in_which_nothing_fitted_still_has_points(run, study):
     (study / "best.yaml").unlink()
     assert run(study, "--to", "bridge", "--point", 1)[0] == 0
+    status, _, said = run(study, "--to", "bridge")
+    assert (status, "has no winner" in said) == (2, True)
 
 
 @pytest.mark.parametrize(
