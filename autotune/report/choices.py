@@ -126,5 +126,4 @@ def _texts(study: Study, point: Point, winner: Best | None, in_full: bool) -> di
 def _knobs_text(best: Best) -> str:
     listed = {*best.config.changes(), *ALWAYS_LISTED}
     knobs = {name: value for name, value in best.config.to_dict().items() if name in listed}
-    heading = ["Other knobs keep their defaults. A trainer's tab has all that it needs."]
-    return comment([*heading, *shell_exports(best)]) + dump_yaml(knobs)
+    return comment(["The others keep their defaults.", *shell_exports(best)]) + dump_yaml(knobs)
