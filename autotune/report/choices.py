@@ -17,6 +17,7 @@ from autotune.trainers.export import BUILTIN, TARGETS, export_legal, script_chan
 
 # Past this many points, only those with a name get the text for every trainer. Others get their command.
 MOST_IN_FULL = 24
+MOST_WITH_TEXT = 200  # past this many, a point that is off the front gets only its commands
 KNOBS_TAB, DIFF_TAB = "Knobs", "Changes to your script"
 ALWAYS_LISTED = ("use_distributed_optimizer", "grad_reduce_in_fp32")  # on here, and off in Megatron-Core
 
@@ -57,6 +58,8 @@ def plot_data(study: Study) -> dict[str, Any]:
         if selector(config).startswith("--memory-budget"):
             point = point.but(result=result.but(memory_budget_gib=round(budgets[config], 4)))
         in_full = every_text or config in named or not selector(config)
+        has_text = in_full or len(shown) <= MOST_WITH_TEXT or config in front or config in budgets
+        texts = _texts(study, point, best, in_full) if result.ok and has_text else {}
         projection = result.projection
         return {
             "label": str(config),
@@ -77,7 +80,7 @@ def plot_data(study: Study) -> dict[str, Any]:
             "winner": not selector(config),
             "names": [name for name, other in recommendation.named.items() if other.config == config],
             "selector": selector(config),
-            "texts": _texts(study, point, best, in_full) if result.ok else None,
+            "texts": texts if result.ok else None,
         }
 
     return {
