@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from autotune.errors import InputError
-from autotune.units import format_gib, format_seconds
+from autotune.units import format_count, format_gib, format_seconds
 
 if TYPE_CHECKING:
     from autotune.calibration.fit import Calibration
@@ -116,7 +116,7 @@ def _rate_lines(gpu: Gpu, fit: Calibration) -> Iterator[str]:
 def _error_lines(fit: Calibration) -> Iterator[str]:
     count, after = len(fit.before), abs(fit.after).mean()
     yield (
-        f"Mean error in step time over {count} {'run' if count == 1 else 'runs'}: "
+        f"Mean error in step time over {format_count(count, 'run', 'runs')}: "
         f"{abs(fit.before).mean():.1%} before, {after:.1%} after."
     )
     if fit.left_out is not None:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, model_validator
 
 from autotune.job.job import Job
+from autotune.knobs.config import Config
 from autotune.records.pareto import pareto_front
 from autotune.records.result import Budget, Point, Result, StoredConfig, first_config, with_later_knobs
 from autotune.records.script import Script
@@ -189,3 +190,8 @@ class Study(Record):
             speed, memory = winner.result.speed, winner.result.memory
             points = [winner, *(p for p in points if p.result.speed < speed or p.result.memory > memory)]
         return pareto_front(points)
+
+    @property
+    def front_numbers(self) -> dict[Config, int]:
+        """As `export --point` counts."""
+        return {point.config: number for number, point in enumerate(self.front, start=1)}

@@ -36,7 +36,7 @@ def plot_data(study: Study) -> dict[str, Any]:
     winner = recommendation.winner
     best = Best.of_winner(study) if winner else None
     named = {point.config: name for name, point in reversed(recommendation.named.items())}
-    front = {point.config: number for number, point in enumerate(study.front, start=1)}
+    front = study.front_numbers
     searched = {trial.config: trial for trial in study.trials if trial.searched}
     budgets = _budgets(study)
     shown: dict[Config, Point] = {}

@@ -47,7 +47,7 @@ def render_report(study: Study, folder: Path, *, live: str = "", bare: bool = Fa
         bare=bare,
         status=wording.status(study, has_driver=held_since(folder) is not None),
         tabs=tabs(study),
-        front_numbers={point.config: number for number, point in enumerate(study.front, start=1)},
+        front_numbers=study.front_numbers,
         terms=_terms(study),
         breakdowns=_breakdowns(study, compared) if winner else [],
         effects=knob_effects(study, winner) if winner else [],

@@ -10,6 +10,7 @@ from autotune.search.baseline import MAX_ATTEMPTS
 from autotune.search.sampler import CandidateSampler, Proposal
 from autotune.study.scheduler import Scheduler
 from autotune.study.trial_spec import TrialSpec
+from autotune.units import format_count
 
 # The share of `--trials` kept for the lean side of the front, if the search for speed goes on that long.
 FRONT_SHARE = 1 / 3
@@ -36,7 +37,7 @@ def search(
         if scheduler.stopped_because:
             return scheduler.stopped_because
         if spent >= trials:
-            return f"it reached its limit of {trials} {'trial' if trials == 1 else 'trials'}"
+            return f"it reached its limit of {format_count(trials, 'trial', 'trials')}"
         if done and scheduler.seconds_left < median(trial.wall_s for trial in done) + reserve_s:
             return "the time budget left no room for another trial"
         left = trials - spent
