@@ -266,18 +266,20 @@ def test_a_predicted_safer_choice_is_not_drawn_among_measurements(page, tmp_path
     assert set(drawn) == {study.recommendation.winner.result.memory}
 
 
-def test_a_user_s_own_arguments_open_on_their_diff(page, tmp_path):
+@pytest.mark.parametrize("fix", [{}, {"tensor_model_parallel_size": 2}], ids=["free", "tp2"])
+def test_a_user_s_own_arguments_open_on_their_diff(page, tmp_path, fix):
     (tmp_path / "run.txt").write_text(
         "--num-layers 24 --hidden-size 2048 --num-attention-heads 16 --seq-length 2048 --vocab-size 32000 "
         "--max-position-embeddings 2048 --micro-batch-size 1 --global-batch-size 64 --bf16"
     )
-    flags = {"backend": "predict", "fix": {"tensor_model_parallel_size": 2}, "out": tmp_path / "study"}
+    flags = {"backend": "predict", "fix": fix, "out": tmp_path / "study"}
     options = Options(gpus=2, from_file=tmp_path / "run.txt", **flags)
     winner = run_study(plan_study(options)).recommendation.winner.config
     page.goto((tmp_path / "study/report.html").as_uri())
     assert page.inner_text("[aria-selected=true]") == "Changes to your script"
     assert re.search(rf"^\+ *--micro-batch-size {winner.micro_batch_size}$", page.inner_text("#text"), re.M)
-    assert "export CUDA_DEVICE_MAX_CONNECTIONS=1" in page.inner_text("#text")
+    if fix:
+        assert "export CUDA_DEVICE_MAX_CONNECTIONS=1" in page.inner_text("#text")
 
 
 def test_knob_rows_share_the_measured_scale_and_name_what_the_trainer_cannot_set():

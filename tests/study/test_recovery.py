@@ -69,9 +69,13 @@ def test_repeats_count_under_another_budget_too(finished, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("role", "said"), [("baseline", "Stopped after 1 of 3 trials"), ("repeat", "Stopped while confirming")]
+    ("role", "search", "said"),
+    [
+        ("baseline", {}, "Stopped after 1 of 16 trials"),
+        ("repeat", {"trials": 3, "sampler": "random"}, "Stopped while confirming"),
+    ],
 )
-def test_a_study_that_is_interrupted_says_so_everywhere(tmp_path, monkeypatch, role, said):
+def test_a_study_that_is_interrupted_says_so_everywhere(tmp_path, monkeypatch, role, search, said):
     class Interrupted(ScriptedExecutor):
         def measure(self, number, spec):
             if spec.role == role:
@@ -81,7 +85,7 @@ def test_a_study_that_is_interrupted_says_so_everywhere(tmp_path, monkeypatch, r
         def close(self): ...
 
     monkeypatch.setattr(running, "RankExecutor", lambda *_: Interrupted(as_predicted))
-    plan = plan_study(Options("esm2-8m", 2, backend="predict", trials=3, sampler="random", out=tmp_path))
+    plan = plan_study(Options("esm2-8m", 2, backend="predict", out=tmp_path, **search))
     running.run_study(replace(plan, problem=problem()))
     assert said in load_best(tmp_path).warnings[0]
     for name in ("best.yaml", "report.html"):
