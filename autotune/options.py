@@ -75,6 +75,9 @@ class Options:
         default=None,
         metadata=_flag("TRAINER", "Search only what megatron-lm, bridge, nemo2, nemo1 or bionemo can spell."),
     )
+    new_run: bool = field(
+        default=False, metadata=_flag(None, "No checkpoint has to resume, so every knob is free.")
+    )
     backend: str = field(
         default="auto",
         metadata=_flag(
@@ -103,6 +106,9 @@ class Options:
     startup_timeout: str | None = field(
         default=None, metadata=_job("TIME", "For a trial, or your command, to start.")
     )
+    run_setup: bool = field(
+        default=False, metadata=_job(None, "Really run your script's steps before its launcher.")
+    )
     step_timeout: str | None = field(default=None, metadata=_flag("TIME", "For each step of a trial."))
     seed: int = field(default=0, metadata=_flag("N", "For the weights, the data and Optuna's samplers. [0]"))
     out: str | Path | None = field(
@@ -116,7 +122,8 @@ class Options:
         for option in flag_fields():
             name, value = flag_name_of(option), getattr(self, option.name)
             if isinstance(value, bool):
-                words.append(f"--{name}" if value else f"--no-{name}")
+                if value or option.default:  # a switch that is off by default has no `--no-` form
+                    words.append(f"--{name}" if value else f"--no-{name}")
             elif value is not None:
                 words += [f"--{name}={each}" for each in (value if isinstance(value, tuple) else [value])]
         return [*words, "--", *self.command] if self.command else words

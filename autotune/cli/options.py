@@ -15,10 +15,11 @@ _GROUPS = {
         *("model", "from_file", "seq_length", "global_batch_size", "optimizer", "precision", "vocab_size"),
     ),
     "On what": ("gpus", "gpu_type", "gpus_per_node", "memory_budget", "host_memory_budget"),
-    "What to search": ("fix", "space", "baseline", "target"),
+    "What to search": ("fix", "space", "baseline", "target", "new_run"),
     "How much to spend": ("dry_run", "trials", "time_budget", "measure_on", "confirm", "checkpoint"),
     "How trials run": (
         *("backend", "python", "sampler", "seed", "reuse_processes", "startup_timeout", "step_timeout"),
+        "run_setup",
     ),
     "As a Slurm job": ("slurm", "slurm_account", "slurm_partition", "slurm_time", "slurm_option"),
 }
@@ -82,7 +83,8 @@ def study_flags(
 def _click_option(option: dataclasses.Field[Any]) -> Callable[[Callback], Callback]:
     flag, name = option.metadata["flag"], flag_name_of(option)
     if option.type is bool:
-        return click.option(f"--{name}/--no-{name}", default=option.default, help=flag.help)
+        spelling = f"--{name}/--no-{name}" if option.default else f"--{name}"
+        return click.option(spelling, is_flag=True, default=option.default, help=flag.help)
     kind = choice(*flag.choices) if flag.choices else _Count() if option.type in (int, int | None) else str
     repeats: dict[str, Any] = {"multiple": True} if option.name == "fix" else {"default": option.default}
     return click.option(f"--{name}", option.name, type=kind, metavar=flag.metavar, help=flag.help, **repeats)

@@ -28,6 +28,7 @@ from autotune.trainers.read_bridge import bridge_command, find_run_config, refus
 # Of a dump's several hundred values, these matter to an export besides the job and the knobs.
 _KEPT_FROM_DUMP = (
     *("--load", "--save", "--save-interval", "--ckpt-format", "--dist-ckpt-optim-fully-reshardable"),
+    *("--pretrained-checkpoint", "--finetune", "--no-load-optim", "--no-save-optim"),
     *("--rampup-batch-size", "--fp8-format", *UPDATE_FLAGS),
 )
 
