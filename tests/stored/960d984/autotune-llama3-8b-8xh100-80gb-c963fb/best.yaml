@@ -1,0 +1,196 @@
+# PREDICTED, not measured: no trial ran. Run the study on the GPUs before you train on this.
+# Expect 9,144 to 10,913 tokens/s/GPU, and 59.1 GiB to 62.7 GiB: each band holds about 80% of published
+# runs.
+# Predicted memory can be 5% too low, so the winner stays that far under the budget.
+# Not tried: repeats at the real global batch, loss and gradient norm, evaluation, checkpoint save,
+# checkpoint load, your data loader, a long run.
+# Nothing is predicted to be noticeably faster than the hand-tuned baseline.
+# Baseline: tp2 mbs1 sp tp-overlap grad-overlap param-overlap average (10,149 tokens/s/GPU, 60.9 GiB,
+# predicted)
+format: 1
+digest: 11fa824d1dff
+job:
+  model:
+    name: llama3-8b
+    family: llama
+    num_layers: 32
+    hidden_size: 4096
+    num_attention_heads: 32
+    vocab_size: 128256
+    ffn_hidden_size: 14336
+    num_query_groups: 8
+    kv_channels: 128
+    gated_linear_unit: true
+    normalization: RMSNorm
+    layernorm_epsilon: 1.0e-05
+    position_embedding_type: rope
+    max_position_embeddings: null
+    rotary_base: 500000
+    share_embeddings_and_output_weights: false
+    add_bias_linear: false
+    add_qkv_bias: false
+    qk_layernorm: false
+    num_tokentypes: 0
+    hidden_dropout: 0.0
+    attention_dropout: 0.0
+    make_vocab_size_divisible_by: 128
+    squared_relu: false
+    gate_activation: silu
+    glu_linear_offset: 0.0
+    activation_func_clamp_value: null
+    rotary_percent: 1.0
+    window_size: null
+    window_attn_skip_freq: null
+    softmax_type: vanilla
+    moe: null
+    mla: null
+    mtp_num_layers: 0
+    norm_placement: before
+    norm_weights: true
+    qk_layernorm_across_heads: false
+  gpus: 8
+  gpu_type: h100-80gb
+  gpus_per_node: 8
+  seq_length: 8192
+  global_batch_size: 512
+  optimizer: adam
+  precision: bf16
+  fp8_recipe: tensorwise
+  gpu:
+    name: h100-80gb
+    memory_gib: 79.11
+    bf16_tflops: 989.0
+    fp8_tflops: null
+    fp4_tflops: null
+    memory_bandwidth: 3350.0
+    intra_node_bandwidth: 450.0
+    inter_node_bandwidth: 50.0
+    host_bandwidth: 64.0
+    gpus_per_host_link: 2
+    matmul_efficiency: 0.695
+    attention_efficiency: 0.6
+    quantized_efficiency: 0.62
+    host_speed: 1.0
+    extra_memory_gib: 0.0
+    compute_capability: 9.0
+    multiprocessors: 132
+    gpus_per_node: 8
+    nvlink_domain: null
+    multicast: null
+    source: NVIDIA H100 SXM and DGX H100 specifications
+config:
+  tensor_model_parallel_size: 2
+  pipeline_model_parallel_size: 1
+  context_parallel_size: 1
+  micro_batch_size: 1
+  virtual_pipeline_model_parallel_size: null
+  sequence_parallel: true
+  tp_comm_overlap: true
+  use_tp_pp_dp_mapping: false
+  hierarchical_context_parallel_sizes: null
+  cp_comm_type: p2p
+  expert_model_parallel_size: 1
+  expert_tensor_parallel_size: null
+  moe_grouped_gemm: false
+  moe_permute_fusion: false
+  moe_router_fusion: false
+  moe_token_dispatcher_type: allgather
+  moe_flex_dispatcher_backend: deepep
+  moe_router_padding_for_quantization: false
+  use_transformer_engine_op_fuser: false
+  moe_expert_rank_capacity_factor: null
+  moe_paged_stash: false
+  overlap_moe_expert_parallel_comm: false
+  delay_wgrad_compute: false
+  moe_shared_expert_overlap: false
+  recompute_granularity: null
+  recompute_modules: null
+  recompute_method: null
+  recompute_num_layers: null
+  cpu_offloading_num_layers: 0
+  fine_grained_activation_offloading: false
+  offload_modules: null
+  create_attention_mask_in_dataloader: false
+  use_distributed_optimizer: true
+  grad_reduce_in_fp32: true
+  overlap_grad_reduce: true
+  overlap_param_gather: true
+  bucket_size: null
+  average_in_collective: true
+  muon_ns_batch_size: 1
+  num_distributed_optimizer_instances: 1
+  use_megatron_fsdp: false
+  data_parallel_sharding_strategy: optim_grads_params
+  fp8_param_gather: false
+  fp4_param_gather: false
+  use_precision_aware_optimizer: false
+  main_params_dtype: fp32
+  exp_avg_dtype: fp32
+  exp_avg_sq_dtype: fp32
+  optimizer_cpu_offload: false
+  optimizer_offload_fraction: 1.0
+  overlap_cpu_optimizer_d2h_h2d: false
+  pipeline_model_parallel_layout: null
+  account_for_embedding_in_pipeline_split: false
+  account_for_loss_in_pipeline_split: false
+  num_layers_in_first_pipeline_stage: null
+  num_layers_in_last_pipeline_stage: null
+  microbatch_group_size_per_vp_stage: null
+  overlap_p2p_comm: true
+  overlap_p2p_comm_warmup_flush: false
+  defer_embedding_wgrad_compute: false
+  wgrad_deferral_limit: 0
+  cuda_graph_impl: none
+  cuda_graph_modules: null
+  transformer_impl: null
+  attention_backend: auto
+  deterministic_mode: false
+  cross_entropy_loss_fusion: false
+  cross_entropy_fusion_impl: native
+  gradient_accumulation_fusion: null
+  apply_rope_fusion: null
+  bias_dropout_fusion: null
+  masked_softmax_fusion: null
+  attention_softmax_in_fp32: false
+  apply_query_key_layer_scaling: false
+  calculate_per_token_loss: false
+env:
+  CUDA_DEVICE_MAX_CONNECTIONS: '1'
+result:
+  evidence: predicted
+  backend: predict
+  tokens_per_s_per_gpu: 10149.293209951544
+  step_time_s: 51.65758729740188
+  peak_memory_gib: 60.87825038909912
+  peak_allocated_gib: 54.613590240478516
+  host_memory_gib: 32.0
+  memory_budget_gib: 71.199
+  time_s:
+    matrix products: 37.226372671038845
+    attention: 7.599036503552517
+    memory-bound kernels: 4.787130016661751
+    tensor-parallel traffic: 1.6157847129598149
+    waiting for kernel launches: 0.019142578476124328
+    gradient accumulation: 0.34547609397446505
+    gradient reduction: 0.020046330854679016
+    weight gather: 0.013512153763563427
+    optimizer: 0.031086236120122283
+  stage_allocated_gib:
+  - 54.613590240478516
+warnings: []
+stack:
+  device: cuda
+  transformer_engine: true
+  gradient_accumulation_fusion: true
+  deep_ep: true
+  attention: fused
+  apex: false
+  cross_entropy_fusion: null
+  attention_mask: false
+  deterministic: false
+  fp8: false
+  cp_comm_type: p2p
+  wgrad_deferral_limit: 0
+  num_distributed_optimizer_instances: 1
+  microbatch_group_size_per_vp_stage: null
+  end_stage_layers: null

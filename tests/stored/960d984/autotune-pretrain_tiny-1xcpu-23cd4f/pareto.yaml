@@ -1,0 +1,774 @@
+format: 1
+job:
+  model:
+    name: pretrain_tiny
+    family: gpt
+    num_layers: 4
+    hidden_size: 64
+    num_attention_heads: 4
+    vocab_size: 255
+    ffn_hidden_size: 256
+    num_query_groups: 4
+    kv_channels: 16
+    gated_linear_unit: false
+    normalization: LayerNorm
+    layernorm_epsilon: 1.0e-05
+    position_embedding_type: learned_absolute
+    max_position_embeddings: 64
+    rotary_base: 10000
+    share_embeddings_and_output_weights: true
+    add_bias_linear: true
+    add_qkv_bias: false
+    qk_layernorm: false
+    num_tokentypes: 0
+    hidden_dropout: 0.1
+    attention_dropout: 0.1
+    make_vocab_size_divisible_by: 128
+    squared_relu: false
+    gate_activation: silu
+    glu_linear_offset: 0.0
+    activation_func_clamp_value: null
+    rotary_percent: 1.0
+    window_size: null
+    window_attn_skip_freq: null
+    softmax_type: vanilla
+    moe: null
+    mla: null
+    mtp_num_layers: 0
+    norm_placement: before
+    norm_weights: true
+    qk_layernorm_across_heads: false
+  gpus: 1
+  gpu_type: cpu
+  gpus_per_node: 1
+  seq_length: 64
+  global_batch_size: 4
+  optimizer: adam
+  precision: bf16
+  fp8_recipe: tensorwise
+  gpu:
+    name: cpu
+    memory_gib: 8.0
+    bf16_tflops: 0.05
+    fp8_tflops: null
+    fp4_tflops: null
+    memory_bandwidth: 4.0
+    intra_node_bandwidth: 0.5
+    inter_node_bandwidth: 0.5
+    host_bandwidth: 4.0
+    gpus_per_host_link: 2
+    matmul_efficiency: 0.7
+    attention_efficiency: 0.6
+    quantized_efficiency: 0.6
+    host_speed: 1.0
+    extra_memory_gib: 0.0
+    compute_capability: 1.0
+    multiprocessors: 1
+    gpus_per_node: 8
+    nvlink_domain: null
+    multicast: null
+    source: a rough x86 core
+stack:
+  device: cpu
+  transformer_engine: false
+  gradient_accumulation_fusion: false
+  deep_ep: true
+  attention: math
+  apex: false
+  cross_entropy_fusion: null
+  attention_mask: false
+  deterministic: false
+  fp8: false
+  cp_comm_type: p2p
+  wgrad_deferral_limit: 0
+  num_distributed_optimizer_instances: 1
+  microbatch_group_size_per_vp_stage: null
+  end_stage_layers: null
+user_arguments:
+- --num-layers
+- '4'
+- --hidden-size
+- '64'
+- --num-attention-heads
+- '4'
+- --seq-length
+- '64'
+- --max-position-embeddings
+- '64'
+- --bf16
+- --tokenizer-type
+- NullTokenizer
+- --vocab-size
+- '255'
+- --num-workers
+- '0'
+- --global-batch-size
+- '4'
+- --train-iters
+- '4'
+- --lr
+- '1e-4'
+- --lr-warmup-iters
+- '2'
+- --transformer-impl
+- local
+- --no-gradient-accumulation-fusion
+- --no-persist-layer-norm
+- --no-masked-softmax-fusion
+- --save
+- checkpoints
+- --load
+- checkpoints
+- --save-interval
+- '2'
+- --eval-interval
+- '100'
+- --eval-iters
+- '1'
+- --micro-batch-size
+- '1'
+- --recompute-granularity
+- full
+- --recompute-method
+- uniform
+- --recompute-num-layers
+- '1'
+script:
+  command:
+  - env
+  - RANKS=1
+  - bash
+  - train.sh
+  cwd: /home/user/project
+  trainer: megatron-lm
+  path: /home/user/project/pretrain_tiny.py
+  digest: 902d29fc
+  unmodelled: []
+env:
+  CUDA_DEVICE_MAX_CONNECTIONS: '1'
+  PYTORCH_CUDA_ALLOC_CONF: expandable_segments:True
+points:
+- config:
+    tensor_model_parallel_size: 1
+    pipeline_model_parallel_size: 1
+    context_parallel_size: 1
+    micro_batch_size: 1
+    virtual_pipeline_model_parallel_size: null
+    sequence_parallel: false
+    tp_comm_overlap: false
+    use_tp_pp_dp_mapping: false
+    hierarchical_context_parallel_sizes: null
+    cp_comm_type: p2p
+    expert_model_parallel_size: 1
+    expert_tensor_parallel_size: null
+    moe_grouped_gemm: false
+    moe_permute_fusion: false
+    moe_router_fusion: false
+    moe_token_dispatcher_type: allgather
+    moe_flex_dispatcher_backend: deepep
+    moe_router_padding_for_quantization: false
+    use_transformer_engine_op_fuser: false
+    moe_expert_rank_capacity_factor: null
+    moe_paged_stash: false
+    overlap_moe_expert_parallel_comm: false
+    delay_wgrad_compute: false
+    moe_shared_expert_overlap: false
+    recompute_granularity: full
+    recompute_modules: null
+    recompute_method: uniform
+    recompute_num_layers: 1
+    cpu_offloading_num_layers: 0
+    fine_grained_activation_offloading: false
+    offload_modules: null
+    create_attention_mask_in_dataloader: true
+    use_distributed_optimizer: false
+    grad_reduce_in_fp32: true
+    overlap_grad_reduce: false
+    overlap_param_gather: false
+    bucket_size: null
+    average_in_collective: false
+    muon_ns_batch_size: 1
+    num_distributed_optimizer_instances: 1
+    use_megatron_fsdp: false
+    data_parallel_sharding_strategy: optim_grads_params
+    fp8_param_gather: false
+    fp4_param_gather: false
+    use_precision_aware_optimizer: false
+    main_params_dtype: fp32
+    exp_avg_dtype: fp32
+    exp_avg_sq_dtype: fp32
+    optimizer_cpu_offload: false
+    optimizer_offload_fraction: 1.0
+    overlap_cpu_optimizer_d2h_h2d: false
+    pipeline_model_parallel_layout: null
+    account_for_embedding_in_pipeline_split: false
+    account_for_loss_in_pipeline_split: false
+    num_layers_in_first_pipeline_stage: null
+    num_layers_in_last_pipeline_stage: null
+    microbatch_group_size_per_vp_stage: null
+    overlap_p2p_comm: true
+    overlap_p2p_comm_warmup_flush: false
+    defer_embedding_wgrad_compute: false
+    wgrad_deferral_limit: 0
+    cuda_graph_impl: none
+    cuda_graph_modules: null
+    transformer_impl: local
+    attention_backend: auto
+    deterministic_mode: false
+    cross_entropy_loss_fusion: false
+    cross_entropy_fusion_impl: native
+    gradient_accumulation_fusion: false
+    apply_rope_fusion: null
+    bias_dropout_fusion: null
+    masked_softmax_fusion: false
+    attention_softmax_in_fp32: false
+    apply_query_key_layer_scaling: false
+    calculate_per_token_loss: false
+  result:
+    evidence: measured
+    backend: cpu
+    device: cpu
+    tokens_per_s_per_gpu: 1574.873193486184
+    step_time_s: 0.16255277000004753
+    peak_memory_gib: 0.004236922599375248
+    peak_allocated_gib: 0.004236922599375248
+    host_memory_gib: 0.6506156921386719
+    memory_budget_gib: 7.2
+    stage_allocated_gib:
+    - 0.004236922599375248
+    noise: 0.008709185602958972
+    startup_s: 8.870446787999981
+    updates_applied: 11
+    losses:
+    - 5.206258296966553
+    - 5.118424415588379
+    - 5.11591100692749
+    - 5.093099594116211
+    - 5.026556015014648
+    - 4.915807723999023
+    - 4.93052339553833
+    - 4.902307033538818
+    - 4.8724284172058105
+    - 4.889543533325195
+    - 4.785361289978027
+    grad_norms:
+    - 3.4695794582366943
+    - 3.05251145362854
+    - 2.6025784015655518
+    - 2.34045672416687
+    - 2.7722396850585938
+    - 2.2101266384124756
+    - 2.0026631355285645
+    - 1.7883269786834717
+    - 1.970200777053833
+    - 1.8296191692352295
+    - 1.9897621870040894
+    rank_peak_memory_gib:
+    - 0.004236922599375248
+    profile_s:
+      optimizer: 0.004090110351562503
+      compute: 0.050762067382812616
+      communication: 0.0011025126953125
+      copies: 0.0005940371093750003
+      idle: 0.05580187011718745
+    profiled_micro_batches: 2
+- config:
+    tensor_model_parallel_size: 1
+    pipeline_model_parallel_size: 1
+    context_parallel_size: 1
+    micro_batch_size: 2
+    virtual_pipeline_model_parallel_size: null
+    sequence_parallel: false
+    tp_comm_overlap: false
+    use_tp_pp_dp_mapping: false
+    hierarchical_context_parallel_sizes: null
+    cp_comm_type: p2p
+    expert_model_parallel_size: 1
+    expert_tensor_parallel_size: null
+    moe_grouped_gemm: false
+    moe_permute_fusion: false
+    moe_router_fusion: false
+    moe_token_dispatcher_type: allgather
+    moe_flex_dispatcher_backend: deepep
+    moe_router_padding_for_quantization: false
+    use_transformer_engine_op_fuser: false
+    moe_expert_rank_capacity_factor: null
+    moe_paged_stash: false
+    overlap_moe_expert_parallel_comm: false
+    delay_wgrad_compute: false
+    moe_shared_expert_overlap: false
+    recompute_granularity: full
+    recompute_modules: null
+    recompute_method: uniform
+    recompute_num_layers: 1
+    cpu_offloading_num_layers: 0
+    fine_grained_activation_offloading: false
+    offload_modules: null
+    create_attention_mask_in_dataloader: true
+    use_distributed_optimizer: false
+    grad_reduce_in_fp32: false
+    overlap_grad_reduce: false
+    overlap_param_gather: false
+    bucket_size: null
+    average_in_collective: false
+    muon_ns_batch_size: 1
+    num_distributed_optimizer_instances: 1
+    use_megatron_fsdp: false
+    data_parallel_sharding_strategy: optim_grads_params
+    fp8_param_gather: false
+    fp4_param_gather: false
+    use_precision_aware_optimizer: false
+    main_params_dtype: fp32
+    exp_avg_dtype: fp32
+    exp_avg_sq_dtype: fp32
+    optimizer_cpu_offload: false
+    optimizer_offload_fraction: 1.0
+    overlap_cpu_optimizer_d2h_h2d: false
+    pipeline_model_parallel_layout: null
+    account_for_embedding_in_pipeline_split: false
+    account_for_loss_in_pipeline_split: false
+    num_layers_in_first_pipeline_stage: null
+    num_layers_in_last_pipeline_stage: null
+    microbatch_group_size_per_vp_stage: null
+    overlap_p2p_comm: true
+    overlap_p2p_comm_warmup_flush: false
+    defer_embedding_wgrad_compute: false
+    wgrad_deferral_limit: 0
+    cuda_graph_impl: none
+    cuda_graph_modules: null
+    transformer_impl: local
+    attention_backend: auto
+    deterministic_mode: false
+    cross_entropy_loss_fusion: false
+    cross_entropy_fusion_impl: native
+    gradient_accumulation_fusion: false
+    apply_rope_fusion: null
+    bias_dropout_fusion: null
+    masked_softmax_fusion: false
+    attention_softmax_in_fp32: false
+    apply_query_key_layer_scaling: false
+    calculate_per_token_loss: false
+  result:
+    evidence: measured
+    backend: cpu
+    device: cpu
+    tokens_per_s_per_gpu: 3435.488938918961
+    step_time_s: 0.07451632200002223
+    peak_memory_gib: 0.004375887103378773
+    peak_allocated_gib: 0.004375887103378773
+    host_memory_gib: 0.7017898559570312
+    memory_budget_gib: 7.2
+    stage_allocated_gib:
+    - 0.004375887103378773
+    noise: 0.029466966008118753
+    startup_s: 1.674890696000034
+    updates_applied: 11
+    losses:
+    - 5.196688175201416
+    - 5.144646167755127
+    - 5.06663703918457
+    - 5.0472517013549805
+    - 4.924157619476318
+    - 4.9331464767456055
+    - 4.900788307189941
+    - 4.904723167419434
+    - 4.835528373718262
+    - 4.770551681518555
+    - 4.754964828491211
+    grad_norms:
+    - 3.2952144145965576
+    - 2.465649366378784
+    - 2.25706148147583
+    - 2.3214800357818604
+    - 2.1208672523498535
+    - 1.9793506860733032
+    - 1.623400092124939
+    - 2.2245032787323
+    - 1.9872714281082153
+    - 1.8663352727890015
+    - 2.0028581619262695
+    rank_peak_memory_gib:
+    - 0.004375887103378773
+    profile_s:
+      optimizer: 0.004762086914062492
+      compute: 0.06042259960937493
+      communication: 0.0013339707031249997
+      copies: 0.0006737294921875006
+      idle: 0.048901375976562585
+    profiled_micro_batches: 2
+named:
+  baseline:
+    config:
+      tensor_model_parallel_size: 1
+      pipeline_model_parallel_size: 1
+      context_parallel_size: 1
+      micro_batch_size: 1
+      virtual_pipeline_model_parallel_size: null
+      sequence_parallel: false
+      tp_comm_overlap: false
+      use_tp_pp_dp_mapping: false
+      hierarchical_context_parallel_sizes: null
+      cp_comm_type: p2p
+      expert_model_parallel_size: 1
+      expert_tensor_parallel_size: null
+      moe_grouped_gemm: false
+      moe_permute_fusion: false
+      moe_router_fusion: false
+      moe_token_dispatcher_type: allgather
+      moe_flex_dispatcher_backend: deepep
+      moe_router_padding_for_quantization: false
+      use_transformer_engine_op_fuser: false
+      moe_expert_rank_capacity_factor: null
+      moe_paged_stash: false
+      overlap_moe_expert_parallel_comm: false
+      delay_wgrad_compute: false
+      moe_shared_expert_overlap: false
+      recompute_granularity: full
+      recompute_modules: null
+      recompute_method: uniform
+      recompute_num_layers: 1
+      cpu_offloading_num_layers: 0
+      fine_grained_activation_offloading: false
+      offload_modules: null
+      create_attention_mask_in_dataloader: true
+      use_distributed_optimizer: false
+      grad_reduce_in_fp32: true
+      overlap_grad_reduce: false
+      overlap_param_gather: false
+      bucket_size: null
+      average_in_collective: false
+      muon_ns_batch_size: 1
+      num_distributed_optimizer_instances: 1
+      use_megatron_fsdp: false
+      data_parallel_sharding_strategy: optim_grads_params
+      fp8_param_gather: false
+      fp4_param_gather: false
+      use_precision_aware_optimizer: false
+      main_params_dtype: fp32
+      exp_avg_dtype: fp32
+      exp_avg_sq_dtype: fp32
+      optimizer_cpu_offload: false
+      optimizer_offload_fraction: 1.0
+      overlap_cpu_optimizer_d2h_h2d: false
+      pipeline_model_parallel_layout: null
+      account_for_embedding_in_pipeline_split: false
+      account_for_loss_in_pipeline_split: false
+      num_layers_in_first_pipeline_stage: null
+      num_layers_in_last_pipeline_stage: null
+      microbatch_group_size_per_vp_stage: null
+      overlap_p2p_comm: true
+      overlap_p2p_comm_warmup_flush: false
+      defer_embedding_wgrad_compute: false
+      wgrad_deferral_limit: 0
+      cuda_graph_impl: none
+      cuda_graph_modules: null
+      transformer_impl: local
+      attention_backend: auto
+      deterministic_mode: false
+      cross_entropy_loss_fusion: false
+      cross_entropy_fusion_impl: native
+      gradient_accumulation_fusion: false
+      apply_rope_fusion: null
+      bias_dropout_fusion: null
+      masked_softmax_fusion: false
+      attention_softmax_in_fp32: false
+      apply_query_key_layer_scaling: false
+      calculate_per_token_loss: false
+    result:
+      evidence: measured
+      backend: cpu
+      device: cpu
+      tokens_per_s_per_gpu: 1574.873193486184
+      step_time_s: 0.16255277000004753
+      peak_memory_gib: 0.004236922599375248
+      peak_allocated_gib: 0.004236922599375248
+      host_memory_gib: 0.6506156921386719
+      memory_budget_gib: 7.2
+      stage_allocated_gib:
+      - 0.004236922599375248
+      noise: 0.008709185602958972
+      startup_s: 8.870446787999981
+      updates_applied: 11
+      losses:
+      - 5.206258296966553
+      - 5.118424415588379
+      - 5.11591100692749
+      - 5.093099594116211
+      - 5.026556015014648
+      - 4.915807723999023
+      - 4.93052339553833
+      - 4.902307033538818
+      - 4.8724284172058105
+      - 4.889543533325195
+      - 4.785361289978027
+      grad_norms:
+      - 3.4695794582366943
+      - 3.05251145362854
+      - 2.6025784015655518
+      - 2.34045672416687
+      - 2.7722396850585938
+      - 2.2101266384124756
+      - 2.0026631355285645
+      - 1.7883269786834717
+      - 1.970200777053833
+      - 1.8296191692352295
+      - 1.9897621870040894
+      rank_peak_memory_gib:
+      - 0.004236922599375248
+      profile_s:
+        optimizer: 0.004090110351562503
+        compute: 0.050762067382812616
+        communication: 0.0011025126953125
+        copies: 0.0005940371093750003
+        idle: 0.05580187011718745
+      profiled_micro_batches: 2
+  safer:
+    config:
+      tensor_model_parallel_size: 1
+      pipeline_model_parallel_size: 1
+      context_parallel_size: 1
+      micro_batch_size: 1
+      virtual_pipeline_model_parallel_size: null
+      sequence_parallel: false
+      tp_comm_overlap: false
+      use_tp_pp_dp_mapping: false
+      hierarchical_context_parallel_sizes: null
+      cp_comm_type: p2p
+      expert_model_parallel_size: 1
+      expert_tensor_parallel_size: null
+      moe_grouped_gemm: false
+      moe_permute_fusion: false
+      moe_router_fusion: false
+      moe_token_dispatcher_type: allgather
+      moe_flex_dispatcher_backend: deepep
+      moe_router_padding_for_quantization: false
+      use_transformer_engine_op_fuser: false
+      moe_expert_rank_capacity_factor: null
+      moe_paged_stash: false
+      overlap_moe_expert_parallel_comm: false
+      delay_wgrad_compute: false
+      moe_shared_expert_overlap: false
+      recompute_granularity: full
+      recompute_modules: null
+      recompute_method: uniform
+      recompute_num_layers: 1
+      cpu_offloading_num_layers: 0
+      fine_grained_activation_offloading: false
+      offload_modules: null
+      create_attention_mask_in_dataloader: true
+      use_distributed_optimizer: false
+      grad_reduce_in_fp32: true
+      overlap_grad_reduce: false
+      overlap_param_gather: false
+      bucket_size: null
+      average_in_collective: false
+      muon_ns_batch_size: 1
+      num_distributed_optimizer_instances: 1
+      use_megatron_fsdp: false
+      data_parallel_sharding_strategy: optim_grads_params
+      fp8_param_gather: false
+      fp4_param_gather: false
+      use_precision_aware_optimizer: false
+      main_params_dtype: fp32
+      exp_avg_dtype: fp32
+      exp_avg_sq_dtype: fp32
+      optimizer_cpu_offload: false
+      optimizer_offload_fraction: 1.0
+      overlap_cpu_optimizer_d2h_h2d: false
+      pipeline_model_parallel_layout: null
+      account_for_embedding_in_pipeline_split: false
+      account_for_loss_in_pipeline_split: false
+      num_layers_in_first_pipeline_stage: null
+      num_layers_in_last_pipeline_stage: null
+      microbatch_group_size_per_vp_stage: null
+      overlap_p2p_comm: true
+      overlap_p2p_comm_warmup_flush: false
+      defer_embedding_wgrad_compute: false
+      wgrad_deferral_limit: 0
+      cuda_graph_impl: none
+      cuda_graph_modules: null
+      transformer_impl: local
+      attention_backend: auto
+      deterministic_mode: false
+      cross_entropy_loss_fusion: false
+      cross_entropy_fusion_impl: native
+      gradient_accumulation_fusion: false
+      apply_rope_fusion: null
+      bias_dropout_fusion: null
+      masked_softmax_fusion: false
+      attention_softmax_in_fp32: false
+      apply_query_key_layer_scaling: false
+      calculate_per_token_loss: false
+    result:
+      evidence: measured
+      backend: cpu
+      device: cpu
+      tokens_per_s_per_gpu: 1574.873193486184
+      step_time_s: 0.16255277000004753
+      peak_memory_gib: 0.004236922599375248
+      peak_allocated_gib: 0.004236922599375248
+      host_memory_gib: 0.6506156921386719
+      memory_budget_gib: 7.2
+      stage_allocated_gib:
+      - 0.004236922599375248
+      noise: 0.008709185602958972
+      startup_s: 8.870446787999981
+      updates_applied: 11
+      losses:
+      - 5.206258296966553
+      - 5.118424415588379
+      - 5.11591100692749
+      - 5.093099594116211
+      - 5.026556015014648
+      - 4.915807723999023
+      - 4.93052339553833
+      - 4.902307033538818
+      - 4.8724284172058105
+      - 4.889543533325195
+      - 4.785361289978027
+      grad_norms:
+      - 3.4695794582366943
+      - 3.05251145362854
+      - 2.6025784015655518
+      - 2.34045672416687
+      - 2.7722396850585938
+      - 2.2101266384124756
+      - 2.0026631355285645
+      - 1.7883269786834717
+      - 1.970200777053833
+      - 1.8296191692352295
+      - 1.9897621870040894
+      rank_peak_memory_gib:
+      - 0.004236922599375248
+      profile_s:
+        optimizer: 0.004090110351562503
+        compute: 0.050762067382812616
+        communication: 0.0011025126953125
+        copies: 0.0005940371093750003
+        idle: 0.05580187011718745
+      profiled_micro_batches: 2
+  fp32:
+    config:
+      tensor_model_parallel_size: 1
+      pipeline_model_parallel_size: 1
+      context_parallel_size: 1
+      micro_batch_size: 1
+      virtual_pipeline_model_parallel_size: null
+      sequence_parallel: false
+      tp_comm_overlap: false
+      use_tp_pp_dp_mapping: false
+      hierarchical_context_parallel_sizes: null
+      cp_comm_type: p2p
+      expert_model_parallel_size: 1
+      expert_tensor_parallel_size: null
+      moe_grouped_gemm: false
+      moe_permute_fusion: false
+      moe_router_fusion: false
+      moe_token_dispatcher_type: allgather
+      moe_flex_dispatcher_backend: deepep
+      moe_router_padding_for_quantization: false
+      use_transformer_engine_op_fuser: false
+      moe_expert_rank_capacity_factor: null
+      moe_paged_stash: false
+      overlap_moe_expert_parallel_comm: false
+      delay_wgrad_compute: false
+      moe_shared_expert_overlap: false
+      recompute_granularity: full
+      recompute_modules: null
+      recompute_method: uniform
+      recompute_num_layers: 1
+      cpu_offloading_num_layers: 0
+      fine_grained_activation_offloading: false
+      offload_modules: null
+      create_attention_mask_in_dataloader: true
+      use_distributed_optimizer: false
+      grad_reduce_in_fp32: true
+      overlap_grad_reduce: false
+      overlap_param_gather: false
+      bucket_size: null
+      average_in_collective: false
+      muon_ns_batch_size: 1
+      num_distributed_optimizer_instances: 1
+      use_megatron_fsdp: false
+      data_parallel_sharding_strategy: optim_grads_params
+      fp8_param_gather: false
+      fp4_param_gather: false
+      use_precision_aware_optimizer: false
+      main_params_dtype: fp32
+      exp_avg_dtype: fp32
+      exp_avg_sq_dtype: fp32
+      optimizer_cpu_offload: false
+      optimizer_offload_fraction: 1.0
+      overlap_cpu_optimizer_d2h_h2d: false
+      pipeline_model_parallel_layout: null
+      account_for_embedding_in_pipeline_split: false
+      account_for_loss_in_pipeline_split: false
+      num_layers_in_first_pipeline_stage: null
+      num_layers_in_last_pipeline_stage: null
+      microbatch_group_size_per_vp_stage: null
+      overlap_p2p_comm: true
+      overlap_p2p_comm_warmup_flush: false
+      defer_embedding_wgrad_compute: false
+      wgrad_deferral_limit: 0
+      cuda_graph_impl: none
+      cuda_graph_modules: null
+      transformer_impl: local
+      attention_backend: auto
+      deterministic_mode: false
+      cross_entropy_loss_fusion: false
+      cross_entropy_fusion_impl: native
+      gradient_accumulation_fusion: false
+      apply_rope_fusion: null
+      bias_dropout_fusion: null
+      masked_softmax_fusion: false
+      attention_softmax_in_fp32: false
+      apply_query_key_layer_scaling: false
+      calculate_per_token_loss: false
+    result:
+      evidence: measured
+      backend: cpu
+      device: cpu
+      tokens_per_s_per_gpu: 1574.873193486184
+      step_time_s: 0.16255277000004753
+      peak_memory_gib: 0.004236922599375248
+      peak_allocated_gib: 0.004236922599375248
+      host_memory_gib: 0.6506156921386719
+      memory_budget_gib: 7.2
+      stage_allocated_gib:
+      - 0.004236922599375248
+      noise: 0.008709185602958972
+      startup_s: 8.870446787999981
+      updates_applied: 11
+      losses:
+      - 5.206258296966553
+      - 5.118424415588379
+      - 5.11591100692749
+      - 5.093099594116211
+      - 5.026556015014648
+      - 4.915807723999023
+      - 4.93052339553833
+      - 4.902307033538818
+      - 4.8724284172058105
+      - 4.889543533325195
+      - 4.785361289978027
+      grad_norms:
+      - 3.4695794582366943
+      - 3.05251145362854
+      - 2.6025784015655518
+      - 2.34045672416687
+      - 2.7722396850585938
+      - 2.2101266384124756
+      - 2.0026631355285645
+      - 1.7883269786834717
+      - 1.970200777053833
+      - 1.8296191692352295
+      - 1.9897621870040894
+      rank_peak_memory_gib:
+      - 0.004236922599375248
+      profile_s:
+        optimizer: 0.004090110351562503
+        compute: 0.050762067382812616
+        communication: 0.0011025126953125
+        copies: 0.0005940371093750003
+        idle: 0.05580187011718745
+      profiled_micro_batches: 2

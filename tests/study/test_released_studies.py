@@ -1,0 +1,113 @@
+"""Studies that the release 960d984 stored still open, report, export and resume.
+
+tests/stored/960d984 is a user's project folder. It holds each study under its default name, and its inputs.
+"""
+
+import os
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from own_script import NEEDS_TRAINING, PATH
+from support import autotune
+
+from autotune.cli import main
+from autotune.cluster.packages import Interpreter, survey_packages
+from autotune.records.best import load_best, load_front
+from autotune.storage.identity import default_folder
+from autotune.storage.journal import read_trials
+from autotune.storage.study_dir import journal_file, load_study
+from autotune.trainers.export import TARGETS
+
+PROJECT = Path(__file__).parents[1] / "stored" / "960d984"
+
+
+class Stored(NamedTuple):
+    folder: str
+    evidence: str
+    command: str  # that made it. All were given `--space space.yaml` too
+
+
+PREDICT = "--gpus 8 --backend predict --target megatron-lm"
+TINY = "--model tiny.json --backend cpu --seq-length 32"
+STUDIES = {
+    "predicted": Stored("autotune-llama3-8b-8xh100-80gb-c963fb", "predicted", f"--model llama3-8b {PREDICT}"),
+    "from a run": Stored("autotune-llama31-8xh100-80gb-992f13", "predicted", f"--from llama31.sh {PREDICT}"),
+    "measured": Stored("autotune-tiny-1xcpu-beaa5d", "measured", f"{TINY} --gpus 1 --global-batch-size 4"),
+    "projected": Stored(
+        "autotune-tiny-2xcpu-b6f257", "projected", f"{TINY} --gpus 2 --measure-on 1 --global-batch-size 8"
+    ),
+    "script": Stored(
+        "autotune-pretrain_tiny-1xcpu-23cd4f", "measured", "--backend cpu -- env RANKS=1 bash train.sh"
+    ),
+}
+
+
+@pytest.fixture
+def project(tmp_path):
+    return shutil.copytree(PROJECT, tmp_path / "project")
+
+
+def repeat(project, stored, *flags):
+    """Runs the study's command again, and checks that it made no other folder."""
+    words = ["--space", "space.yaml", *flags, *stored.command.split()]
+    done = autotune(*words, cwd=project, env=os.environ | {"PATH": PATH}, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert sorted(path.name for path in project.glob("autotune-*")) == sorted(
+        one.folder for one in STUDIES.values()
+    )
+    return load_study(project / stored.folder)
+
+
+@pytest.mark.parametrize("name", STUDIES)
+def test_it_opens_whole_under_its_name_and_reports_and_exports(project, name, capsys):
+    stored = STUDIES[name]
+    folder = project / stored.folder
+    study, best = load_study(folder), load_best(folder)
+    winner = study.recommendation.winner
+    assert default_folder(study.setup).name == stored.folder
+    assert read_trials(folder / journal_file(study.setup)) == list(study.trials)
+    assert list(load_front(folder).points) == study.front
+    # A file whose digest no longer held would open without its figures.
+    assert (best.config, best.result.evidence) == (winner.config, stored.evidence)
+    assert best.result.speed == pytest.approx(winner.result.speed)
+
+    def command(*words):
+        with pytest.raises(SystemExit) as ended:
+            main(list(map(str, words)))
+        said = capsys.readouterr()
+        assert ended.value.code == 0, said.err
+        return said.out
+
+    command("report", folder)
+    assert str(winner.config) in (folder / "report.html").read_text()
+    for target in ("megatron-lm", "bridge"):
+        assert TARGETS[target].read(command("export", folder, "--to", target), best.job).micro_batch_size == (
+            winner.config.micro_batch_size
+        )
+
+
+def test_the_export_of_a_run_keeps_its_rope_scaling_and_its_checkpoint(project):
+    exported = autotune("export", project / STUDIES["from a run"].folder, "--to", "megatron-lm").stdout
+    kept = {"--use-rope-scaling", "--rope-scaling-factor 8", "--load checkpoints", "--rotary-base 500000"}
+    assert kept <= {line.strip() for line in exported.splitlines()}
+
+
+@pytest.mark.parametrize("name", ["predicted", "from a run"])
+def test_the_same_command_predicts_again_in_the_same_folder(project, name):
+    (project / STUDIES[name].folder / "best.yaml").unlink()
+    study = repeat(project, STUDIES[name])
+    assert load_best(project / STUDIES[name].folder).config == study.recommendation.winner.config
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["measured", "projected", pytest.param("script", marks=NEEDS_TRAINING)])
+def test_the_same_command_keeps_every_trial_and_adds_to_them(project, name):
+    before = load_study(project / STUDIES[name].folder)
+    if before.setup.versions != survey_packages(Interpreter())["versions"]:
+        pytest.skip(f"a study resumes only on the software that it began on: {before.setup.versions}")
+    after = repeat(project, STUDIES[name], "--trials", "3", "--sampler", "random", "--no-confirm")
+    assert after.trials[: len(before.trials)] == before.trials
+    assert after.trials[len(before.trials)].result.ok
+    assert (after.setup.search_id, after.searched) == (before.setup.search_id, 3)
