@@ -6,14 +6,17 @@ from pathlib import Path
 import click
 
 
-@click.command(epilog="From your laptop: ssh -L 8080:localhost:8080 THE-NODE, then open localhost:8080.")
+@click.command(epilog="From your laptop: ssh -L 8080:localhost:8080 THE-NODE, then open the printed address.")
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 @click.option("--port", type=click.IntRange(0, 65535), default=8080, help="0 takes any free one. [8080]")
 def command(folder: Path, port: int) -> None:
     """Serve the report of the study in DIR on loopback, live, with optuna-dashboard one click away."""
+    from autotune.report.access import new_token
     from autotune.report.dashboard import OPTUNA_PATH, dashboard_server
 
-    with dashboard_server(folder, port) as server, suppress(KeyboardInterrupt):
+    token = new_token()
+    with dashboard_server(folder, port, token) as server, suppress(KeyboardInterrupt):
         address = f"http://127.0.0.1:{server.server_port}"
-        click.echo(f"Serving {address}/ until Ctrl-C. optuna-dashboard is at {address}{OPTUNA_PATH}")
+        click.echo(f"Serving {address}/?token={token} until Ctrl-C.")
+        click.echo(f"optuna-dashboard is at {address}{OPTUNA_PATH}?token={token}")
         server.serve_forever()

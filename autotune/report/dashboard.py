@@ -14,6 +14,7 @@ import optuna_dashboard
 
 from autotune.errors import AutotuneError, InputError
 from autotune.report import optuna_view, wording
+from autotune.report.access import requiring_token
 from autotune.report.live import running_trials
 from autotune.report.page import render_report, trial_files
 from autotune.storage.lock import held_since
@@ -40,8 +41,8 @@ def _json(value: Any, status: str = "200 OK") -> _Response:
     return _text(json.dumps(value), "application/json", status)
 
 
-def dashboard_server(folder: Path, port: int) -> WSGIServer:
-    app = _Dashboard(folder)
+def dashboard_server(folder: Path, port: int, token: str) -> WSGIServer:
+    app = requiring_token(_Dashboard(folder), token)
     try:
         return make_server("127.0.0.1", port, app, _Server, _QuietHandler)
     except OSError as error:

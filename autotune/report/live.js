@@ -4,7 +4,8 @@
   const POLL_MS = 1000;
 
   async function poll() {
-    const state = await (await fetch("/live")).json();
+    const answer = await fetch("/live");
+    const state = answer.status === 403 ? { reason: await answer.text() } : await answer.json();
     byId("running").replaceChildren(...(state.running ?? [state.reason]).map((line) => element("li", line)));
     if (!state.version || state.version === document.querySelector("main").dataset.version) return;
     const html = await (await fetch("/content")).text();

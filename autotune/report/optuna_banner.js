@@ -19,7 +19,7 @@
 
   let search = null;
   const poll = async () => {
-    const state = await fetch("/live").then((response) => response.json(), () => ({}));
+    const state = await fetch("/live").then((response) => response.json()).catch(() => ({}));
     answer.textContent = state.answer ?? state.reason ?? "The dashboard has stopped.";
     // Another budget changes which of the trials that this tab holds are feasible.
     if (search && state.search && state.search !== search) location.reload();

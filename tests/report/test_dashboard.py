@@ -8,6 +8,8 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from datetime import datetime
 from http.client import HTTPConnection
+from urllib.parse import urlsplit
+from urllib.request import urlopen
 
 import pytest
 from playwright.sync_api import expect
@@ -39,7 +41,7 @@ def serving(folder):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as server:
         try:
-            yield re.search(r"http://127\.0\.0\.1:\d+", server.stdout.readline())[0]
+            yield re.search(r"http://127\.0\.0\.1:\d+/\?token=\w+", server.stdout.readline())[0]
             server.send_signal(signal.SIGINT)
             assert (server.wait(60), server.stderr.read()) == (0, "")
         finally:
@@ -53,10 +55,11 @@ def served(measured, tmp_path_factory):
         yield folder, address
 
 
-def ask(address, path, method="GET", body=None):
+def ask(address, path, method="GET", body=None, cookie=""):
     """The status and the text of the answer."""
-    with closing(HTTPConnection(address.removeprefix("http://"))) as connection:
-        connection.request(method, path, body and json.dumps(body), {"Content-Type": "application/json"})
+    url, headers = urlsplit(address), {"Content-Type": "application/json", "Cookie": cookie}
+    with closing(HTTPConnection(url.netloc)) as connection:
+        connection.request(method, f"{path}?{url.query}", body and json.dumps(body), headers)
         answer = connection.getresponse()
         return answer.status, answer.read().decode()
 
@@ -106,8 +109,48 @@ def test_it_follows_the_study_as_the_driver_rewrites_it(served):
         assert {trial["number"] for trial in detail(address)["best_trials"]} == feasible_front(now)
 
 
+ROUTES = [
+    *("/", "/content", "/live", "/banner.js", "/trials/0003/trial.log", "/dashboard/studies/0", "/api/meta"),
+    *("/api/studies", "/api/studies/0", "/csv/0", "/static/bundle.js", "/no/such/page"),
+]
+
+
+@pytest.mark.parametrize("query", ["", "token=", "token=wrong", "token=%C3%A9%FF", "other={token}"])
+def test_without_the_token_no_route_answers(served, query):
+    folder, address = served
+    start, token = address.split("?token=")
+    stranger = f"{start}?{query.format(token=token)}"
+    answers = {ask(stranger, path) for path in ROUTES}
+    answers.add(ask(stranger, "/api/studies/0/note", "PUT", {"version": 1, "body": "Not mine"}))
+    ((status, text),) = answers
+    assert (status, "needs its token" in text, token in text) == (403, True, False)
+    assert not (folder / "dashboard-notes.json").exists()
+
+
+def test_the_token_sets_a_cookie_that_works_among_other_cookies(served):
+    start, token = served[1].split("?token=")
+    with urlopen(served[1]) as answer:
+        cookie, *attributes = answer.headers["Set-Cookie"].split("; ")
+        assert token not in answer.read().decode()
+    assert "HttpOnly" in attributes
+    assert ask(start, "/live", cookie=f'settings={{"a": [1]}}; {cookie}; x')[0] == 200
+    assert ask(start, "/live", cookie=cookie[:-1])[0] == 403
+
+
+def test_a_browser_needs_each_dashboard_s_token_only_once(served, page):
+    folder, first = served
+    with serving(folder) as second:
+        assert urlsplit(first).query != urlsplit(second).query
+        logs = [f"http://{urlsplit(address).netloc}/trials/0003/trial.log" for address in (first, second)]
+        page.goto(first)
+        assert [page.request.get(log).status for log in logs] == [200, 403]
+        page.goto(second.replace("/?", "/dashboard/studies/0?"))
+        expect(page.locator("#autotune-answer")).to_contain_text("Winner: ", timeout=90_000)
+        assert [page.goto(log).status for log in logs] == [200, 200]
+
+
 def test_a_taken_port_is_a_clear_error(served):
-    done = autotune("dashboard", served[0], "--port", served[1].rsplit(":", 1)[1])
+    done = autotune("dashboard", served[0], "--port", urlsplit(served[1]).port)
     assert (done.returncode, "another --port" in done.stderr) == (2, True)
 
 
