@@ -1,6 +1,7 @@
 import ast
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -75,18 +76,47 @@ def test_megatron_imports_beside_the_bare_package():
     assert process.stdout.startswith("torch.optim"), process.stderr[-2000:]
 
 
-@pytest.mark.parametrize("core", ["wheel", "source build"])
-def test_a_real_install_is_imported_as_it_is(tmp_path, core):
-    package = tmp_path / "transformer_engine"
-    package.mkdir()
-    (package / "__init__.py").write_text("from . import common")
-    (package / "common.py").write_text("print('loaded')")
-    add_distribution(tmp_path, "transformer_engine", "2.12.0", pure=core == "wheel")
-    if core == "wheel":
-        add_distribution(tmp_path, "transformer_engine_cu13", "2.12.0", pure=False)
-    code = f"import sys; sys.path.append({str(Path(te_standin.__file__).parent)!r}); import autotune_te_guard"
-    process = python("-c", f"{code} as g; g.register(); import transformer_engine", PYTHONPATH=str(tmp_path))
-    assert process.stdout == "loaded\n", process.stderr
+def beside_the_guard(folder, code, *, install):
+    """Runs the code in a Python whose only packages are our guard and that kind of Transformer Engine."""
+    site = folder / "site-packages"
+    site.mkdir()
+    for file in Path(te_standin.__file__).parent.glob("autotune_te_guard.*"):
+        shutil.copy(file, site)
+    if install != "none":
+        (site / "transformer_engine").mkdir()
+        (site / "transformer_engine" / "__init__.py").write_text("print('loaded')")
+        add_distribution(site, "transformer_engine", "2.12.0", pure=install != "source build")
+    if install == "wheel":
+        add_distribution(site, "transformer_engine_cu13", "2.12.0", pure=False)
+    start = "import site, sys; before = [*sys.meta_path, *sys.path_hooks]; site.addsitedir(sys.argv[1])"
+    process = python("-S", "-c", f"{start}\n{code}", site)
+    assert not process.stderr
+    return process.stdout
+
+
+@pytest.mark.parametrize(
+    ("install", "seen"), [("wheel", "loaded\n"), ("source build", "loaded\n"), ("bare", ""), ("none", "")]
+)
+def test_a_program_that_looks_before_it_imports_sees_only_a_real_install(tmp_path, install, seen):
+    """peft imports Transformer Engine, with no `try`, wherever `find_spec` finds it."""
+    code = (
+        "from importlib.util import find_spec\nif find_spec('transformer_engine'): import transformer_engine"
+    )
+    assert beside_the_guard(tmp_path, code, install=install) == seen
+
+
+def test_the_bare_package_stays_absent_when_python_s_caches_are_cleared(tmp_path):
+    code = (
+        "sys.path_importer_cache.clear()\n"
+        "try: import transformer_engine.pytorch\n"
+        "except ModuleNotFoundError as error: print(error.name, 'transformer_engine' in sys.modules)"
+    )
+    assert beside_the_guard(tmp_path, code, install="bare") == "transformer_engine False\n"
+
+
+def test_without_transformer_engine_the_guard_adds_no_import_hook(tmp_path):
+    code = "print(before == [*sys.meta_path, *sys.path_hooks], 'autotune_te_guard' in sys.modules)"
+    assert beside_the_guard(tmp_path, code, install="none") == "True True\n"
 
 
 def test_another_release_is_refused_by_its_version(tmp_path, monkeypatch):
