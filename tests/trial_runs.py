@@ -12,7 +12,9 @@ from autotune.job.software import plain_torch
 from autotune.knobs.config import Config
 from autotune.records.protocol import RankReport, TrialRequest
 from autotune.trainers.rank_plan import write_request
+from autotune.trials import STARTUP_FOLDER
 from autotune.trials.files import TRACE_FILE, report_path
+from autotune.trials.loopback import LOOPBACK_VARIABLE
 
 TRIAL = ["-m", "autotune.trials.builtin"]
 PROBE = [str(Path(__file__).with_name("trial_probe.py"))]
@@ -44,7 +46,8 @@ def launch(root, requests, program=TRIAL, timeout=600):
         "-P",
     ]
     command = [sys.executable, "-P", *([] if one.meta else torchrun), *program, *(root / n for n in requests)]
-    env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    path = os.pathsep.join(filter(None, [str(STARTUP_FOLDER), os.environ.get("PYTHONPATH")]))
+    env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path, LOOPBACK_VARIABLE: "1"}
     log = root / "launch.log"
     with log.open("w") as file, subprocess.Popen(command, env=env, stdout=file, stderr=file) as process:
         try:
