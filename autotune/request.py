@@ -12,6 +12,7 @@ from autotune.cluster.interpreter import choose_interpreter
 from autotune.cluster.resources import Resources
 from autotune.cluster.selection import select_resources
 from autotune.cluster.settings import BRIDGE_SETTINGS, performance_settings
+from autotune.cluster.slurm import OPTIONS_VARIABLE
 from autotune.errors import InputError
 from autotune.job.gpus import load_gpu
 from autotune.job.job import Job
@@ -23,6 +24,7 @@ from autotune.models.model import Model
 from autotune.models.presets import Preset
 from autotune.options import Options
 from autotune.records.result import Budget
+from autotune.records.resume import Checkpoint
 from autotune.records.script import Script
 from autotune.space.rules import ExtraRules, check_config, release_held
 from autotune.space.space import parse_fixes
@@ -31,6 +33,7 @@ from autotune.units import GIB, parse_duration, parse_size
 
 if TYPE_CHECKING:
     from autotune.capture.script import UserScript
+    from autotune.trainers.captured import Captured
     from autotune.trainers.megatron_lm.read_run import UserRun
 
 DEFAULT_BUDGET = "90%"
@@ -51,6 +54,7 @@ class Request:
     user_arguments: tuple[str, ...] = ()
     trainer: str | None = None  # the one that those are for
     rules: ExtraRules = field(default_factory=dict)  # what the user's other arguments forbid
+    checkpoint: Checkpoint | None = None  # that the answer has to resume
     warnings: tuple[str, ...] = ()
     script: Script | None = None  # that trials run, in place of the built-in trainer
     program: Program | None = None  # how to launch it
@@ -75,9 +79,12 @@ class Request:
         return release_held(self.job, self.software, self._followed().but(**changes), fixed=changes)
 
     def _followed(self) -> Config:
-        """The user's config, as far as trials follow it."""
+        return self.as_in_trials(self.users_config or Config())
+
+    def as_in_trials(self, config: Config) -> Config:
+        """One of the user's configs, as far as trials follow it."""
         defaults = {name: KNOBS[name].default for name in self.ignored}
-        return (self.users_config or Config()).but(**defaults | self._local_layers)
+        return config.but(**defaults | self._local_layers)
 
     def on(self, software: Software) -> "Request":
         """Without the user's held values that only other software can run."""
@@ -112,8 +119,9 @@ class Request:
 def resolve(options: Options, default_gpus: int | None = None) -> Request:
     """Flags win over what the `--from` file says."""
     fixed = parse_fixes(options.fix or ())
-    script = _capture(options)
+    script, captured = _capture(options)
     run = script.run if script else _read_run(options)
+    checkpoint = None if options.new_run or run is None else _checkpoint(options, run, captured)
     usual = _usual(options, run)
     completed = options if run is None else _completed(options, run)
     if completed.gpus is None:
@@ -134,6 +142,7 @@ def resolve(options: Options, default_gpus: int | None = None) -> Request:
         trainer=run.trainer if run else None,
         user_arguments=run.arguments if run else (),
         rules=run.rules if run else {},
+        checkpoint=checkpoint,
         warnings=run.warnings if run else (),
     )
     # A prediction is for other machines than this one, so only what a script sets itself counts.
@@ -155,9 +164,9 @@ def resolve(options: Options, default_gpus: int | None = None) -> Request:
     return replace(request, env=env).on(resources.software)
 
 
-def _capture(options: Options) -> "UserScript | None":
+def _capture(options: Options) -> "tuple[UserScript, Captured] | tuple[None, None]":
     if not options.command:
-        return None
+        return None, None
     from autotune.capture.run import capture
     from autotune.capture.script import user_script
 
@@ -172,7 +181,17 @@ def _capture(options: Options) -> "UserScript | None":
         command, python=named and (named.python or sys.executable), gpus=options.gpus, timeout_s=timeout_s
     )
     script = user_script(command, captured, options.gpus, options.vocab_size)
-    return script._replace(interpreter=script.interpreter._replace(python=named.python)) if named else script
+    if named:
+        script = script._replace(interpreter=script.interpreter._replace(python=named.python))
+    return script._replace(record=script.record.but(seq_length=script.run.seq_length)), captured
+
+
+def _checkpoint(options: Options, run: "UserRun", captured: "Captured | None") -> Checkpoint | None:
+    from autotune.trainers.read_checkpoint import checkpoint_of_file, checkpoint_of_script
+
+    if captured is None:
+        return checkpoint_of_file(Path(str(options.from_file)).expanduser(), run)
+    return checkpoint_of_script(captured, run, "container" in os.environ.get(OPTIONS_VARIABLE, ""))
 
 
 def _read_run(options: Options) -> "UserRun | None":

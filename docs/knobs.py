@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from autotune.knobs.checkpoints import DESCRIPTIONS, EVERY_FORMAT
 from autotune.knobs.config import KNOBS
 from autotune.knobs.knob import Knob, spell_value
 from autotune.trainers.adapter import Adapter
@@ -47,6 +48,7 @@ def section(knob: Knob) -> str:
         lines[0] += f" Needs {knob.needs.what}."
     if not knob.validated:
         lines[0] += " No published run bears out its predicted effect."
+    lines[0] += f" {resuming(knob)}"
     rules = [
         ("- Skipped. " if rule.twin or rule.ran_before else "- ") + re.sub(r"\{job[\w.]*\}", "N", rule.reason)
         for rule in knob.rules
@@ -59,6 +61,19 @@ def section(knob: Knob) -> str:
         ["| Trainer | Spelling |", "|---|---|", *spellings],
     ]
     return "\n\n".join("\n".join(part) for part in parts if part)
+
+
+def resuming(knob: Knob) -> str:
+    if knob.resumes == EVERY_FORMAT:
+        said = "Any checkpoint [resumes](resuming.md) after it changes."
+    elif knob.resumes:
+        formats = ", ".join(f"`{name}`" for name in DESCRIPTIONS if name in knob.resumes)
+        said = f"After it changes, a checkpoint [resumes](resuming.md) only in these formats: {formats}."
+    else:
+        said = "It keeps your value whenever a checkpoint has to [resume](resuming.md)."
+    if knob.saved_shape:
+        said += f" The change must not alter {knob.saved_shape.what}."
+    return said + " It changes which tokens experts with a capacity drop." * knob.groups_tokens
 
 
 def spelled(knob: Knob, trainer: Adapter) -> str:

@@ -34,6 +34,8 @@ class Plan:
     profile: bool
     rehearse: bool
     why_no_checkpoint: str | None
+    save_after: int | None = None  # the step after which a script saves a checkpoint for another trial
+    load_from: str | None = None  # the folder of such a checkpoint
     stay: bool  # for another trial
     parameters: int
 

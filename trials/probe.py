@@ -80,6 +80,8 @@ class Probe:
                 f"loss {step.loss:.4f}, gradient norm {step.grad_norm:.3f}",
                 flush=True,
             )
+        if len(self.steps) == self.plan.save_after:
+            self.heartbeat.enter("rehearse")  # the script saves next, which may take longer than a step
         return step
 
     def _time(self) -> Generator[Step, None, bool]:

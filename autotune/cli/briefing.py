@@ -2,14 +2,19 @@
 
 import shlex
 
+from autotune.records.best import Best
+from autotune.records.result import Point, Result
 from autotune.report import wording
 from autotune.report.terminal import Terminal
 from autotune.study.checkpoint import checkpoint_gib, checkpoint_s, load_warning, why_no_checkpoint
-from autotune.study.cost import likely_winner, predicted_cost_s
+from autotune.study.cost import likely_winner, predicted_cost_s, predicted_resume_s
 from autotune.study.plan import StudyPlan
 from autotune.study.recommendation import predicted_point
 from autotune.study.trial_plan import STARTUP_S
+from autotune.trainers.resume_notes import harm_warnings, holding_notes
 from autotune.units import format_gib, format_seconds
+
+NO_FIGURES = Result(evidence="predicted", backend="predict")
 
 
 def announce(terminal: Terminal, plan: StudyPlan) -> None:
@@ -22,6 +27,11 @@ def announce(terminal: Terminal, plan: StudyPlan) -> None:
     host_gib = setup.budget.host_memory_gib
     host = f", {format_gib(host_gib)} of host memory a node" if host_gib else ""
     terminal.say(f"Budget: {format_gib(setup.budget.memory_gib)} a GPU{host}")
+    for note in holding_notes(setup.resume):
+        terminal.say(note, "yellow")
+    if plan.request.fixed and (users := plan.request.baseline(**plan.request.fixed)[0]):
+        for warning in harm_warnings(Best.of(setup, Point(config=users, result=NO_FIGURES))):
+            terminal.say(f"With your --fix: {warning}", "bold red")
     weighed = len(candidates.table)
     pruned = f", pruned to {weighed:,} candidates" if weighed < setup.candidates else ""
     terminal.say(
@@ -72,6 +82,11 @@ def announce_checkpoint(terminal: Terminal, plan: StudyPlan) -> None:
         terminal.say(
             f"  It includes about {format_seconds(checkpoint_s(setup.job))} to write and read a checkpoint "
             f"of {size} in the study's folder. --no-checkpoint skips that alone."
+        )
+    if resume_s := predicted_resume_s(setup, config, plan.startup_s):
+        terminal.say(
+            f"  It includes about {format_seconds(resume_s)} to save under your config and resume under the "
+            "winner, in the study's folder. --no-checkpoint skips that too."
         )
     if warning := load_warning(setup, config):
         terminal.say(warning, "yellow")

@@ -117,6 +117,11 @@ def _lines(plan: Plan) -> Iterator[str]:
         o.host_memory_gib > MUCH_HOST_GIB for o in plan.options
     ):
         yield "`host` is each node's memory. If yours have less, give --host-memory-budget."
+    if checkpoint := plan.request.checkpoint:
+        yield (
+            f"These configs are for a new run, and may not resume the checkpoint in {checkpoint.folder}. "
+            "`autotune` with the same job flags finds one that does."
+        )
     if plan.tokens:
         yield "Days are of training steps alone: add your own evaluation, checkpoints and restarts."
     if bands := error_bands(job):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from autotune.job.job import Job
+from autotune.knobs.checkpoints import EVERY_FORMAT
 from autotune.knobs.experts import OVERLAP
 from autotune.knobs.knob import Need, RowValues, Rule, flag, knob, last_resort
 
@@ -58,6 +59,7 @@ class ActivationKnobs:
         group="passes",
         holders=("transformer",),
         label="",
+        resumes=EVERY_FORMAT,
         within_layer=False,
         preferences={2: lambda t: t.map("recompute_granularity", (None, "selective", "full").index)},
         lean=("full",),
@@ -79,6 +81,7 @@ class ActivationKnobs:
         group="passes",
         holders=("transformer",),
         label="recompute:{}",
+        resumes=EVERY_FORMAT,
         needs=Need(
             "recompute_granularity selective", lambda t: t.equals("recompute_granularity", "selective")
         ),
@@ -144,6 +147,7 @@ class ActivationKnobs:
         group="passes",
         holders=("transformer",),
         label="recompute:{}",
+        resumes=EVERY_FORMAT,
         within_layer=False,
         preferences={15: lambda t: t.equals("recompute_method", "block")},
         lean=("uniform",),
@@ -164,6 +168,7 @@ class ActivationKnobs:
         group="passes",
         holders=("transformer",),
         label=":{}",
+        resumes=EVERY_FORMAT,
         within_layer=False,
         preferences={16: lambda t: t["recompute_num_layers"]},
         lean=(1,),
@@ -202,6 +207,7 @@ class ActivationKnobs:
         group="passes",
         holders=("transformer",),
         label="offload:{}",
+        resumes=EVERY_FORMAT,
         within_layer=False,
         validated=False,
         preferences={
@@ -240,6 +246,7 @@ class ActivationKnobs:
         group="passes",
         holders=("transformer",),
         label="offload",
+        resumes=EVERY_FORMAT,
         validated=False,
         # Megatron's offloader finds its tensors by the marks of Transformer Engine's older offload code.
         env=lambda config, job: (
@@ -273,6 +280,7 @@ class ActivationKnobs:
         group="passes",
         holders=("transformer",),
         label=":{}",
+        resumes=EVERY_FORMAT,
         needs=Need(FINE_GRAINED, lambda t: t[FINE_GRAINED]),
         rules=(
             Rule(
@@ -307,5 +315,6 @@ class ActivationKnobs:
         group="passes",
         holders=(),
         label="mask",
+        resumes=EVERY_FORMAT,
         needs=Need("a GPT-style model", lambda t: not t.model.masked_lm),
     )

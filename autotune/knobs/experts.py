@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from autotune.job.job import Job
-from autotune.knobs.arrays import Mask
-from autotune.knobs.knob import Need, Rule, divisors, flag, knob, last_resort, word
+from autotune.knobs.arrays import Counts, Mask
+from autotune.knobs.checkpoints import EVERY_FORMAT, FSDP_FORMATS, RESHARDED
+from autotune.knobs.knob import Need, Rule, SavedShape, divisors, flag, knob, last_resort, word
 from autotune.knobs.parallelism import tensor_sizes
 
 if TYPE_CHECKING:
@@ -54,6 +55,18 @@ def pads(t: ConfigTable) -> bool:
     return t.model.moe is not None and t.model.moe.moe_pad_expert_input_to_capacity
 
 
+def drops_tokens(job: Job) -> bool:
+    """An expert's capacity is a share of the tokens that one rank's router sees at once."""
+    moe = job.model.moe
+    factor = moe and moe.moe_expert_capacity_factor
+    return bool(moe and factor and factor * moe.moe_router_topk < moe.num_moe_experts)
+
+
+def _own_optimizer(t: ConfigTable) -> Counts:
+    """Spread experts have one (2). So, in later releases, do those with their own tensor size (1)."""
+    return np.where(t.ep > 1, 2, (t.expert_tp != t.tp) & (t.model.moe is not None))
+
+
 def _domain(job: Job) -> int:
     return job.gpu.nvlink_domain or job.gpus_per_node
 
@@ -74,11 +87,11 @@ class ExpertKnobs:
         trades="Spreads the experts over GPUs, for an exchange of tokens in every layer.",
         group="layout",
         label="ep{}",
+        resumes=RESHARDED | FSDP_FORMATS,
         # As many as NVLink joins, and more only if it must be.
         preferences={2.3: lambda t: np.maximum(t.ep, _domain(t.job)), 5.5: lambda t: -t.ep},
         lean="auto",
         partitions_work=True,
-        reshards=True,
         needs=_EXPERTS,
         rules=(Rule("Expert parallelism must divide the experts.", lambda t: _experts(t.job) % t.ep != 0),),
         **_SHARED,
@@ -92,10 +105,15 @@ class ExpertKnobs:
         trades="Splits each expert over GPUs, which all get its tokens. Null is the tensor-parallel size.",
         group="layout",
         label="etp{}",
+        resumes=RESHARDED,
+        saved_shape=SavedShape(
+            "whether the experts have an optimizer of their own",
+            _own_optimizer,
+            frozenset({"torch_dist reshardable"}),
+        ),
         preferences={2.6: lambda t: t.expert_tp if t.model.moe else t.ep},
         feature=lambda t: np.log2(t.expert_tp if t.model.moe else t.ep),
         partitions_work=True,
-        reshards=True,
         needs=_EXPERTS,
         rules=(
             Rule(
@@ -133,6 +151,7 @@ class ExpertKnobs:
         -1,
         trades="Runs the products of a rank's experts in one call, in place of a loop over them.",
         label="grouped-gemm",
+        resumes=RESHARDED,
         rules=(_needs_transformer_engine("moe_grouped_gemm"),),
     )
     moe_permute_fusion: bool = _usually_on(
@@ -140,6 +159,7 @@ class ExpertKnobs:
         -2,
         trades="Sorts tokens by expert, and back, in one kernel each way.",
         label="permute-fusion",
+        resumes=EVERY_FORMAT,
         rules=(
             Rule(
                 "moe_permute_fusion needs Transformer Engine, and a GPU for its Triton kernels.",
@@ -152,6 +172,7 @@ class ExpertKnobs:
         held=True,
         trades="Scores and chooses the experts in one kernel.",
         label="router-fusion",
+        resumes=EVERY_FORMAT,
         needs=_EXPERTS,
         rules=(
             Rule(
@@ -167,6 +188,7 @@ class ExpertKnobs:
         first_round=_is_usual_dispatcher,
         trades="Every rank gets all tokens, or a copy for each of its experts, or each token once (`flex`).",
         label="dispatch:{}",
+        resumes=EVERY_FORMAT,
         preferences={-3: lambda t: ~_is_usual_dispatcher(t)},
         lean="auto",
         needs=_EXPERTS,
@@ -191,6 +213,7 @@ class ExpertKnobs:
         trades="HybridEP permutes the tokens as it moves them, and uses NVLink between nodes "
         "where there is any.",
         label=":{}",
+        resumes=EVERY_FORMAT,
         speed_only=True,
         preferences={-4: lambda t: t.equals(BACKEND, "hybridep") & (not t.job.gpu.nvlink_domain)},
         needs=Need("the flex dispatcher", lambda t: t.equals(DISPATCHER, "flex")),
@@ -215,6 +238,7 @@ class ExpertKnobs:
         trades="Rounds each expert's tokens up in the routing map, which saves a copy before "
         "quantized products.",
         label="router-padding",
+        resumes=EVERY_FORMAT,
         needs=Need(
             "a mixture of experts in fp8 or fp4, with the alltoall or the flex dispatcher",
             lambda t: ~t.equals(DISPATCHER, "allgather") & (t.job.quantization is not None),
@@ -238,6 +262,7 @@ class ExpertKnobs:
         enabled_by=(DISPATCHER, BACKEND),
         trades="Gives a rank buffers for this multiple of its even share of tokens, so the host never waits.",
         label="rank-capacity:{}",
+        resumes=EVERY_FORMAT,
         needs=Need(
             "the ncclep backend, or hybridep with use_transformer_engine_op_fuser",
             lambda t: (
@@ -252,6 +277,7 @@ class ExpertKnobs:
         held=True,
         trades="Keeps only the part of those buffers that tokens filled.",
         label="paged-stash",
+        resumes=EVERY_FORMAT,
         needs=Need(CAPACITY, lambda t: t[CAPACITY] > 0),
         **_PASSES,
     )
@@ -259,6 +285,7 @@ class ExpertKnobs:
         False,
         trades="Hides each micro batch's exchanges behind the other pass of its neighbour.",
         label="ep-overlap",
+        resumes=EVERY_FORMAT,
         speed_only=True,
         env=_many_queues,
         within_layer=False,
@@ -281,6 +308,7 @@ class ExpertKnobs:
         enabled_by=(OVERLAP,),
         trades="Puts off the weights' gradients, so that they too can hide an exchange.",
         label="delay-wgrad",
+        resumes=EVERY_FORMAT,
         speed_only=True,
         within_layer=False,
         needs=Need(OVERLAP, lambda t: t[OVERLAP]),
@@ -290,6 +318,7 @@ class ExpertKnobs:
         False,
         trades="Runs the shared experts while the tokens travel.",
         label="shared-overlap",
+        resumes=EVERY_FORMAT,
         validated=False,
         needs=Need(
             f"shared experts, the alltoall or the flex dispatcher, and no {OVERLAP}",

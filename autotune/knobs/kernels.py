@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from autotune.job.job import Job
 from autotune.job.software import Software
+from autotune.knobs.checkpoints import EVERY_FORMAT
 from autotune.knobs.knob import Need, Rule, flag, last_resort, spell_value, word
 from autotune.models.block import Kernels
 
@@ -68,6 +69,7 @@ class KernelKnobs:
         ("auto", "fused", "flash", "unfused", "local"),
         trades="cuDNN's kernel (`fused`) and flash-attn never keep the s x s scores. The other two do.",
         label="attention:{}",
+        resumes=EVERY_FORMAT,
         rules=(
             *_needs_transformer_engine("attention_backend", "flash"),
             Rule(
@@ -81,6 +83,7 @@ class KernelKnobs:
         False,
         trades="Gives the same bits on every run, with slower attention.",
         label="deterministic",
+        resumes=EVERY_FORMAT,
         env=lambda config, job: _DETERMINISTIC_ENV if config.deterministic_mode else {},
         **_KERNEL,
     )
@@ -88,6 +91,7 @@ class KernelKnobs:
         False,
         trades="Computes the loss in fewer passes over the logits.",
         label="fused-loss",
+        resumes=EVERY_FORMAT,
         rules=(
             Rule(
                 "Megatron-LM refuses the fused loss in deterministic mode.",
@@ -108,6 +112,7 @@ class KernelKnobs:
         ("native", "te"),
         trades="The compiled loss keeps a copy of the softmax, and Transformer Engine's works in place.",
         label=":{}",
+        resumes=EVERY_FORMAT,
         enabled_by=(_FUSED_LOSS,),
         needs=Need("cross_entropy_loss_fusion", lambda t: t["cross_entropy_loss_fusion"]),
         rules=_needs_transformer_engine("cross_entropy_fusion_impl", "te"),
@@ -117,6 +122,7 @@ class KernelKnobs:
         None,
         trades="Adds weight gradients straight into their buffer. Null is on, with Apex's extension.",
         label="accumulation-fusion:{}",
+        resumes=EVERY_FORMAT,
         rules=(
             Rule(
                 "gradient_accumulation_fusion=true needs Apex's extension.",
@@ -132,6 +138,7 @@ class KernelKnobs:
         None,
         trades="Rotates queries and keys in one kernel. Null is on, where Transformer Engine is installed.",
         label="rope-fusion:{}",
+        resumes=EVERY_FORMAT,
         needs=Need("rotary positions", lambda t: t.model.rotary),
         rules=(
             *_needs_transformer_engine("apply_rope_fusion", True),
@@ -146,12 +153,14 @@ class KernelKnobs:
         None,
         trades="Adds the bias and the residual in dropout's kernel. Null is on, with Transformer Engine.",
         label="bias-dropout-fusion:{}",
+        resumes=EVERY_FORMAT,
         **_KERNEL,
     )
     masked_softmax_fusion: bool | None = flag(
         None,
         trades="Masks and scales local attention's scores inside the softmax. Null is on, in a container.",
         label="softmax-fusion:{}",
+        resumes=EVERY_FORMAT,
         rules=_needs_transformer_engine("masked_softmax_fusion", True),
         **_KERNEL,
     )
@@ -159,6 +168,7 @@ class KernelKnobs:
         False,
         trades="Without masked_softmax_fusion, local attention keeps its probabilities in fp32.",
         label="fp32-softmax",
+        resumes=EVERY_FORMAT,
         **_KERNEL,
     )
     apply_query_key_layer_scaling: bool = flag(
@@ -172,6 +182,7 @@ class KernelKnobs:
         False,
         trades="Weighs every token of a step alike, for one more pass over the gradients.",
         label="per-token-loss",
+        resumes=EVERY_FORMAT,
         **_KERNEL,
     )
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autotune.errors import InputError, unknown_name
+from autotune.knobs.checkpoints import EVERY_FORMAT, Formats
 
 if TYPE_CHECKING:
     from autotune.job.job import Job
@@ -46,6 +47,15 @@ class Need:
 
     what: str
     met: RowTest
+
+
+@dataclass(frozen=True)
+class SavedShape:
+    """Something that follows from a knob and those before it, and that a checkpoint cannot change."""
+
+    what: str
+    of: RowValues
+    formats: Formats = EVERY_FORMAT  # those that store it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +97,13 @@ class Knob:
     lean: tuple[Any, ...] | Literal["auto"] = ()  # its values in a search for the least memory
     partitions_work: bool = False  # the predictor's errors follow such knobs most
     feature: RowValues | None = None  # its value as the sampler sees it, where a doubling is not one unit
-    reshards: bool = False  # a change alters which rank saves which weights
+    # The formats in which a checkpoint that was saved with one value resumes with another. In any other,
+    # the knob keeps the value of the run that saved the checkpoint.
+    resumes: Formats = frozenset()
+    saved_shape: SavedShape | None = None  # which must stay the same even in those formats
+    # What Megatron makes of a config's value on this many GPUs, where that depends on their number.
+    for_gpus: Callable[[Config, int], Any] | None = None
+    groups_tokens: bool = False  # it changes which tokens a router sees at once
     normal_form: Callable[[str], str] = str  # of a text. It raises `InputError` for a bad one
     warning: str = ""  # what a value that lowers precision does; `{job.…}` is filled in
 

@@ -1,12 +1,24 @@
 """The knobs of the gradient reduction and the optimizer step."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from autotune.knobs.arrays import default_bucket_size
+from autotune.knobs.checkpoints import ANY_BUCKETS, EVERY_FORMAT, FSDP_FORMATS, KNOWN_FORMATS, WEIGHTS_ONLY
 from autotune.knobs.knob import Need, Rule, divisors, flag, knob
+
+if TYPE_CHECKING:
+    from autotune.knobs.config import Config
+
+
+def _bucket_size_on(config: Config, gpus: int) -> int | None:
+    """Megatron's default grows with the replicas. Without overlap there is a single bucket."""
+    replicas = gpus // (config.tensor_model_parallel_size * config.pipeline_model_parallel_size)
+    return config.bucket_size or (int(default_bucket_size(replicas)) if config.overlap_grad_reduce else None)
 
 
 def _idle_without_replicas(name: str, default: bool) -> Rule:
@@ -34,6 +46,7 @@ class OptimizerKnobs:
         group="optimizer",
         holders=("ddp", "optimizer"),
         label="no-dist-opt",
+        resumes=WEIGHTS_ONLY,
         preferences={7: lambda t: ~t["use_distributed_optimizer"]},
         rules=(
             _idle_without_replicas("use_distributed_optimizer", True),
@@ -57,6 +70,8 @@ class OptimizerKnobs:
         group="optimizer",
         holders=("ddp",),
         label="bf16-grads",
+        # Earlier releases name each stored bucket after the type of its gradients.
+        resumes=ANY_BUCKETS - {"torch"},
         preferences={8: lambda t: ~t["grad_reduce_in_fp32"]},
         lean="auto",
         warning="Gradients are accumulated and reduced in {job.dtype}, a lower precision than fp32.",
@@ -68,6 +83,7 @@ class OptimizerKnobs:
         group="optimizer",
         holders=("ddp",),
         label="grad-overlap",
+        resumes=ANY_BUCKETS,
         preferences={9: lambda t: ~t["overlap_grad_reduce"]},
         rules=(
             _idle_without_replicas("overlap_grad_reduce", False),
@@ -81,6 +97,7 @@ class OptimizerKnobs:
         group="optimizer",
         holders=("ddp", "optimizer"),
         label="param-overlap",
+        resumes=KNOWN_FORMATS,
         preferences={10: lambda t: ~t["overlap_param_gather"]},
         needs=Need(
             "overlap_grad_reduce and use_distributed_optimizer, and so several data-parallel replicas",
@@ -100,6 +117,8 @@ class OptimizerKnobs:
         group="optimizer",
         holders=("ddp",),
         label="bucket:{}",
+        resumes=ANY_BUCKETS,
+        for_gpus=_bucket_size_on,
         preferences={14: lambda t: t["bucket_size"]},
         feature=lambda t: np.log10(t.bucket_size),
         needs=Need("overlap_grad_reduce", lambda t: t["overlap_grad_reduce"]),
@@ -128,6 +147,7 @@ class OptimizerKnobs:
         group="optimizer",
         holders=("ddp",),
         label="average",
+        resumes=EVERY_FORMAT,
         preferences={11: lambda t: ~t["average_in_collective"]},
         rules=(
             _idle_without_replicas("average_in_collective", False),
@@ -147,6 +167,7 @@ class OptimizerKnobs:
         group="optimizer",
         holders=("optimizer",),
         label="ns-batch:{}",
+        resumes=EVERY_FORMAT,
         preferences={17: lambda t: t["muon_ns_batch_size"]},
         needs=Need("--optimizer muon", lambda t: t.job.optimizer == "muon"),
     )
@@ -160,6 +181,7 @@ class OptimizerKnobs:
         group="optimizer",
         holders=("ddp",),
         label="instances:{}",
+        resumes=KNOWN_FORMATS - FSDP_FORMATS,
         needs=Need(
             "use_distributed_optimizer, with Adam",
             lambda t: t["use_distributed_optimizer"] & (t.job.optimizer == "adam"),

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from autotune.job.job import Job
-from autotune.knobs.knob import Need, Rule, divisors, flag, knob, word
+from autotune.knobs.checkpoints import ANY_BUCKETS, EVERY_FORMAT, FSDP_FORMATS, RESHARDED
+from autotune.knobs.knob import Need, Rule, SavedShape, divisors, flag, knob, word
 
 if TYPE_CHECKING:
     from autotune.knobs.config import Config
@@ -57,11 +58,13 @@ class ParallelismKnobs:
         group="layout",
         holders=("transformer",),
         label="tp{}",
+        resumes=RESHARDED | FSDP_FORMATS,
+        saved_shape=SavedShape("the padded vocabulary", lambda t: t.model.padded_vocab_size(t.tp)),
+        groups_tokens=True,
         env=_ordered_kernels,
         preferences={3: lambda t: t.tp * t.pp * t.cp},
         lean="auto",
         partitions_work=True,
-        reshards=True,
         rules=(
             Rule(
                 "Tensor parallelism must divide the {job.model.num_attention_heads} attention heads.",
@@ -96,11 +99,11 @@ class ParallelismKnobs:
         group="layout",
         holders=("transformer",),
         label="pp{}",
+        resumes=RESHARDED,
         within_layer=False,
         preferences={4: lambda t: t.pp},
         lean="auto",
         partitions_work=True,
-        reshards=True,
     )
     context_parallel_size: int = knob(
         1,
@@ -113,6 +116,9 @@ class ParallelismKnobs:
         group="layout",
         holders=("transformer",),
         label="cp{}",
+        # Some releases take the default bucket size from the data-parallel size, which this changes.
+        resumes=ANY_BUCKETS,
+        groups_tokens=True,
         env=_ordered_kernels,
         preferences={5: lambda t: t.cp},
         lean="auto",
@@ -149,6 +155,8 @@ class ParallelismKnobs:
         group="passes",
         holders=(),
         label="mbs{}",
+        resumes=EVERY_FORMAT,
+        groups_tokens=True,
         preferences={18: lambda t: -t.mbs},
         partitions_work=True,
         rules=(
@@ -168,10 +176,10 @@ class ParallelismKnobs:
         group="layout",
         holders=("transformer",),
         label="vpp{}",
+        resumes=RESHARDED,
         within_layer=False,
         preferences={6: lambda t: t.vpp},
         partitions_work=True,
-        reshards=True,
         needs=Need("pipeline_model_parallel_size above 1", lambda t: t.pp > 1),
     )
     sequence_parallel: bool = flag(
@@ -181,6 +189,7 @@ class ParallelismKnobs:
         group="passes",
         holders=("transformer",),
         label="sp",
+        resumes=EVERY_FORMAT,
         preferences={12: lambda t: ~t["sequence_parallel"]},
         lean="auto",
         partitions_work=True,
@@ -203,6 +212,7 @@ class ParallelismKnobs:
         group="passes",
         holders=("transformer",),
         label="tp-overlap",
+        resumes=EVERY_FORMAT,
         env=_without_multicast,
         preferences={13: lambda t: t["tp_comm_overlap"]},
         partitions_work=True,
@@ -242,6 +252,7 @@ class ParallelismKnobs:
         group="layout",
         holders=("transformer",),
         label="cp-levels:{}",
+        resumes=EVERY_FORMAT,
         rules=(
             Rule(
                 "hierarchical_context_parallel_sizes must be two sizes whose product is the context size.",
@@ -261,6 +272,7 @@ class ParallelismKnobs:
         group="layout",
         holders=("transformer",),
         label="cp:{}",
+        resumes=EVERY_FORMAT,
         needs=Need("context_parallel_size above 1", lambda t: t.cp > 1),
         rules=(
             Rule(

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autotune.knobs.arrays import Counts, Mask
+from autotune.knobs.checkpoints import EVERY_FORMAT, RESHARDED
 from autotune.knobs.knob import Need, Rule, flag, knob
 from autotune.knobs.split import balanced_layout, layout_chunks, normal_layout
 
@@ -75,7 +76,7 @@ def _split(default: bool | None, **declaration: Any) -> Any:
     }
     shared |= {"within_layer": False, "enabled_by": (LAYOUT,)}
     return knob(
-        default, kind=kind, values=lambda job: (), lean="auto", reshards=True, **shared, **declaration
+        default, kind=kind, values=lambda job: (), lean="auto", resumes=RESHARDED, **shared, **declaration
     )
 
 
@@ -105,10 +106,10 @@ class PipelineKnobs:
         group="layout",
         holders=("transformer",),
         label="layout:{}",
+        resumes=RESHARDED,
         preferences={6.5: lambda t: ~t.equals(LAYOUT, None)},
         lean="auto",
         within_layer=False,
-        reshards=True,
         needs=Need(f"{_PIPELINE.what} and a GPT-style model", lambda t: (t.pp > 1) & (not t.model.masked_lm)),
         rules=(
             Rule(
@@ -180,6 +181,7 @@ class PipelineKnobs:
         group="passes",
         holders=("transformer",),
         label="group:{}",
+        resumes=EVERY_FORMAT,
         needs=_INTERLEAVING,
         rules=(
             Rule(
@@ -200,6 +202,7 @@ class PipelineKnobs:
         group="passes",
         holders=("transformer",),
         label="no-p2p-overlap",
+        resumes=EVERY_FORMAT,
         needs=Need(
             "interleaving over more than two stages to be turned off", lambda t: (t.vpp > 1) & (t.pp > 2)
         ),
@@ -212,6 +215,7 @@ class PipelineKnobs:
         group="passes",
         holders=("transformer",),
         label="flush-overlap",
+        resumes=EVERY_FORMAT,
         needs=Need("interleaving and overlap_p2p_comm", lambda t: (t.vpp > 1) & t["overlap_p2p_comm"]),
     )
     defer_embedding_wgrad_compute: bool = flag(
@@ -222,6 +226,7 @@ class PipelineKnobs:
         group="passes",
         holders=("transformer",),
         label="defer-wgrad",
+        resumes=EVERY_FORMAT,
         needs=Need(
             "a pipeline, a GPT-style model and gradient accumulation fusion",
             lambda t: (t.pp > 1) & t.runs(lambda k: k.accumulation_fusion) & (not t.model.masked_lm),
@@ -237,5 +242,6 @@ class PipelineKnobs:
         group="passes",
         holders=("transformer",),
         label=":{}",
+        resumes=EVERY_FORMAT,
         needs=Need("defer_embedding_wgrad_compute", lambda t: t["defer_embedding_wgrad_compute"]),
     )

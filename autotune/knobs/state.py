@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from autotune.job.job import Job
+from autotune.knobs.checkpoints import WEIGHTS_ONLY
 from autotune.knobs.knob import Need, Rule, flag, knob, last_resort, word
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ def _state_dtype(name: str, choices: tuple[str, ...], what: str) -> Any:
         trades=f"The type in which the optimizer stores {what}.",
         numerics="lower precision",
         label=name.removesuffix("_dtype").replace("_", "-") + ":{}",
+        resumes=WEIGHTS_ONLY,
         warning=f"The optimizer stores {what} in a lower precision than fp32.",
         needs=Need(PRECISION_AWARE, lambda t: t[PRECISION_AWARE]),
         **_OPTIMIZER,
@@ -83,7 +85,6 @@ class StateKnobs:
         within_layer=False,
         validated=False,
         partitions_work=True,
-        reshards=True,
         needs=Need("--optimizer adam", lambda t: t.job.optimizer == "adam"),
         rules=(
             Rule(
@@ -124,6 +125,8 @@ class StateKnobs:
         "never widens gradients.",
         numerics="rounding",
         label="precision-aware",
+        # It stores 16-bit remainders where master weights would be, and either loads as the other.
+        resumes=WEIGHTS_ONLY,
         needs=_SHARDED_ADAM,
         rules=(
             Rule(
@@ -150,6 +153,7 @@ class StateKnobs:
         trades="Keeps the optimizer's state on the host, whose cores then make the update.",
         numerics="rounding",
         label="optimizer-offload",
+        resumes=WEIGHTS_ONLY,
         validated=False,
         needs=_SHARDED_ADAM,
         rules=(
@@ -174,6 +178,7 @@ class StateKnobs:
         trades="The share of the state that goes to the host.",
         numerics="rounding",
         label=":{}",
+        resumes=WEIGHTS_ONLY,
         feature=lambda t: t[FRACTION],
         rules=(Rule(f"{FRACTION} is at most 1.", lambda t: t[FRACTION] > 1),),
         **_OFFLOADING,
@@ -185,6 +190,7 @@ class StateKnobs:
         trades="Copies each tensor to the host and back while the cores update another.",
         numerics="same",
         label="copy-overlap",
+        resumes=WEIGHTS_ONLY,
         **_OFFLOADING,
         **_OPTIMIZER,
     )

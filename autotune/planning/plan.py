@@ -137,7 +137,8 @@ def make_plan(
     request = resolve(replace(options, gpus=first, gpu_type=next(iter(gpu_types), None)), default_gpus=1)
     gpus_by_name = gpus_by_name or {request.job.gpu_type: request.job.gpu}
     price_of = _prices(prices, gpus_by_name)
-    base = Sizing(request, options)
+    # A plan sizes a whole run from its start, so no checkpoint holds its knobs.
+    base = Sizing(replace(request, checkpoint=None), options)
     for gpu in gpus_by_name.values():  # refuses a budget or a precision before any work
         base.but(1, gpu)
 

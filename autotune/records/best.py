@@ -13,6 +13,7 @@ from autotune.job.job import Job
 from autotune.job.software import Software
 from autotune.knobs.config import Config
 from autotune.records.result import Point, Result, StoredConfig, first_config, with_later_knobs
+from autotune.records.resume import Resume
 from autotune.records.script import Script
 from autotune.records.stack import Stack
 from autotune.records.study import Setup, Study
@@ -39,6 +40,7 @@ class Best(Record):
     stack: Stack = Field(Stack(), validate_default=True)
     user_arguments: tuple[str, ...] = ()
     ignored_knobs: tuple[str, ...] = ()  # as in `Setup`
+    resume: Resume | None = None
     script: Script | None = None
 
     @model_validator(mode="before")
@@ -89,6 +91,7 @@ class Best(Record):
             stack=Stack.of(study.job, study.software, point.config),
             user_arguments=study.user_arguments,
             ignored_knobs=study.ignored_knobs,
+            resume=study.resume,
             script=study.script,
         )
 
@@ -99,6 +102,7 @@ class Front(Record):
     stack: Stack = Stack()  # of a config with every knob at its default
     user_arguments: tuple[str, ...] = ()
     ignored_knobs: tuple[str, ...] = ()
+    resume: Resume | None = None
     script: Script | None = None
     env: dict[str, str] = {}
     points: tuple[Point, ...]  # leanest first
@@ -160,7 +164,8 @@ def _read(path: Path, name: str) -> tuple[Path, dict[str, Any]]:
 
 
 def to_yaml(answer: Best | Front) -> str:
-    optional = ["user_arguments", "ignored_knobs", "script", *(["env"] if isinstance(answer, Front) else [])]
+    optional = ["user_arguments", "ignored_knobs", "resume", "script"]
+    optional += ["env"] if isinstance(answer, Front) else []
     document = answer.model_dump(
         mode="json", exclude={name for name in optional if not getattr(answer, name)}
     )

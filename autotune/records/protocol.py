@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field
 
 from autotune.job.job import Job
+from autotune.knobs.checkpoints import CheckpointFormat
 from autotune.records.result import Rehearsal, StoredConfig
 from autotune.records.script import Script
 from autotune.records.stack import StoredSoftware
@@ -45,6 +46,10 @@ class TrialRequest(Record):
     profile: bool = True
     rehearse: bool = False  # an evaluation step, and a checkpoint's save and load
     why_no_checkpoint: str | None = None  # the reason to rehearse only the evaluation
+    # A script's trial can save a checkpoint after one of its steps, or start from the one that another saved.
+    save_after: int | None = None
+    load_from: str | None = None
+    checkpoint_format: CheckpointFormat | None = None  # of either
     fresh: bool = True  # whether it needs new processes, and not those that stayed from the last trial
     stay: bool = False  # whether its processes wait for another trial
 

@@ -22,6 +22,7 @@ Cause = Literal[
     "host_out_of_memory",
     "invalid_config",  # Megatron rejected it, or read back other values than were asked for
     "bad_numerics",  # NaN, skipped updates, or a loss that leaves the plain config's
+    "cannot_resume",  # it fails to save or load a checkpoint where the baseline succeeds
     # Perhaps passing: tried again, and held against the config only when they recur.
     "timeout",
     "crash",

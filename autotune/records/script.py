@@ -13,6 +13,7 @@ class Script(Record):
     digest: str  # of the script's own source, so that a change to it starts another study
     # What the predictor does not know. With any, the prior is weak and only the safe knobs are searched.
     unmodelled: tuple[str, ...] = ()
+    seq_length: int | None = None  # its own, which it may take from its code or a checkpoint and not a flag
 
     @property
     def weak_prior_warning(self) -> str | None:

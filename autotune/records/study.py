@@ -5,9 +5,11 @@ from typing import Any, Literal
 from pydantic import Field, model_validator
 
 from autotune.job.job import Job
+from autotune.knobs.checkpoints import CheckpointFormat
 from autotune.knobs.config import Config
 from autotune.records.pareto import pareto_front
 from autotune.records.result import Budget, Point, Result, StoredConfig, first_config, with_later_knobs
+from autotune.records.resume import Resume
 from autotune.records.script import Script
 from autotune.records.stack import StoredSoftware
 from autotune.schema import Record
@@ -29,6 +31,9 @@ class Trial(Point):
     wall_s: float = 0.0
     search_id: str = Field("", alias="question")  # of the search that it ran for
     subject: StoredConfig | None = None  # the config that this check validates
+    # A check of resuming saves a checkpoint in this format, or loads the one that this trial saved.
+    saves: CheckpointFormat | None = None
+    loads: int | None = None
     job: Job | None = None  # what it ran, which need not be the study's job. Early studies did not record it
     # Where `result` is projected: the config that ran in `job`, with its measurement.
     proxy: Point | None = None
@@ -123,6 +128,8 @@ class Setup(Record):
     # Held knobs whose value in those arguments the trials do not follow. Exports leave their flags alone.
     ignored_knobs: tuple[str, ...] = ()
     lowered_by_user: tuple[str, ...] = ()  # knobs whose lower precision they chose, so that it need not pay
+    resume: Resume | None = None
+    saved_under: StoredConfig | None = None  # the config of that checkpoint as trials run it, if they can
     script: Script | None = None  # that trials run, in place of the built-in trainer
     env: dict[str, str] = {}  # the variables that bear on speed or memory, as trials have them
     measure_on: int | None = None  # the GPUs that trials run on, where those are fewer than the job's

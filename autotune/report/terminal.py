@@ -17,6 +17,7 @@ from autotune.records.result import Budget, Result
 from autotune.records.study import Study, Trial
 from autotune.report import wording
 from autotune.trainers.export import export, script_changes
+from autotune.trainers.resume_notes import harm_warnings
 from autotune.units import format_gib, format_seconds
 
 
@@ -67,7 +68,7 @@ class Terminal:
                 self._export(Best.of(study.setup, winner), study.setup.target)
         self.say(f"\nFiles in {folder}: {', '.join(files)}")
         for line in reversed(wording.caveats(study)):  # the gravest comes last, next to the prompt
-            self.say(line, "bold red" if line.startswith("DISQUALIFIED") else "yellow")
+            self.say(line, "bold red" if line.startswith(("DISQUALIFIED", "DO NOT")) else "yellow")
         if advice := wording.confirm_advice(study):
             self.say(advice, "bold")
 
@@ -97,7 +98,8 @@ class Terminal:
         if exported.diff:
             self.say(f"\nChanges to your arguments:\n{script_changes(best, exported)}")
         for warning in exported.warnings:
-            self.say(warning, "yellow")
+            if warning not in harm_warnings(best):  # those come last, with the study's caveats
+                self.say(warning, "yellow")
 
     def _confirmation(self, study: Study) -> None:
         recommendation = study.recommendation

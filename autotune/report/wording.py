@@ -8,8 +8,10 @@ from statistics import median
 import click
 
 from autotune.predictor.assumptions import likely_range
+from autotune.records.best import Best
 from autotune.records.result import Budget, Point, Result
 from autotune.records.study import Study
+from autotune.trainers.resume_notes import harm_warnings, holding_notes
 from autotune.units import format_count, format_gib
 
 
@@ -212,6 +214,7 @@ def caveats(study: Study) -> list[str]:
     ]
     lines = [f"The winner failed its {c.name}. {c.detail}" for c in own if c.status == "failed"]
     lines += recommendation.warnings
+    lines += holding_notes(study.setup.resume)
     if study.setup.script and (weak := study.setup.script.weak_prior_warning):
         lines.append(weak)
     if study.setup.backend == "predict":
@@ -224,6 +227,8 @@ def caveats(study: Study) -> list[str]:
         lines.insert(0, status(study, has_driver=False))
     if study.setup.projects:
         lines[:0] = _projected(study)
+    if recommendation.winner:
+        lines[:0] = harm_warnings(Best.of(study.setup, recommendation.winner))
     if missing := not_tried(study):
         lines.append(f"Not tried: {', '.join(missing)}.")
     return [printable(line) for line in lines]

@@ -7,6 +7,7 @@ from importlib.metadata import version
 
 import numpy as np
 
+from autotune.errors import InputError
 from autotune.knobs.config import Config
 from autotune.knobs.knob import spell_value
 from autotune.knobs.table import ConfigTable
@@ -15,10 +16,12 @@ from autotune.predictor.predict import load_peak_gib
 from autotune.records.result import Point
 from autotune.records.study import Setup, Trial
 from autotune.request import Request, measure_on
+from autotune.search import holding
 from autotune.search.baseline import hand_tuned
-from autotune.search.scope import scope_of
+from autotune.search.freer import resume_of
+from autotune.search.scope import Scope, scope_of
 from autotune.space.candidates import PROJECTED_MEMORY_DOUBT, Candidates
-from autotune.space.legal import contains, legal_configs
+from autotune.space.legal import LegalConfigs, contains, legal_configs
 from autotune.space.precision import shallow_enough
 from autotune.space.pruning import candidates_for_any_budget, select_candidates
 from autotune.space.rules import violations
@@ -73,7 +76,7 @@ def prepare(request: Request, options: Options, earlier: Sequence[Trial] = ()) -
     job, software, scope = request.job, request.software, scope_of(request, options)
     space, rules, users, max_depth = scope.space, scope.rules, scope.baseline, scope.max_depth
     measured = request.resources.backend != "predict"
-    legal = legal_configs(job, software, space, rules)
+    legal = _legal_configs(request, scope)
     exclusions = list(legal.exclusions)
     if legal.passes.table.micro_batches.max() > max_depth and not legal.updates.table.full_precision.all():
         exclusions.append(f"16-bit gradients round too much away over more than {max_depth} micro batches.")
@@ -89,19 +92,22 @@ def prepare(request: Request, options: Options, earlier: Sequence[Trial] = ()) -
         baseline_is_users=users is not None,
         user_arguments=request.user_arguments,
         ignored_knobs=tuple(request.ignored),
+        saved_under=holding.saved_under(request),
         lowered_by_user=scope.lowered_by_user,
         search_id=search_id(job, request.budget_text, space, scope.target, users, earlier),
     )
     can_win = (
         users is not None
-        and users == users.but(**request.fixed)
+        and users == users.but(**space.fixed)
         and not violations(job, software, users, rules)
     )
     if measured:
         candidates = select_candidates(legal, request.budget, max_depth=max_depth, measured=True)
     else:
         candidates = candidates_for_any_budget(legal, request.budget, job.gpu.memory_gib, max_depth)
-    setup = setup.but(candidates=len(legal) + candidates.second_round)
+    setup = setup.but(
+        candidates=len(legal) + candidates.second_round, resume=resume_of(request, options, scope, candidates)
+    )
     fewer = resumable(candidates, scope.target)
     if fewer.fits.sum() < candidates.fits.sum():
         reason = "Some configs would train, but run out of memory when they load a checkpoint."
@@ -129,6 +135,24 @@ def prepare(request: Request, options: Options, earlier: Sequence[Trial] = ()) -
         (request, options),
         for_any_budget=None if measured else fewer,
     )
+
+
+def _legal_configs(request: Request, scope: Scope) -> LegalConfigs:
+    try:
+        return legal_configs(request.job, request.software, scope.space, scope.rules)
+    except InputError as error:
+        why = [str(error)]
+        if scope.held and request.checkpoint:
+            why.append(
+                f"So that the checkpoint in {request.checkpoint.folder} resumes, these keep your values: "
+                f"{', '.join(scope.held)}. If it need not resume, pass --new-run."
+            )
+        if scope.held_for_routing:
+            why.append(
+                "So that your experts drop the same tokens, these keep your values unless --fix changes "
+                f"them: {', '.join(scope.held_for_routing)}."
+            )
+        raise InputError(" ".join(why)) from None
 
 
 def resumable(candidates: Candidates, target: str | None) -> Candidates:

@@ -7,6 +7,7 @@ from autotune.knobs.config import KNOBS, Config
 from autotune.knobs.knob import Knob, Rule
 from autotune.options import Options
 from autotune.request import Request
+from autotune.search import holding
 from autotune.search.baseline import hand_tuned
 from autotune.space.legal import legal_configs
 from autotune.space.precision import depth_limit, lowered_by_user
@@ -28,6 +29,9 @@ class Scope:
     max_depth: float  # of micro batches in 16-bit gradients
     lowered_by_user: tuple[str, ...]
     notes: tuple[str, ...]
+    # The knobs that the space would vary but that keep the user's values, for each of the two reasons.
+    held: dict[str, str]
+    held_for_routing: dict[str, str]
 
 
 def scope_of(request: Request, options: Options) -> Scope:
@@ -44,9 +48,13 @@ def scope_of(request: Request, options: Options) -> Scope:
         trial_rules() if measured and not request.script else {},
         target_rules(target, job) if target else {},
         _chosen_precision(request, space),
+        holding.checkpoint_rules(request),
     )
     rules = {name: [rule for source in sources for rule in source.get(name, ())] for name in KNOBS}
     baseline, notes = users, []
+    if users and request.checkpoint and not options.baseline:  # a null may mean another value on these GPUs
+        needed = holding.for_checkpoint(request)
+        baseline = users = users.but(**{name: needed[name] for name in needed if KNOBS[name].for_gpus})
     keeps_layout = bool(request.script and request.script.unmodelled)
     if users and (reasons := " ".join(violations(job, software, users))):
         if options.baseline or keeps_layout:
@@ -62,14 +70,19 @@ def scope_of(request: Request, options: Options) -> Scope:
         space = space.around(users)
     if keeps_layout:
         space = safe_part(space)
+    pinned = holding.pinned(request, space, rules)
+    routing = {name: value for name, value in holding.for_routing(request).items() if name in pinned}
+    resuming = {name: value for name, value in holding.for_checkpoint(request).items() if name in pinned}
     return Scope(
-        space=space,
+        space=space.fix(pinned),
         rules=rules,
         target=target,
         baseline=baseline,
         max_depth=depth_limit(job, space, baseline),
         lowered_by_user=lowered_by_user(job, space, users),
         notes=tuple(notes),
+        held=holding.worth_naming(request, space, resuming),
+        held_for_routing=holding.worth_naming(request, space, routing),
     )
 
 

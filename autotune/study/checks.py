@@ -12,6 +12,7 @@ from autotune.space.precision import ACCUMULATION, at_full_precision, lowered
 from autotune.space.rules import violations
 from autotune.space.script_limits import SAFE_KNOBS
 from autotune.space.space import AUTO
+from autotune.study import resume_check
 from autotune.study.checkpoint import SKIPPED_BY_USER, load_warning
 from autotune.study.trial_plan import check_job
 from autotune.study.trial_spec import TrialSpec
@@ -61,7 +62,9 @@ def fp32_twin(setup: Setup, subject: Config) -> Config | None:
     return next((c for c in twins if not c.lowers_precision and _runs(setup, setup.job, c)), None)
 
 
-def pending_checks(setup: Setup, trials: Sequence[Trial], subject: Config) -> list[TrialSpec]:
+def pending_checks(
+    setup: Setup, trials: Sequence[Trial], subject: Config, baseline: Config | None = None
+) -> list[TrialSpec]:
     """The check trials that `subject` still needs. A proxy's would say too little of the job."""
     if setup.measure_on:
         return []
@@ -78,13 +81,52 @@ def pending_checks(setup: Setup, trials: Sequence[Trial], subject: Config) -> li
             wanted.append(spec)
         if other is None and reference != subject:
             wanted.append(replace(spec, config=reference))
+    if baseline and _checkpoint_error(setup, trials, subject) and not _own_check(setup, trials, baseline):
+        wanted.append(TrialSpec(baseline, "check", subject=baseline))  # to see whether it does any better
     return wanted
 
 
 def check_results(
-    setup: Setup, trials: Sequence[Trial], subject: Config
+    setup: Setup, trials: Sequence[Trial], subject: Config, baseline: Config | None = None
 ) -> tuple[list[Check], Failure | None]:
     """Every check of `subject`, tried or not, and the failure that disqualifies it, if one does."""
+    checks, failure = _training_checks(setup, trials, subject)
+    if failure:
+        return checks, failure
+    error = _checkpoint_error(setup, trials, subject)
+    if error and baseline and _restores(_own_check(setup, trials, baseline)):
+        message = f"The baseline saves and loads a checkpoint, but this config does not. {error}"
+        return checks, Failure(cause="cannot_resume", message=message)
+    if resumed := resume_check.result(setup, trials, subject):
+        checks.append(resumed)
+        if resumed.status == "failed":
+            return checks, Failure(cause="cannot_resume", message=resumed.detail)
+    return checks, None
+
+
+def _own_check(setup: Setup, trials: Sequence[Trial], subject: Config) -> Trial | None:
+    """The trial in which it rehearsed."""
+    return _check_trials(setup, trials, subject, check_job(setup.job, subject).global_batch_size)[0]
+
+
+def _checkpoint_error(setup: Setup, trials: Sequence[Trial], subject: Config) -> str | None:
+    """Why it did not get through the rehearsal's save and load. Bridge loads in less memory than a trial."""
+    own = _own_check(setup, trials, subject)
+    for rehearsal in own.result.rehearsals if own else ():
+        excused = setup.target == "bridge" and rehearsal.name == "checkpoint load" and _ran_out(rehearsal)
+        if rehearsal.error and rehearsal.name != "evaluation" and not excused:
+            return f"In the {rehearsal.name}: {rehearsal.error}"
+    return None
+
+
+def _restores(trial: Trial | None) -> bool:
+    rehearsals = trial.result.rehearsals if trial else ()
+    return any(r.name == "checkpoint load" and not (r.error or r.skipped) for r in rehearsals)
+
+
+def _training_checks(
+    setup: Setup, trials: Sequence[Trial], subject: Config
+) -> tuple[list[Check], Failure | None]:
     own, plain = _check_trials(setup, trials, subject, check_job(setup.job, subject).global_batch_size)
     if own is None:
         reason = (
@@ -109,9 +151,13 @@ def check_results(
     return checks, None
 
 
-def _disqualifies(setup: Setup, subject: Config, rehearsal: Rehearsal) -> bool:
+def _ran_out(rehearsal: Rehearsal) -> bool:
     """Only the GPU's allocator counts. "CUDA error: out of memory" here is a failure to pin host memory."""
-    if "CUDA out of memory" not in (rehearsal.error or ""):
+    return "CUDA out of memory" in (rehearsal.error or "")
+
+
+def _disqualifies(setup: Setup, subject: Config, rehearsal: Rehearsal) -> bool:
+    if not _ran_out(rehearsal):
         return False
     # Bridge loads in less memory than a trial, and where the failure was foreseen no config does better.
     excused = setup.target == "bridge" or load_warning(setup, subject)
@@ -127,6 +173,7 @@ def _check_trials(
         for trial in trials
         if trial.subject == subject
         and trial.conclusive
+        and trial.saves is trial.loads is None
         and (trial.job or check_job(setup.job, subject)).global_batch_size == batch
     }
     return checks.get(True), checks.get(False)

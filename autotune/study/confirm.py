@@ -3,8 +3,9 @@
 from autotune.search.problem import SearchProblem
 from autotune.space.candidates import Candidates
 from autotune.space.precision import at_full_precision
+from autotune.study import resume_check
 from autotune.study.checks import pending_checks
-from autotune.study.ranking import MAX_DISQUALIFIED, Ranking
+from autotune.study.ranking import Ranking
 from autotune.study.scheduler import Scheduler
 from autotune.study.trial_plan import runs_apart
 from autotune.study.trial_spec import TrialSpec
@@ -12,10 +13,12 @@ from autotune.study.trial_spec import TrialSpec
 
 def confirm(scheduler: Scheduler, problem: SearchProblem) -> None:
     """Goes on until the config in the lead has passed, since each failure promotes another."""
+    first = 1 + max((trial.number for trial in scheduler.trials), default=-1)
     while not scheduler.stopped_because:
         ranking = Ranking(problem, scheduler.trials)
         specs = _full_precision_rival(ranking, problem.candidates) or _missing(ranking)
-        if not specs or len(ranking.disqualified) >= MAX_DISQUALIFIED:
+        specs = specs or _resume_trials(ranking, first)
+        if not specs or ranking.gave_up:
             return
         scheduler.run_all(specs)
 
@@ -41,6 +44,13 @@ def _full_precision_rival(ranking: Ranking, candidates: Candidates) -> list[Tria
     return [TrialSpec(candidates.table.config(row), "search")]
 
 
+def _resume_trials(ranking: Ranking, first: int) -> list[TrialSpec]:
+    """One at a time, since each needs the last one's checkpoint or its result."""
+    winner = ranking.winner
+    spec = winner and resume_check.next_trial(ranking.setup, ranking.trials, winner.config, first)
+    return [spec] if spec else []
+
+
 def _missing(ranking: Ranking) -> list[TrialSpec]:
     repeats = [point.config for point in ranking.finalists if not ranking.repeats[point.config]]
     # The leader's first repeat starts new processes, since it is the likeliest to win.
@@ -54,5 +64,5 @@ def _missing(ranking: Ranking) -> list[TrialSpec]:
     if not ranking.fresh_speeds(ranking.winner.config):
         return [TrialSpec(ranking.winner.config, "repeat", fresh=True)]
     # The rehearsal ends its processes, so it comes last.
-    checks = pending_checks(ranking.setup, ranking.trials, ranking.winner.config)
+    checks = pending_checks(ranking.setup, ranking.trials, ranking.winner.config, ranking.working_baseline)
     return sorted(checks, key=lambda spec: spec.config == spec.subject and not spec.whole_batch)

@@ -2,6 +2,7 @@
 
 from autotune.knobs.config import Config
 from autotune.records.study import Setup
+from autotune.study import resume_check
 from autotune.study.checks import pending_checks
 from autotune.study.plan import StudyPlan
 from autotune.study.ranking import MAX_FINALISTS
@@ -29,7 +30,14 @@ def predicted_cost_s(plan: StudyPlan, startup_s: float | None = None) -> tuple[f
     # One launch for the search and one for the winner. A baseline may need its own, for each of its runs.
     baseline = plan.problem.baseline()
     launches = 2 + (1 + plan.confirm if baseline and runs_apart(setup, baseline, config) else 0)
-    return predicted_wall_s(request, each_s), confirm_s + launches * (launch_s - each_s)
+    resume_s = predicted_resume_s(setup, config, launch_s) if plan.confirm else 0.0
+    return predicted_wall_s(request, each_s), confirm_s + resume_s + launches * (launch_s - each_s)
+
+
+def predicted_resume_s(setup: Setup, config: Config, launch_s: float | None = None) -> float:
+    """Of the check that the config resumes the baseline's checkpoint. Each of its trials is a launch."""
+    specs = resume_check.planned(setup, config)
+    return sum(predicted_wall_s(request_for(setup, spec), launch_s) for spec in specs)
 
 
 def predicted_confirm_s(setup: Setup, config: Config, startup_s: float | None = None) -> float:

@@ -1,6 +1,7 @@
 """Real trials: from a spec to ranks, and from the ranks' reports to one result."""
 
 import math
+import shutil
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from autotune.records.result import Failure, Rehearsal, Result
 from autotune.study.plan import StudyPlan
 from autotune.study.trial_plan import can_stay, longest_step_s, request_for
 from autotune.study.trial_spec import TrialSpec
+from autotune.trials.files import KEPT_CHECKPOINT_FOLDER
 from autotune.trials.step_time import fit_step_time
 from autotune.units import GIB
 
@@ -45,6 +47,11 @@ class RankExecutor:
             fresh=spec.fresh,
             stay=self._reuses and can_stay(request, self._setup),
         )
+        if spec.loads is None:
+            self._remove_kept_checkpoints()
+        else:
+            saved = self._folder / self._setup.trial_folder(spec.loads) / KEPT_CHECKPOINT_FOLDER
+            request = request.but(load_from=str(saved.absolute()))
         with self._overlap_turn if spec.config.tp_comm_overlap else nullcontext():
             outcome = self._runner.run(
                 request,
@@ -55,7 +62,7 @@ class RankExecutor:
         if outcome.failure:
             return _blank(request).but(failure=outcome.failure), name
         result = summarise(request, outcome.reports).but(reused_processes=outcome.reused)
-        if not request.rehearse:
+        if not (request.rehearse or request.checkpoint_format):
             steps_s = sum(step.seconds for step in outcome.reports[0].steps)
             result = result.but(startup_s=max(0.0, outcome.wall_s - steps_s))
         if result.failure:
@@ -64,8 +71,14 @@ class RankExecutor:
 
     def close(self) -> None:
         self._runner.close()
+        self._remove_kept_checkpoints()
         if allocation := self._resources.allocation:
             allocation.remove_container()
+
+    def _remove_kept_checkpoints(self) -> None:
+        """Each is as large as the training state. A driver that was killed may have left one too."""
+        for folder in self._folder.glob(f"trials/*/{KEPT_CHECKPOINT_FOLDER}"):
+            shutil.rmtree(folder, ignore_errors=True)
 
     def cancel(self) -> None:
         self._runner.cancel()

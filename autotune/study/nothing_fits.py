@@ -98,7 +98,7 @@ def _other_commands(own: Sizing) -> Iterator[str]:
     enough = [change for change, sizing in wider.items() if sizing.fits]
     yield from (f"It is predicted to fit {change}." for change in enough)
     deep = replace(own, request=replace(own.request, fixed={ACCUMULATION: False} | own.request.fixed))
-    if not enough and ACCUMULATION not in own.request.fixed and deep.fits:
+    if not enough and ACCUMULATION not in own.scope.space.fixed and deep.fits:
         yield (
             f"It is predicted to fit with --fix {ACCUMULATION}=false. But beyond {own.scope.max_depth} micro "
             "batches, adding them up in 16 bits loses a part of the gradient."
@@ -124,6 +124,12 @@ def _relaxations(own: Sizing) -> Iterator[tuple[str, Sizing]]:
         )
     if len(request.fixed) > 1:
         yield "without any --fix", replace(own, request=replace(request, fixed={}))
+    if request.checkpoint:
+        if resaved := request.checkpoint.resaved():
+            change = "once your checkpoint is saved again in a format that reshards (docs/resuming.md)"
+            yield change, replace(own, request=replace(request, checkpoint=resaved))
+        change = "with --new-run, under a config that cannot resume your checkpoint"
+        yield change, replace(own, request=replace(request, checkpoint=None))
     if options.space != "default":
         yield "with --space default", replace(own, options=replace(options, space="default"))
     if options.target:

@@ -13,6 +13,7 @@ from autotune.report.spreadsheet import trials_csv
 from autotune.storage.study_dir import ANSWER_FILES, REPORT_FILE, RESULT_FILES, STUDY_FILE, TRIALS_FILE
 from autotune.trainers.draft import comment
 from autotune.trainers.export import TARGETS, export, write_export
+from autotune.trainers.resume_notes import harm_warnings
 
 
 def write_outputs(folder: Path, study: Study) -> None:
@@ -23,6 +24,7 @@ def write_outputs(folder: Path, study: Study) -> None:
         stack=Stack.of(setup.job, setup.software, Config()),
         ignored_knobs=setup.ignored_knobs,
         user_arguments=setup.user_arguments,
+        resume=setup.resume,
         script=setup.script,
         env=setup.env,
         points=tuple(study.front),
@@ -32,6 +34,7 @@ def write_outputs(folder: Path, study: Study) -> None:
     answers = []
     if winner:
         best = Best.of_winner(study)
+        best = best.but(warnings=(*harm_warnings(best), *best.warnings))
         write_atomic(folder / BEST_FILE, _header(study) + to_yaml(best))
         answers.append(BEST_FILE)
         if setup.target:

@@ -9,7 +9,7 @@ from typing import Any
 from scipy.special import stdtrit
 
 from autotune.knobs.config import Config
-from autotune.records.result import Point, Result
+from autotune.records.result import Failure, Point, Result
 from autotune.records.study import Check, Finalist, Trial
 from autotune.search.problem import SearchProblem
 from autotune.space.precision import LEAST_GAIN, lowered
@@ -40,6 +40,9 @@ class Ranking:
             if trial.role == "repeat" and trial.conclusive:
                 self.repeats[trial.config].append(trial)
         self._eligible, self._fits, self._baseline_config = problem.eligible, problem.fits, baseline
+        # The config whose save and load a finalist must match. One that does not run sets no standard.
+        ran = baseline in self._searched and self._searched[baseline].result.ok
+        self.working_baseline = baseline if ran else None
         self._rank({config: self._with_later_trials(trial) for config, trial in self._searched.items()})
         # A repeated speed is compared only with other repeated ones.
         if self.finalists and all(self.repeats[point.config] for point in self.finalists):
@@ -91,6 +94,16 @@ class Ranking:
         """Those that passed their short trial and fell later."""
         return [p for p in self.points if not p.result.ok and self._searched[p.config].result.ok]
 
+    @property
+    def falls_back(self) -> bool:
+        """Whether only the baseline is left, since too many others fell and checkpoints were a cause."""
+        causes = [point.result.failure.cause for point in self.disqualified if point.result.failure]
+        return len(causes) >= MAX_DISQUALIFIED and "cannot_resume" in causes and self.baseline in self.fitting
+
+    @property
+    def gave_up(self) -> bool:
+        return len(self.disqualified) >= MAX_DISQUALIFIED and not self.falls_back
+
     def in_doubt(self) -> list[Config]:
         """The finalists that need a second repeat, once each has had one. A finalist's place is clear when
         its short trial and its repeat agree that it is well behind the leader, or that the two are tied."""
@@ -124,7 +137,10 @@ class Ranking:
         subjects += [
             config for config in checked if config in self.by_config and not self.by_config[config].result.ok
         ]
-        return [check for config in subjects for check in check_results(self.setup, self.trials, config)[0]]
+        return [check for config in subjects for check in self._check_results(config)[0]]
+
+    def _check_results(self, config: Config) -> tuple[list[Check], Failure | None]:
+        return check_results(self.setup, self.trials, config, self.working_baseline)
 
     def fresh_speeds(self, config: Config) -> list[float]:
         """Of its repeats in new processes, as production will have."""
@@ -140,7 +156,7 @@ class Ranking:
         runs = [searched.result, *(trial.result for trial in self.repeats[config])]
         failure = next((run.failure for run in runs if run.failure), None)
         result = searched.result.but(
-            failure=failure or check_results(self.setup, self.trials, config)[1],
+            failure=failure or self._check_results(config)[1],
             peak_memory_gib=max(run.peak_memory_gib or 0 for run in runs) or None,
             memory_budget_gib=self.setup.budget.memory_gib,
         )
@@ -188,6 +204,8 @@ class Ranking:
         ranked = sorted(self.fitting, key=short, reverse=True)
         if not ranked:
             return []
+        if self.falls_back:
+            return [point for point in ranked if point is self.baseline]
         margin = FINALIST_MARGIN + 2 * (self._searched[ranked[0].config].result.noise or 0)
         near = [p for p in ranked if p is not self.baseline and short(p) >= short(ranked[0]) * (1 - margin)]
         baseline = [point for point in ranked if point is self.baseline]
@@ -198,7 +216,7 @@ class Ranking:
 
     def _winner(self) -> Point | None:
         """Of those tied with the fastest: the user's own, or else the leanest, and then the simplest."""
-        if not self.finalists or len(self.disqualified) >= MAX_DISQUALIFIED:
+        if not self.finalists or self.gave_up:
             return None
         floor = self.leader.result.speed * (1 - min(self.noise, MOST_CONCEDED))
         own = self.baseline if self.setup.baseline_is_users and self.baseline in self.contenders else None

@@ -16,7 +16,7 @@ from autotune.space.precision import ACCUMULATION, lowered, safe_depth
 from autotune.study.budgets import choices_by_budget
 from autotune.study.checkpoint import load_warning
 from autotune.study.nothing_fits import advise
-from autotune.study.ranking import MAX_DISQUALIFIED, MOST_CONCEDED, NEGLIGIBLE_GAIN, Ranking, complexity
+from autotune.study.ranking import MOST_CONCEDED, NEGLIGIBLE_GAIN, Ranking, complexity
 
 # A runner-up is safer for needing this much less memory.
 SAFER_MEMORY = 0.05
@@ -160,7 +160,9 @@ def _warnings(ranking: Ranking) -> Iterator[str]:
         failure = point.result.failure
         if failure and (failure.cause == "bad_numerics" or point in ranking.disqualified):
             yield f"DISQUALIFIED: `{point.config}`. {failure.message}"
-    if len(ranking.disqualified) >= MAX_DISQUALIFIED:
+    if ranking.falls_back:
+        yield "So many finalists failed that the study fell back to the baseline."
+    if ranking.gave_up:
         yield "So many finalists failed that the checks stopped, with no winner. Find the cause first."
     if setup.backend == "cpu" and winner:
         yield "These speeds were measured on CPU ranks and say nothing about GPUs."

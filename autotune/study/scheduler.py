@@ -121,6 +121,8 @@ class Scheduler:
             role=spec.role,
             config=spec.config,
             subject=spec.subject,
+            saves=spec.saves,
+            loads=spec.loads,
             job=job,
             result=result,
             predicted=predicted.result(),

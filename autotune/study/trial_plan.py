@@ -19,6 +19,8 @@ WARMUP_STEPS = 3
 TIMED_PAIRS = 3
 STEADY_PAIR_S = 2.0  # a longer pair averages out its own jitter, so one fewer is timed
 CHECK_STEPS = 8
+# The first step after a load uses only the weights, so damage to the optimizer's state shows only later.
+STEPS_BEFORE_SAVE, RESUMED_STEPS = 4, 3
 # The two step lengths differ by about this much work, so that the slope stands clear of jitter.
 LEAST_CONTRAST_S = 1.0
 MOST_CONTRAST = 8  # micro batches, however quick they are
@@ -54,6 +56,10 @@ def trial_job(setup: Setup, spec: TrialSpec) -> Job:
     if spec.subject is None:
         return setup.job
     job = check_job(setup.job, spec.subject)
+    if spec.tests_resume:  # both configs must divide its batch
+        assert setup.saved_under
+        batch = math.lcm(job.global_batch_size, check_job(setup.job, setup.saved_under).global_batch_size)
+        return job.but(global_batch_size=min(batch, setup.job.global_batch_size))
     return job.but(global_batch_size=setup.job.global_batch_size) if spec.whole_batch else job
 
 
@@ -74,6 +80,17 @@ def request_for(setup: Setup, spec: TrialSpec) -> TrialRequest:
     )
     if spec.whole_batch:  # the first step is the worst case, since its micro batches agree most
         return request.but(seed=0, warmup_steps=(), timed_steps=(whole,), profile=False, measure_memory=False)
+    if spec.tests_resume:
+        assert setup.resume and setup.resume.checkpoint
+        return request.but(
+            seed=0,
+            warmup_steps=(whole,) * STEPS_BEFORE_SAVE if spec.saves else (),
+            timed_steps=(whole,) * RESUMED_STEPS,
+            profile=False,
+            measure_memory=False,
+            save_after=STEPS_BEFORE_SAVE if spec.saves else None,
+            checkpoint_format=setup.resume.checkpoint.format,
+        )
     if spec.subject:
         under_test = config == spec.subject
         return request.but(
@@ -108,11 +125,11 @@ def _proxy_request(setup: Setup, spec: TrialSpec) -> TrialRequest:
 def can_stay(request: TrialRequest, setup: Setup) -> bool:
     """Whether the trial leaves its processes fit for another.
 
-    A rehearsal may end with a rank stuck in a collective. Bridge shuts its process group down when its loop
-    is left.
+    A rehearsal may end with a rank stuck in a collective, and Megatron remembers a checkpoint that it has
+    loaded. Bridge shuts its process group down when its loop is left.
     """
     in_bridge = setup.script is not None and setup.script.trainer == "bridge"
-    return not (request.rehearse or in_bridge)
+    return not (request.rehearse or request.checkpoint_format or in_bridge)
 
 
 def runs_apart(setup: Setup, config: Config, other: Config) -> bool:
@@ -148,6 +165,8 @@ def predicted_wall_s(request: TrialRequest, startup_s: float | None = None) -> f
     if startup_s is None:
         startup_s = STARTUP_S[request.software.device]
     disk_s = checkpoint_s(request.job) if request.rehearse and not request.why_no_checkpoint else 0
+    if request.checkpoint_format:  # it writes one or reads one
+        disk_s = checkpoint_s(request.job) / 2
     return startup_s + sum(_step_s(request, count) for count in steps) + disk_s
 
 

@@ -11,7 +11,7 @@ from autotune.knobs.kernels import kernels_of
 from autotune.knobs.knob import Knob, Rule, spell_value
 from autotune.records.best import Best, load_config
 from autotune.space.rules import ExtraRules, check_config, refused_now
-from autotune.trainers.adapter import Adapter
+from autotune.trainers.adapter import Adapter, KeyedAdapter
 from autotune.trainers.bionemo import Bionemo
 from autotune.trainers.bridge import Bridge
 from autotune.trainers.builtin import Builtin
@@ -19,6 +19,7 @@ from autotune.trainers.draft import Export, comment, provenance, shell_exports
 from autotune.trainers.megatron_lm.adapter import MegatronLm
 from autotune.trainers.nemo1 import Nemo1
 from autotune.trainers.nemo2 import Nemo2
+from autotune.trainers.resume_notes import as_launched, harm_warnings, holding_notes
 
 BUILTIN = Builtin()
 TARGETS = {adapter.name: adapter for adapter in (MegatronLm(), Bridge(), Nemo2(), Nemo1(), Bionemo())}
@@ -50,12 +51,16 @@ def export_legal(best: Best, target: str, caveats: Iterable[str]) -> Export:
     )
     if not all(KNOBS[name].held or KNOBS[name].speed_only for name in lacking):
         raise InputError(f"{no_setting}. Tune with --target {target} to search only what it can run.")
-    draft = trainer.render(best)
-    warnings = [*caveats, *best.warnings, *_evidence_warnings(best), *draft.warnings]
+    # A file of settings spells out knobs that trials went without, where a diff leaves their flags alone.
+    spells_all = isinstance(trainer, KeyedAdapter)
+    draft = trainer.render(best.but(config=as_launched(best)) if spells_all else best)
+    own = dict.fromkeys([*harm_warnings(best), *best.warnings])
+    warnings = [*caveats, *own, *_evidence_warnings(best), *draft.warnings]
     if lacking:
         warnings.append(f"{no_setting}, which this config was tuned with. Its memory and speed may differ.")
     # The job is on the third line because Python would obey a `coding:` in a model's name on the first two.
     header = [_first_line(trainer), "", *provenance(best), *(f"Warning: {warning}" for warning in warnings)]
+    header += holding_notes(best.resume)
     text = comment([*header, "", *draft.usage]) + "\n" + draft.body
     return Export(text, tuple(warnings), draft.diff, draft.companions)
 

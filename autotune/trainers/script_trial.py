@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from autotune.knobs.checkpoints import CheckpointFormat
 from autotune.records.best import Best
 from autotune.records.protocol import TrialRequest
 from autotune.records.result import Result
@@ -74,6 +75,8 @@ def script_settings(request: TrialRequest, data_cache: Path | None) -> dict[str,
         "initial_loss_scale": INITIAL_LOSS_SCALE,
     }
     values |= request.shape
+    if request.checkpoint_format:
+        values |= _format_values(request.checkpoint_format)
     if "num_layers" in request.shape:
         values["encoder_num_layers"] = None  # Megatron-LM's other name for it
     if "num_moe_experts" in request.shape:
@@ -91,14 +94,29 @@ def script_settings(request: TrialRequest, data_cache: Path | None) -> dict[str,
         "values": values,
         "same_weights": request.same_weights,
         # With the layout held, the script's own initialisation is the same in every trial.
-        "seed_weights": request.same_weights and not request.script.unmodelled,
+        # A checkpoint brings its own weights, and must have the padding that production would give it.
+        "seed_weights": request.same_weights and not (request.script.unmodelled or request.checkpoint_format),
         # Padding is in the softmax, so every layout gets that of the widest tensor group.
         "padded_vocab_size": model.padded_vocab_size(math.gcd(job.gpus, model.num_attention_heads)),
     }
 
 
+def _format_values(format: CheckpointFormat) -> dict[str, Any]:
+    """The user's checkpoint may have another format than their script would save next."""
+    if format == "unknown":
+        return {}
+    name, _, kind = format.partition(" ")
+    return {
+        "ckpt_format": name,
+        "dist_ckpt_optim_fully_reshardable": kind == "reshardable",
+        "no_load_optim": kind == "weights",
+        "load_optim": kind != "weights",
+    }
+
+
 def _megatron_lm_knobs(request: TrialRequest) -> dict[str, Any]:
-    removed, added = flag_changes(Arguments(request.user_arguments), request.job, request.config)
+    given = Arguments(request.user_arguments)
+    removed, added = flag_changes(given, request.job, request.config, request.script)
     return {
         "module": "megatron_lm",
         "remove": sorted({*removed, "--local-rank"}),

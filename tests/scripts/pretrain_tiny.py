@@ -4,6 +4,7 @@ import os
 import sys
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.enums import ModelType
 from megatron.training import argument_utils, get_args, global_vars, pretrain
 from megatron.training.arguments import parse_and_validate_args
@@ -25,7 +26,7 @@ def data_sets(sizes, vp_stage=None):
     return Repeats(), Repeats(), Repeats()
 
 
-def forward_step(batches, model):
+def forward_step(batches, model, return_schedule_plan=False):
     def mean_loss(losses):
         total, tokens = losses.float().sum(), torch.tensor(losses.numel(), dtype=torch.int, device="cuda")
         return total, tokens, {"lm loss": torch.stack([total.detach(), tokens.float()])}
@@ -33,7 +34,12 @@ def forward_step(batches, model):
     text = next(batches).cuda()
     inputs, labels = text[:, :-1].contiguous(), text[:, 1:].contiguous()
     positions = torch.arange(inputs.size(1), device=inputs.device).expand_as(inputs)
-    return model(inputs, positions, None, labels=labels), mean_loss
+    if (ranks := get_args().context_parallel_size) > 1:  # each takes an early and a late piece
+        rank = parallel_state.get_context_parallel_rank()
+        own = positions[0].view(2 * ranks, -1)[[rank, -1 - rank]].flatten()
+        inputs, labels, positions = inputs[:, own], labels[:, own], positions[:, own]
+    run = model.build_schedule_plan if return_schedule_plan else model
+    return run(inputs, positions, None, labels=labels), mean_loss
 
 
 def main(extra_flags=None, adapt=lambda model_config: None):

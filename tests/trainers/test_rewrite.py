@@ -5,9 +5,13 @@ from export_cases import LLAMA, USER_FLAGS, best_of, read, sample, sourced
 
 from autotune.errors import InputError
 from autotune.job.software import Software
+from autotune.records.script import Script
 from autotune.space.legal import legal_configs
 from autotune.space.space import load_space
 from autotune.trainers.export import export
+from autotune.trainers.megatron_lm.arguments import Arguments
+from autotune.trainers.megatron_lm.knob_flags import read_knobs
+from autotune.trainers.megatron_lm.rewrite import flag_changes
 
 
 @pytest.fixture
@@ -88,10 +92,10 @@ def test_a_home_folder_is_resolved_before_it_is_quoted(rewritten, monkeypatch):
 @pytest.mark.parametrize(
     ("extra", "knobs", "warning"),
     [
-        ("--load c --ckpt-format torch", {"pipeline_model_parallel_size": 2}, "only under the layout"),
-        ("--load c --use-distributed-optimizer", {"tensor_model_parallel_size": 2}, "fully-reshardable"),
-        ("--save c", {"tensor_model_parallel_size": 2}, "may not load"),
-        ("--load c", {"use_distributed_optimizer": True}, "optimizer state may not load"),
+        ("--load c --ckpt-format torch", {"pipeline_model_parallel_size": 2}, "will not resume"),
+        ("--load c --use-distributed-optimizer", {"tensor_model_parallel_size": 2}, "will not resume"),
+        ("--save c --use-distributed-optimizer", {"tensor_model_parallel_size": 2}, "will not resume"),
+        ("--load c", {"use_distributed_optimizer": True}, "changes use_distributed_optimizer"),
         ("", {"micro_batch_size": 24, "tensor_model_parallel_size": 4}, "a mask of 1.5 GiB"),
         ("--hf-token abc", {}, "Put yours back in place of REDACTED in --hf-token"),
     ],
@@ -103,6 +107,21 @@ def test_what_may_bite_gets_a_warning(rewritten, extra, knobs, warning):
 
 def test_a_checkpoint_gets_no_warning_while_the_layout_holds(rewritten):
     assert not rewritten("--load c --ckpt-format torch", micro_batch_size=2).warnings
+
+
+def test_lengths_that_a_script_takes_from_its_checkpoint_get_no_flag():
+    given = Arguments(["--use-checkpoint-args", "--load", "c", "--bf16", "--micro-batch-size", "1"])
+    script = Script(
+        command=(), cwd="", trainer="megatron-lm", path="", digest="", seq_length=LLAMA.seq_length
+    )
+    new = read_knobs(given, LLAMA.model).but(micro_batch_size=2)
+
+    def added(job):
+        return {flag[0] for flag in flag_changes(given, job, new, script)[1]}
+
+    # Without its flag, the global batch would follow the micro batch.
+    assert added(LLAMA) == {"--micro-batch-size", "--global-batch-size"}
+    assert added(LLAMA.but(seq_length=1024)) == {"--micro-batch-size", "--global-batch-size", "--seq-length"}
 
 
 def test_a_change_to_muons_update_is_announced(rewritten):

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..files import CHECKPOINT_FOLDER
 from ..hooks import after_import, around
+from .checkpoints import checkpoint_values
 from .trial import ScriptTrial
 
 
@@ -21,9 +21,7 @@ def hook(trial: ScriptTrial) -> None:
         process_config_with_overrides(config, config_filepath=str(overrides))
         overrides.unlink()
 
-        values = settings["values"]
-        if trial.plan.rehearse:
-            values |= dict.fromkeys(("save", "load"), str(folder / CHECKPOINT_FOLDER))
+        values = settings["values"] | checkpoint_values(trial)
         if settings["same_weights"] and config.dataset.dataloader_type == "cyclic":
             values["dataloader_type"] = "single"  # its order would follow the layout
         if config.peft:  # which cannot start without its frozen weights

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 from unittest.mock import patch
 
-from ..files import CHECKPOINT_FOLDER
 from ..hooks import after_import, around
+from .checkpoints import checkpoint_values
 from .trial import ScriptTrial
 
 
@@ -24,9 +24,7 @@ def hook(trial: ScriptTrial) -> None:
 
     def validate_args(original: Callable[..., Any], args: Any, *rest: Any, **more: Any) -> Any:
         settings = trial.plan.trainer
-        values = settings["values"]
-        if trial.plan.rehearse:
-            values |= dict.fromkeys(("save", "load"), str(trial.heartbeat.folder / CHECKPOINT_FOLDER))
+        values = settings["values"] | checkpoint_values(trial)
         if settings["same_weights"] and args.dataloader_type == "cyclic":  # its order follows the layout
             values["dataloader_type"] = "single"
         vars(args).update({name: value for name, value in values.items() if hasattr(args, name)})

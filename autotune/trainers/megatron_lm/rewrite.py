@@ -9,6 +9,7 @@ from autotune.job.software import Software
 from autotune.knobs.config import KNOBS, Config
 from autotune.knobs.knob import Knob, spell_value
 from autotune.records.best import Best
+from autotune.records.script import Script
 from autotune.space.rules import release_held, violations
 from autotune.trainers.draft import Words
 from autotune.trainers.megatron_lm import other_flags
@@ -26,6 +27,8 @@ from autotune.trainers.megatron_lm.knob_flags import (
     read_knobs,
     unasked_knobs,
 )
+from autotune.trainers.read_checkpoint import LAYOUT_FLAGS
+from autotune.trainers.resume_notes import checkpoint_of
 from autotune.units import GIB, format_gib
 
 
@@ -39,19 +42,23 @@ def rewrite(best: Best) -> tuple[dict[str, list[Words]], list[str], str]:
     untouched = set(best.ignored_knobs) - (set() if best.script else best.config.changes().keys())
     ignored = {name: getattr(old, name) for name in KNOBS if name in untouched}
     new, _ = release_held(job, Software(), best.config.but(**ignored), fixed=best.config.held)
-    replaced, added = flag_changes(given, job, new)
+    replaced, added = flag_changes(given, job, new, best.script)
+    if checkpoint_of(best):
+        replaced -= set(LAYOUT_FLAGS)
     kept = [flag for flag in given.flags if flag_name(flag) not in replaced]
     removed = [flag for flag in given.flags if flag_name(flag) in replaced]
-    warnings = [*_warnings(given, best, new), *_checkpoint_warnings(given, old, best)]
+    warnings = list(_warnings(given, best, new))
     return {"Yours, unchanged": kept, "Tuned": added}, warnings, _diff(removed, added)
 
 
-def flag_changes(given: Arguments, job: Job, new: Config) -> tuple[set[str], list[Words]]:
+def flag_changes(
+    given: Arguments, job: Job, new: Config, script: Script | None = None
+) -> tuple[set[str], list[Words]]:
     """The names of the flags to take out of `given`, and the flags to put in."""
     old, unasked = read_knobs(given, job.model), unasked_knobs(job.model, job.precision_name)
     replaced = {*other_flags.dropped(given), *_outdated(given, job, old, new)}
     added: list[Words] = []
-    for names, flags in _job_flags(given, job):
+    for names, flags in _job_flags(given, job, script):
         replaced.update(names)
         added += flags
     for name, words in knob_flags(new, job.model, job.optimizer, job.precision_name).items():
@@ -70,6 +77,8 @@ def _keeps_spelling(knob: Knob, old: Config, new: Config) -> bool:
     """Whether an unchanged knob is left as the user wrote it, which is sure to suit their release."""
     if knob.name in ("cuda_graph_impl", "cuda_graph_modules"):  # an old spelling of one can set the other
         return (old.cuda_graph_impl, old.cuda_graph_modules) == (new.cuda_graph_impl, new.cuda_graph_modules)
+    if knob.name == "bucket_size":  # we only estimate the size that --ddp-num-buckets gives
+        return all(KNOBS[name].group != "layout" for name in new.changes(old))
     return (knob.held or knob.group == "kernels" or knob.name == "use_megatron_fsdp") and (
         knob.name != "data_parallel_sharding_strategy" or old.use_megatron_fsdp == new.use_megatron_fsdp
     )
@@ -94,7 +103,7 @@ def same_overlap_shapes(given: Arguments, job: Job, new: Config) -> bool:
     return shapes(read_knobs(given, job.model), old_length) == shapes(new, job.seq_length)
 
 
-def _job_flags(given: Arguments, job: Job) -> Iterator[tuple[Words, list[Words]]]:
+def _job_flags(given: Arguments, job: Job, script: Script | None) -> Iterator[tuple[Words, list[Words]]]:
     """The flags to replace, and by what, where the job is no longer as the arguments say."""
     # Left out, the global batch would follow the micro batch and the layout.
     batch = given.count("--global-batch-size") or next(reversed(other_flags.scheduled_batches(given)), None)
@@ -103,9 +112,12 @@ def _job_flags(given: Arguments, job: Job) -> Iterator[tuple[Words, list[Words]]
             ("--global-batch-size", "--step-batch-size-schedule"),
             [("--global-batch-size", str(job.global_batch_size))],
         )
-    if given.count("--seq-length", "--encoder-seq-length") != job.seq_length:
+    # A script may take its lengths from its own code or from its checkpoint, and then needs no flag.
+    own_length = given.count("--seq-length", "--encoder-seq-length") or (script and script.seq_length)
+    if own_length != job.seq_length:
         yield ("--seq-length", "--encoder-seq-length"), [("--seq-length", str(job.seq_length))]
-    if (given.count("--max-position-embeddings") or 0) < job.seq_length:
+    positions = given.count("--max-position-embeddings")
+    if positions and positions < job.seq_length and own_length != job.seq_length:
         yield ("--max-position-embeddings",), [("--max-position-embeddings", str(job.seq_length))]
     if job.optimizer == "muon" or optimizer_of(given) != job.optimizer:
         flags = [("--optimizer", job.optimizer), *(MUON_FLAGS if job.optimizer == "muon" else ())]
@@ -143,28 +155,3 @@ def _warnings(given: Arguments, best: Best, new: Config) -> Iterator[str]:
         yield f"This config was tuned without your {settings}, so its memory and speed may differ."
     if new.gradient_accumulation_fusion is None and not best.stack.gradient_accumulation_fusion:
         yield "This config was tuned with gradient accumulation fusion off, unlike your run."
-
-
-def _checkpoint_warnings(given: Arguments, old: Config, best: Best) -> Iterator[str]:
-    if not any(flag in given for flag in ("--load", "--save", "--pretrained-checkpoint")):
-        return
-    new = best.config
-    changed = [name for name in new.changes(old) if KNOBS[name].reshards]
-    advice = "Try loading a copy before you switch."
-    if old.use_megatron_fsdp != new.use_megatron_fsdp:
-        yield (
-            "use_megatron_fsdp changes, and with it the checkpoint's format. Convert your existing one first."
-        )
-    elif changed and given.text("--ckpt-format") == "torch":
-        yield (
-            f"The layout changes ({', '.join(changed)}), and a checkpoint in the `torch` format loads only "
-            "under the layout that saved it. Convert your existing checkpoint to torch_dist first."
-        )
-    elif changed:
-        fully = "--dist-ckpt-optim-fully-reshardable"
-        warning = f"The layout changes ({', '.join(changed)}), so your existing checkpoint may not load."
-        if old.use_distributed_optimizer and fully not in given:
-            warning += f" Its weights reshard, but its optimizer state does only if saved with {fully}."
-        yield f"{warning} {advice}"
-    if old.use_distributed_optimizer != new.use_distributed_optimizer:
-        yield f"use_distributed_optimizer changes, so the saved optimizer state may not load. {advice}"

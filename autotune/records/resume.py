@@ -1,0 +1,94 @@
+"""The checkpoint that a study's answer has to resume, and what the study holds for its sake."""
+
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import PlainSerializer
+
+from autotune.job.job import Job
+from autotune.job.software import Software
+from autotune.knobs.arrays import Mask
+from autotune.knobs.checkpoints import CheckpointFormat
+from autotune.knobs.config import KNOBS, Config
+from autotune.knobs.knob import SavedShape
+from autotune.knobs.table import ConfigTable
+from autotune.records.result import StoredConfig
+from autotune.schema import Record
+
+
+def _changes_only(config: Config) -> dict[str, Any]:
+    return {name: value for name, value in config.to_dict().items() if name in config.changes()}
+
+
+ShortConfig = Annotated[StoredConfig, PlainSerializer(_changes_only)]
+
+
+class Checkpoint(Record):
+    format: CheckpointFormat
+    trainer: str = "megatron-lm"
+    folder: str  # as the user's arguments name it, without any secret
+    inspected: bool = False  # whether the format comes from its files, and not from the arguments
+    config: ShortConfig  # the user's, which saved it
+    gpus: int | None = None  # of the run that saved it, where that is known
+    optimizer: str = "adam"
+
+    def needs(self, job: Job) -> dict[str, Any]:
+        """The value that each knob must have in this job, if the checkpoint cannot follow its change."""
+        values = {name: value for name, value in vars(self.config).items() if self._holds(name)}
+        for name in values:
+            if for_gpus := KNOBS[name].for_gpus:
+                before = for_gpus(self.config, self.gpus or job.gpus)
+                values[name] = values[name] if before == for_gpus(self.config, job.gpus) else before
+        return values
+
+    def broken_by(self, job: Job, config: Config) -> list[str]:
+        """The settings that keep the checkpoint from resuming under this config."""
+        broken = [name for name, value in self.needs(job).items() if not _has(job, config, name, value)]
+        table = ConfigTable.of(job, Software(), [config])
+        broken += [shape.what for shape in self.shapes.values() if self.changes_shape(shape, table)[0]]
+        if job.optimizer != self.optimizer and not self.format.endswith("weights"):
+            broken.append("the optimizer")
+        return broken
+
+    @property
+    def shapes(self) -> dict[str, SavedShape]:
+        """What else it cannot follow, by the knob that declares it."""
+        declared = {name: knob.saved_shape for name, knob in KNOBS.items() if not self._holds(name)}
+        return {name: shape for name, shape in declared.items() if shape and self.format in shape.formats}
+
+    def changes_shape(self, shape: SavedShape, table: ConfigTable) -> Mask:
+        own = shape.of(ConfigTable.of(table.job, table.software, [self.config]))[0]
+        return np.not_equal(shape.of(table), own)
+
+    def resaved(self) -> "Checkpoint | None":
+        """The same checkpoint in the format that frees the layout, if it can be saved again in that."""
+        if self.format == "torch weights":
+            return self.but(format="torch_dist weights")
+        return self.but(format="torch_dist reshardable") if self.format in ("torch", "torch_dist") else None
+
+    def _holds(self, name: str) -> bool:
+        return self.format not in KNOBS[name].resumes
+
+
+def _has(job: Job, config: Config, name: str, value: Any) -> bool:
+    if for_gpus := KNOBS[name].for_gpus:
+        return bool(for_gpus(config, job.gpus) == for_gpus(config.but(**{name: value}), job.gpus))
+    return bool(getattr(config, name) == value)
+
+
+class Gain(Record):
+    """What the predictor expects of a freer search, beside its own best under the held knobs."""
+
+    config: ShortConfig
+    speed: float | None  # as a share. It is None where nothing is predicted to fit under the held knobs
+
+
+class Resume(Record):
+    """A study of the user's own run has one, unless an earlier release made the study."""
+
+    checkpoint: Checkpoint | None = None  # None with --new-run, or where there is none to load
+    held: dict[str, str] = {}  # the knobs that the search would otherwise have varied, with their values
+    as_new_run: Gain | None = None
+    if_resaved: Gain | None = None  # in the fully reshardable format
+    # The knobs that are held because they decide which tokens the experts drop.
+    held_for_routing: dict[str, str] = {}

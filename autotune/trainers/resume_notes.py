@@ -1,0 +1,123 @@
+"""What the terminal, the report and every export say about the user's checkpoint."""
+
+from collections.abc import Iterator, Mapping
+
+from autotune.knobs.checkpoints import DESCRIPTIONS
+from autotune.knobs.config import KNOBS, Config
+from autotune.knobs.experts import drops_tokens
+from autotune.records.best import Best
+from autotune.records.resume import Checkpoint, Gain, Resume
+from autotune.trainers.megatron_lm.arguments import Arguments
+from autotune.trainers.megatron_lm.knob_flags import read_knobs
+from autotune.trainers.read_checkpoint import View, find_checkpoint
+
+LEAST_GAIN = 0.005  # predictions are no finer than this
+# The flags to add for one launch, by the format that it starts from.
+RESAVE_FLAGS = {
+    "torch_dist": "--dist-ckpt-optim-fully-reshardable --exit-interval 1 --save NEW_FOLDER",
+    "torch": "--ckpt-format torch_dist --auto-detect-ckpt-format --dist-ckpt-optim-fully-reshardable "
+    "--exit-interval 1 --save NEW_FOLDER",
+    "torch weights": "--ckpt-convert-format torch_dist --ckpt-convert-save NEW_FOLDER",
+}
+_BRIDGE_RESAVE = (
+    "checkpoint.dist_ckpt_optim_fully_reshardable=true, train.exit_interval=1 and checkpoint.save=NEW_FOLDER"
+)
+
+
+def holding_notes(resume: Resume | None) -> list[str]:
+    """What was held and why, what that costs, and how to free it."""
+    if resume is None:
+        return []
+    notes = list(_for_checkpoint(resume, resume.checkpoint)) if resume.checkpoint else []
+    if resume.held_for_routing:
+        notes.append(
+            "Your experts drop the tokens beyond their capacity. So that the same tokens are dropped, these "
+            f"keep your values: {_listed(resume.held_for_routing)}."
+        )
+    return notes
+
+
+def _for_checkpoint(resume: Resume, checkpoint: Checkpoint) -> Iterator[str]:
+    if not resume.held:
+        return
+    described = DESCRIPTIONS[checkpoint.format]
+    source = (
+        f"Your checkpoint in {checkpoint.folder} has {described}."
+        if checkpoint.inspected
+        else f"Your run may load a checkpoint from {checkpoint.folder}, which autotune could not read. Going "
+        f"by your arguments, it has {described}."
+    )
+    yield f"{source} So that it resumes, these keep your values: {_listed(resume.held)}."
+    yield f"If no checkpoint has to resume, --new-run frees them.{_gain(resume.as_new_run)}"
+    if checkpoint.resaved():
+        how = _BRIDGE_RESAVE if checkpoint.trainer == "bridge" else RESAVE_FLAGS[checkpoint.format]
+        folder = "NEW_FOLDER/torch_dist" if checkpoint.format == "torch weights" else "NEW_FOLDER"
+        yield (
+            f"To free the layout and keep your progress, launch your run once with {how}. Then load {folder} "
+            f"as a torch_dist checkpoint, and tune again.{_gain(resume.if_resaved)}"
+        )
+
+
+def _gain(gain: Gain | None) -> str:
+    if gain is None:
+        return ""
+    if gain.speed is None:
+        return f" Then `{gain.config}` is predicted to fit."
+    if gain.speed < LEAST_GAIN:
+        return " That is predicted to gain nothing."
+    return f" That is predicted to be {gain.speed:.1%} faster, with `{gain.config}`."
+
+
+def _listed(values: Mapping[str, str]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in values.items())
+
+
+def checkpoint_of(best: Best) -> Checkpoint | None:
+    """An answer of an earlier release recorded none, so its arguments are taken at their worst."""
+    if best.resume is not None or not best.user_arguments:
+        return best.resume.checkpoint if best.resume else None
+    given = Arguments(best.user_arguments)
+    trainer = best.script.trainer if best.script else "bridge"  # whose `finetune` is the less certain
+    view = View(blind=True, has_run=True)
+    return find_checkpoint(given, trainer, read_knobs(given, best.job.model), None, view)
+
+
+def as_launched(best: Best) -> Config:
+    """With the user's own value of each knob that the checkpoint needs and that trials had to go without."""
+    checkpoint = checkpoint_of(best)
+    needed = checkpoint.needs(best.job) if checkpoint else {}
+    # A script's trials may have set a knob that its export leaves alone.
+    untouched = set(best.ignored_knobs) - (set() if best.script else best.config.changes().keys())
+    return best.config.but(**{name: value for name, value in needed.items() if name in untouched})
+
+
+def harm_warnings(best: Best) -> list[str]:
+    """What this config would do to the user's run. Only --fix or an earlier release gives such a config."""
+    return [*_broken_resume(best), *_other_tokens_dropped(best)]
+
+
+def _other_tokens_dropped(best: Best) -> list[str]:
+    if not (best.user_arguments and drops_tokens(best.job)):
+        return []
+    changed = best.config.changes(read_knobs(Arguments(best.user_arguments), best.job.model))
+    names = ", ".join(name for name in changed if KNOBS[name].groups_tokens)
+    warning = f"This config changes {names}, and so which tokens your experts drop. It trains another model."
+    return [warning] if names else []
+
+
+def _broken_resume(best: Best) -> list[str]:
+    checkpoint = checkpoint_of(best)
+    broken = checkpoint.broken_by(best.job, as_launched(best)) if checkpoint else []
+    if not (checkpoint and broken):
+        return []
+    remedy = (
+        "An earlier release chose it without regard to checkpoints. Run the study's command again for a "
+        "config that resumes."
+        if best.resume is None
+        else "Use it only for a new run."
+    )
+    return [
+        f"DO NOT RESUME the checkpoint in {checkpoint.folder} with this config, which changes "
+        f"{', '.join(broken)}. The checkpoint will not resume: it may fail to load, or load wrongly without "
+        f"any error. {remedy}"
+    ]
