@@ -12,6 +12,7 @@ from autotune.knobs.config import KNOBS
 from autotune.records.result import Budget
 from autotune.search.baseline import hand_tuned
 from autotune.space.candidates import Candidates
+from autotune.space.dominance import LARGE_GROUP, undominated
 from autotune.space.legal import MAX_ROWS, contains, legal_configs
 from autotune.space.pruning import first_round, select_candidates
 from autotune.space.rules import violations
@@ -123,3 +124,19 @@ def test_the_second_round_comes_within_a_percent_of_listing_every_knob(name, lay
     assert 0.99 * best[1] <= best[0] <= best[1] * (1 + 1e-9)
     for row in (refined.fastest(refined.fits), *range(-1, -800, -100)):
         assert contains(job, Software(), space, None, refined.table.config(row))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_undominated_options_are_those_that_comparing_every_pair_finds(seed):
+    """The groups are both small and large, and their costs pull against each other, tie and repeat."""
+    random = np.random.default_rng(seed)
+    groups = random.permutation(np.repeat([0, 1, 4, 5], [3, LARGE_GROUP, LARGE_GROUP + 1, 6 * LARGE_GROUP]))
+    one, two = random.integers(0, 40, (2, len(groups))).astype(float)
+    third = 80 - one - two + random.integers(0, 3, len(groups))
+    costs = np.stack([one, 2 * one, two, third, np.zeros(len(groups))])
+    no_more = (costs[:, :, None] <= costs[:, None, :]).all(axis=0) & (groups[:, None] == groups)
+    # Of equal columns, the first is kept.
+    beats = no_more & (~no_more.T | np.triu(no_more, 1))
+    kept = undominated(costs, groups)
+    assert kept.tolist() == np.flatnonzero(~beats.any(axis=0)).tolist()
+    assert 2 * LARGE_GROUP < len(kept) < len(groups)

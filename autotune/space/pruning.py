@@ -24,6 +24,7 @@ from autotune.predictor.step import UpdateCosts, take
 from autotune.records.pareto import front_rows
 from autotune.records.result import Budget
 from autotune.space.candidates import HOPELESS, Candidates
+from autotune.space.dominance import undominated
 from autotune.space.legal import LegalConfigs, Pairs
 from autotune.space.precision import shallow_enough
 from autotune.space.preferences import most_usual_first
@@ -94,7 +95,7 @@ class _Pruning:
         self.pass_costs, self.update_costs = pass_costs(self.passes), update_costs(self.updates)
         # Precision counts as a cost, so that the best options at full precision stay too.
         costs = np.concatenate([*self.update_costs, [~self.updates.full_precision]])
-        self.good_updates = _undominated(costs, legal.updates.layout)
+        self.good_updates = undominated(costs, legal.updates.layout)
 
     def candidates(self, max_depth: float) -> Candidates:
         bound = self._bound(self.good_updates)
@@ -180,7 +181,7 @@ class _Pruning:
         """The configs that are the most usual under some budget, from which the baseline is chosen."""
         # A less usual optimizer option matters only if it saves memory.
         place, costs = np.argsort(most_usual_first(self.updates)), self.update_costs
-        updates = _undominated(
+        updates = undominated(
             np.concatenate([[place], costs.state_bytes, costs.temporary_bytes]), self.legal.updates.layout
         )
         pairs = self.legal.pairs(np.flatnonzero(bound.memory <= self.budget.memory_gib), updates)
@@ -212,18 +213,6 @@ class _Pruning:
         pairs = self.legal.pairs(rows, self.good_updates)
         best = _best(shortfall(self._figures(pairs)), partition[pairs.passes], self.size)
         return Pairs(pairs.passes[best], pairs.updates[best])
-
-
-def _undominated(costs: Floats, groups: Rows) -> Rows:
-    """The columns for which no other of their group costs as little or less in every row."""
-    scaled = costs / np.maximum(costs.max(axis=1, keepdims=True), 1e-30)
-    left, kept = np.lexsort((scaled.sum(axis=0), groups)), []
-    while len(left):
-        # Nothing dominates the column with the least sum of each group.
-        _, starts, group = np.unique(groups[left], return_index=True, return_inverse=True)
-        kept.append(left[starts])
-        left = left[(costs[:, left] < costs[:, left[starts][group]]).any(axis=0)]
-    return np.sort(np.concatenate(kept))
 
 
 def _first_with_each_value(table: ConfigTable, order: Rows) -> Rows:
