@@ -195,3 +195,32 @@ def test_a_space_can_name_a_held_knob_and_say_what_the_others_do(tmp_path):
     ]
     with pytest.raises(InputError, match="Did you mean 'auto'"):
         written(tmp_path, "others: autto")
+
+
+@pytest.mark.parametrize(
+    ("precision", "asked"),
+    [
+        ("fp8", {"optimizer_cpu_offload": True}),
+        ("fp8", {"optimizer_offload_fraction": 0.5}),
+        ("fp8", {"use_distributed_optimizer": False}),
+        ("nvfp4", {"overlap_cpu_optimizer_d2h_h2d": True}),
+    ],
+)
+def test_a_fixed_knob_is_searched_though_another_knob_s_usual_value_rules_it_out(precision, asked):
+    job = make_job("llama3-8b", 2, gpu_type="b200", precision=precision, global_batch_size=2)
+    gather = "fp8_param_gather" if precision == "fp8" else "fp4_param_gather"
+    space = load_space("default")
+    assert legal_configs(job, Software(), space).updates.table[gather].any()
+
+    found = legal_configs(job, Software(), space.fix(asked))
+    assert all(found.updates.table.equals(name, value).all() for name, value in asked.items())
+    assert len(found) >= len(legal_configs(job, Software(), space.fix(asked | {gather: False})))
+    for config in map(found.table.config, range(0, len(found), len(found) // 10)):
+        assert violations(job, Software(), config) == []
+
+
+def test_fixed_knobs_that_rule_each_other_out_are_still_refused():
+    job = make_job("llama3-8b", 2, precision="fp8", global_batch_size=2)
+    space = load_space("default").fix({"optimizer_cpu_offload": True, "fp8_param_gather": True})
+    with pytest.raises(InputError, match="only under delayed scaling"):
+        legal_configs(job, Software(), space)

@@ -5,8 +5,9 @@ takes far fewer rows than listing their product. The knobs of the second round a
 values: `variants` gives the others, for the configs that are worth it.
 """
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -20,11 +21,12 @@ from autotune.knobs.config import KNOBS, Config, knob_names, knobs_in
 from autotune.knobs.knob import Knob, KnobGroup, Rule
 from autotune.knobs.table import ConfigTable
 from autotune.space.rules import ExtraRules, can_act, rules_of
-from autotune.space.space import AUTO, HELD, Space
+from autotune.space.space import AUTO, DEFAULT, HELD, Space
 
 MAX_ROWS = 30_000_000  # of whole configs
 MAX_OPTIONS = 4_000_000  # of either side
 _ROWS_AT_ONCE = 2**20
+_SAMPLE = 2000  # of the rows that a knob rules out, to find out why
 
 
 class Side(NamedTuple):
@@ -61,6 +63,7 @@ class LegalConfigs:
         layouts, wanted = self.updates.layout[updates], self.passes.layout[passes]
         start, end = (np.searchsorted(layouts, wanted, side) for side in ("left", "right"))
         counts = end - start
+        _check_size(int(counts.sum()), MAX_ROWS, "configs to predict")
         within = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
         return Pairs(np.repeat(passes, counts), updates[np.repeat(start, counts) + within])
 
@@ -83,12 +86,32 @@ def legal_configs(
     layouts: ConfigTable | None = None,
 ) -> LegalConfigs:
     """`layouts` stands in for all those of the space."""
+    while True:
+        try:
+            return _first_round(job, software, space, extra, layouts)
+        except _NeededEarlyError as needed:
+            space = replace(space, undeferred=(*space.undeferred, *needed.names))
+
+
+class _NeededEarlyError(Exception):
+    """These second-round knobs have to be searched in the first round."""
+
+    def __init__(self, names: list[str]) -> None:
+        self.names = names
+
+
+def _first_round(
+    job: Job, software: Software, space: Space, extra: ExtraRules | None, layouts: ConfigTable | None
+) -> LegalConfigs:
     exclusions: dict[str, None] = {}
 
     def build(table: ConfigTable, *groups: KnobGroup) -> Side:
         origin = np.arange(len(table))
         for knob in knobs_in(*groups):
+            before = table
             table, parents, reasons = _extend(table, knob, space, extra, usual_only=space.defers(knob.name))
+            if reasons and (names := _in_the_way(before, table, parents, knob, space, extra)):
+                raise _NeededEarlyError(names)
             if not len(table):
                 raise InputError(
                     f"The search space '{space.name}' has no legal config for this job. {' '.join(reasons)}"
@@ -103,6 +126,41 @@ def legal_configs(
     used, numbers = np.unique(passes.layout, return_inverse=True)
     updates = build(layouts.take(used), "optimizer")
     return LegalConfigs(len(used), Side(passes.table, numbers), updates, list(exclusions), space, extra)
+
+
+def _in_the_way(
+    table: ConfigTable,
+    extended: ConfigTable,
+    parents: Rows,
+    knob: Knob,
+    space: Space,
+    extra: ExtraRules | None,
+) -> list[str]:
+    """The second-round knobs whose usual values keep rows of `table` from a value that `knob` must have.
+
+    For example, an fp8 job usually has fp8_param_gather, which a fixed optimizer_cpu_offload cannot run with.
+    `extended` is `table` with the knob's column, and `parents` has the row that each came from.
+    """
+    is_listed = space.listing(knob.name) not in (AUTO, DEFAULT, HELD)
+    if not (is_listed or space.must_enable(knob.name)):
+        return []
+
+    def as_asked(rows: ConfigTable) -> Mask:
+        return is_listed | ~rows.equals(knob.name, knob.default)
+
+    served = parents[as_asked(extended)]
+    lost = np.flatnonzero(np.bincount(served, minlength=len(table)) == 0)
+    if not len(lost):
+        return []
+    sample = table.take(lost[:: math.ceil(len(lost) / _SAMPLE)])
+
+    def frees_a_row(earlier: str) -> bool:
+        varied = _extend(sample, KNOBS[earlier], space, extra)[0]
+        return bool(len(varied) and as_asked(_extend(varied, knob, space, extra)[0]).any())
+
+    # More layouts would multiply the whole space, so they are added only if no row is left.
+    suspects = [name for name in table.columns if KNOBS[name].group == knob.group or not len(served)]
+    return [name for name in suspects if space.defers(name) and frees_a_row(name)]
 
 
 def contains(job: Job, software: Software, space: Space, extra: ExtraRules | None, config: Config) -> bool:

@@ -32,6 +32,7 @@ class Space:
     held: Mapping[str, Any] = field(default_factory=dict)  # the user's values of the held knobs
     baseline: Config = field(default_factory=Config)
     shipped: bool = False
+    undeferred: tuple[str, ...] = ()  # second-round knobs whose usual value rules out one that was asked for
 
     def listing(self, name: str) -> tuple[Any, ...] | str:
         """The knob's values as written, or a keyword."""
@@ -57,9 +58,21 @@ class Space:
         """Whether the knob waits for the second round. One that the space names does not, nor its
         enablers."""
         named = (*self.fixed, *self.knobs)
-        if KNOBS[name].first_round is None or self.listing(name) != AUTO or name in named:
+        if (
+            KNOBS[name].first_round is None
+            or self.listing(name) != AUTO
+            or name in (*named, *self.undeferred)
+        ):
             return False
         return not any(name in _enablers(other) for other in named)
+
+    def must_enable(self, name: str) -> bool:
+        """Whether a knob that is fixed or listed, at other values than its default, needs this one on."""
+        listed = {other: self.listing(other) for other in (*self.fixed, *self.knobs)}
+        return any(
+            not isinstance(values, str) and values != (KNOBS[other].default,) and name in _enablers(other)
+            for other, values in listed.items()
+        )
 
     def fix(self, values: Mapping[str, Any]) -> "Space":
         return replace(self, fixed={**self.fixed, **values})
