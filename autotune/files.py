@@ -7,6 +7,7 @@ import logging
 import os
 import re
 from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,11 @@ MAX_VALUES = 200_000
 logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # it warns that an empty file could not be decoded
 
 
-def read_text(path: Path, *, max_bytes: int = MAX_FILE_BYTES) -> str:
-    """The file's text with plain newlines, whatever its encoding or line ends."""
+def read_text(path: Path, *, max_bytes: int = MAX_FILE_BYTES, allow_nul: bool = False) -> str:
+    """The file's text with plain newlines, whatever its encoding or line ends.
+
+    A log may need `allow_nul`: a crash, or two writers on a network disk, leave runs of NUL bytes in it.
+    """
     from bs4 import UnicodeDammit  # slow to import, and many processes only write files
 
     try:
@@ -36,7 +40,7 @@ def read_text(path: Path, *, max_bytes: int = MAX_FILE_BYTES) -> str:
         raise InputError(f"{path} is larger than the limit of {max_bytes // MIB} MiB.")
     # Latin-1 accepts any bytes, so the library never goes on to guess.
     text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252", "latin-1"]).unicode_markup or ""
-    if "\0" in text:
+    if "\0" in text and not allow_nul:
         raise InputError(f"{path} is not a text file.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
@@ -105,20 +109,27 @@ def _check_size(document: Any) -> None:
         seen += 1
         if depth > MAX_NESTING:
             raise RecursionError
-        if seen > MAX_VALUES:
-            raise ValueError(f"it expands to more than the limit of {MAX_VALUES:,} values")
+        _check_count(seen)
         if isinstance(value, dict | list | tuple):
             pending += [(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
+
+
+def _check_count(values: int) -> None:
+    if values > MAX_VALUES:
+        raise ValueError(f"it expands to more than the limit of {MAX_VALUES:,} values")
 
 
 class _Loader(yaml.SafeLoader):
     aliases = 0
     depth = 0
+    values = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.aliases += self.check_event(yaml.AliasEvent)
         if self.aliases > MAX_ALIASES:
             raise ValueError(f"it has more than the limit of {MAX_ALIASES:,} aliases")
+        self.values += index is not None  # a key has no index
+        _check_count(self.values)  # at once, since parsing millions of values takes a minute
         if self.depth > MAX_NESTING:
             raise RecursionError
         self.depth += 1
@@ -166,13 +177,22 @@ def dump_yaml(document: Any) -> str:
 def write_atomic(path: Path, text: str) -> None:
     """Replaces `path` in one step: a reader sees the old text or the new, never a mixture."""
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    with writing(path):
+        try:
+            with temporary.open("w", encoding="utf-8", errors="replace", newline="") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(path)
+        finally:
+            if temporary.is_file():
+                temporary.unlink()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Names the file if a write fails. Python's own error for a full disk names none."""
     try:
-        with temporary.open("w", encoding="utf-8", errors="replace", newline="") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
+        yield
     except OSError as error:
-        if temporary.is_file():
-            temporary.unlink()
         raise AutotuneError(f"Cannot write {path}: {error.strerror}.") from None

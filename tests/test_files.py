@@ -1,5 +1,7 @@
 import json
 import random
+import subprocess
+import sys
 
 import pytest
 
@@ -120,3 +122,36 @@ def test_durations(text, seconds):
 def test_bad_durations(text):
     with pytest.raises(InputError):
         parse_duration(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["a: [" + "1, " * 200 + "'", "".join(f"k{i}: 1\n" for i in range(200)) + "'"]
+)
+def test_a_file_with_too_many_values_is_refused_before_its_end_is_parsed(monkeypatch, text):
+    """Each text ends in a syntax error, far enough on that the scanner has not looked ahead to it."""
+    monkeypatch.setattr("autotune.files.MAX_VALUES", 100)
+    with pytest.raises(InputError, match="limit of 100 values"):
+        parse_yaml(text.replace("'", " " * 2000 + "1\n'"), "f")
+
+
+@pytest.mark.parametrize(
+    ("write", "name"),
+    [
+        ("write_atomic(folder / 'best.yaml', 'text')", "best.yaml"),
+        ("locked(folder).__enter__()", ".lock"),
+        ("Journal(folder / 'journal.log', None)", "journal.log"),
+    ],
+)
+def test_a_write_that_finds_no_room_names_its_file(tmp_path, write, name):
+    """A limit on file size makes the kernel refuse writes as a full disk does, with no name in the error."""
+    code = f"""
+import pathlib, resource, sys
+from autotune.files import write_atomic
+from autotune.storage.journal import Journal
+from autotune.storage.lock import locked
+folder = pathlib.Path(sys.argv[1])
+resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+{write}"""
+    done = subprocess.run([sys.executable, "-P", "-c", code, tmp_path], capture_output=True, text=True)
+    assert done.stderr.endswith(f"AutotuneError: Cannot write {tmp_path / name}: File too large.\n")
+    assert not list(tmp_path.glob(".*.tmp"))

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import optuna
 from optuna.storages import BaseStorage, InMemoryStorage, JournalStorage
@@ -12,6 +13,7 @@ from optuna.storages.journal._file import BaseJournalFileLock
 from optuna.trial import TrialState
 
 from autotune.errors import AutotuneError
+from autotune.files import writing
 from autotune.knobs.config import Config
 from autotune.records.outages import reclassify
 from autotune.records.study import Setup, Trial
@@ -31,6 +33,16 @@ class _NoLock(BaseJournalFileLock):
 
     def release(self) -> None:
         pass
+
+
+class _JournalFile(JournalFileBackend):
+    def __init__(self, path: Path) -> None:
+        super().__init__(str(path), lock_obj=_NoLock())
+        self._path = path
+
+    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+        with writing(self._path):
+            super().append_logs(logs)
 
 
 class Journal:
@@ -115,7 +127,7 @@ def read_trials(path: Path) -> list[Trial]:
     if not path.is_file():
         return []
     try:
-        storage = JournalStorage(JournalFileBackend(str(path), lock_obj=_NoLock()))
+        storage = JournalStorage(_JournalFile(path))
         return params.finished(storage.get_all_trials(storage.get_study_id_from_name(STUDY_NAME)))
     except (ValueError, KeyError, TypeError):
         return []
@@ -125,7 +137,7 @@ def _open(path: Path) -> JournalStorage:
     if path.exists():  # a record is whole once its newline is written
         os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
     try:
-        return JournalStorage(JournalFileBackend(str(path), lock_obj=_NoLock()))
+        return JournalStorage(_JournalFile(path))
     except (ValueError, KeyError, TypeError) as error:
         raise AutotuneError(
             f"{path} is damaged before its last record: {error}. Choose another --out."

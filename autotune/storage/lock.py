@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from autotune.errors import InputError
+from autotune.files import writing
 
 _HOLDER = re.compile(r"process (\d+) on (\S+)")
 
@@ -34,12 +35,12 @@ def locked(folder: Path) -> Iterator[None]:
     """The kernel drops the lock when its holder dies, so none is ever stale."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        file = lock_file(folder).open("a+", errors="replace")
+        file = lock_file(folder).open("a+b", buffering=0)  # a buffer would fail again as it is closed
     except OSError as error:
         raise InputError(f"Cannot write to --out {folder}: {error.strerror}.") from None
     with file:
         file.seek(0)
-        holder = file.read(300).strip()
+        holder = file.read(300).decode(errors="replace").strip()
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             taken = False
@@ -51,9 +52,9 @@ def locked(folder: Path) -> Iterator[None]:
                 f"Another autotune ({holder}) is using {folder}. Wait for it or choose another --out. "
                 f"If it has died, delete {file.name}."
             )
-        file.truncate(0)
-        file.write(f"process {os.getpid()} on {socket.gethostname()}\n")
-        file.flush()
+        with writing(Path(file.name)):
+            file.truncate(0)
+            file.write(f"process {os.getpid()} on {socket.gethostname()}\n".encode())
         try:
             yield
         finally:
