@@ -33,6 +33,7 @@ class Resources:
     fusion: bool = False  # Apex's extension for gradient accumulation fusion is there
     standin_kernels: bool = False  # Transformer Engine runs on CPU ranks
     trainer_problem: str | None = None  # why the built-in trainer cannot run
+    unset_variables: tuple[str, ...] = ()  # that the ranks must not inherit
     places: tuple[Slot, ...] = (Slot(),)
     allocation: Allocation | None = None  # None where ranks start on this machine, without srun
 

@@ -14,6 +14,7 @@ from autotune.search.optuna_samplers import OPTUNA_SAMPLERS
 from autotune.search.problem import SearchProblem, basic_setup, prepare
 from autotune.storage.identity import default_folder
 from autotune.storage.study_dir import check_folder, load_study
+from autotune.study.continuing import as_stored, under_first_settings
 from autotune.study.trial_plan import learned_startup_s
 from autotune.study.two_stages import in_two_stages
 from autotune.units import parse_duration
@@ -56,7 +57,7 @@ def plan_study(options: Options) -> StudyPlan:
         None if text is None else parse_duration(text)
         for text in (options.time_budget, options.startup_timeout, options.step_timeout)
     )
-    request = _on_first_stack(resolve(options), options)
+    request = _on_first_stack(_as_first_read(resolve(options), options), options)
     setup = basic_setup(request)
     folder = _folder(options, setup)
     stored = check_folder(folder, setup)
@@ -66,7 +67,7 @@ def plan_study(options: Options) -> StudyPlan:
     if stored and setup.backend != "predict":  # so that its trials stay comparable
         why = f"The study in {folder} began without it; another --out starts one with it."
         request = request.ignoring(dict.fromkeys(stored.setup.ignored_knobs, why))
-        request = _under_first_settings(request, stored.setup)
+        request = under_first_settings(request, stored)
     problem = prepare(request, options, stored.trials if stored else ())
     problem = in_two_stages(problem, stored, options, folder)
     if problem.projected and options.trials is None:
@@ -93,29 +94,31 @@ def _folder(options: Options, setup: Setup) -> Path:
 def _on_first_stack(request: Request, options: Options) -> Request:
     """A stored study continues in the interpreter that it began in, whichever is on the PATH now."""
     setup = basic_setup(request)
-    usual = _folder(options, setup)
     if options.python or options.command or setup.backend == "predict":
         return request
-    siblings = [] if options.out else sorted(Path().glob(usual.name.rpartition("-")[0] + "-*"))
-    for folder in [usual] if usual.exists() else siblings:
+    for folder in _likely_folders(options, setup):
         with suppress(AutotuneError):  # damaged, or its interpreter is gone: `check_folder` has the last word
             stored = load_study(folder).setup
             if stored.python != setup.python and stored.backend == setup.backend:
-                earlier = resolve(replace(options, python=stored.python or sys.executable))
+                earlier = as_stored(resolve(replace(options, python=stored.python or sys.executable)), stored)
                 if _folder(options, basic_setup(earlier)) == folder:
                     return earlier
     return request
 
 
-def _under_first_settings(request: Request, stored: Setup) -> Request:
-    """Trials under other allocator or NCCL settings could not be compared with the stored ones."""
-    changed = sorted(
-        name for name in {*stored.env, *request.env} if stored.env.get(name) != request.env.get(name)
-    )
-    if not changed:
-        return request
-    warning = (
-        f"The environment is not as when this study began ({', '.join(changed)}). Trials keep the values "
-        "that it recorded; another --out starts afresh."
-    )
-    return replace(request, env={**request.env, **stored.env}, warnings=(*request.warnings, warning))
+def _as_first_read(request: Request, options: Options) -> Request:
+    """An earlier release may have stored this study under another identity, and so another folder name."""
+    for folder in _likely_folders(options, basic_setup(request)):
+        with suppress(AutotuneError):  # `check_folder` reports a damaged one
+            earlier = as_stored(request, load_study(folder).setup)
+            if _folder(options, basic_setup(earlier)) == folder:
+                return earlier
+    return request
+
+
+def _likely_folders(options: Options, setup: Setup) -> list[Path]:
+    """The study's own folder if it exists, or else those whose names differ only in the digest."""
+    usual = _folder(options, setup)
+    if usual.exists():
+        return [usual]
+    return [] if options.out else sorted(Path().glob(usual.name.rpartition("-")[0] + "-*"))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pytest
 from own_script import NEEDS_TRAINING, PATH
-from support import autotune
+from support import autotune, needs_te_standin
 
 from autotune.cli import main
 from autotune.cluster.packages import Interpreter, survey_packages
@@ -29,6 +29,7 @@ class Stored(NamedTuple):
     command: str  # that made it. All were given `--space space.yaml` too
 
 
+ENGINE = {"transformer-engine": "2.21.0"}
 PREDICT = "--gpus 8 --backend predict --target megatron-lm"
 TINY = "--model tiny.json --backend cpu --seq-length 32"
 STUDIES = {
@@ -111,3 +112,23 @@ def test_the_same_command_keeps_every_trial_and_adds_to_them(project, name):
     assert after.trials[: len(before.trials)] == before.trials
     assert after.trials[len(before.trials)].result.ok
     assert (after.setup.search_id, after.searched) == (before.setup.search_id, 3)
+
+
+@pytest.mark.slow
+@pytest.mark.megatron
+@needs_te_standin
+def test_a_cpu_study_from_before_the_stand_in_kernels_resumes_on_its_own_layers(tmp_path):
+    """Release c68ecb9 stored it, in a Python that had Transformer Engine's package."""
+    project = shutil.copytree(PROJECT.with_name("c68ecb9"), tmp_path / "project")
+    (folder,) = project.glob("autotune-*")
+    before = load_study(folder)
+    if before.setup.versions != survey_packages(Interpreter())["versions"] | ENGINE:
+        pytest.skip(f"a study resumes only on the software that it began on: {before.setup.versions}")
+    flags = f"{TINY} --gpus 1 --global-batch-size 4 --no-confirm --sampler random --trials 3".split()
+    for standins in ("1", "0"):
+        done = autotune(*flags, cwd=project, env=os.environ | {"AUTOTUNE_TE_STANDIN": standins}, timeout=600)
+        assert done.returncode == 0, done.stderr
+        after = load_study(folder)
+        assert list(project.glob("autotune-*")) == [folder]
+        assert after.trials[:2] == before.trials and after.trials[2].result.ok
+        assert (after.searched, after.setup.software) == (3, before.setup.software)

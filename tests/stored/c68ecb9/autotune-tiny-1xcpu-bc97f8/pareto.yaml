@@ -1,0 +1,353 @@
+format: 1
+job:
+  model:
+    name: tiny
+    family: llama
+    num_layers: 2
+    hidden_size: 64
+    num_attention_heads: 4
+    vocab_size: 256
+    ffn_hidden_size: 256
+    num_query_groups: 4
+    kv_channels: 16
+    gated_linear_unit: true
+    normalization: RMSNorm
+    layernorm_epsilon: 1.0e-06
+    position_embedding_type: rope
+    max_position_embeddings: 64
+    rotary_base: 10000
+    share_embeddings_and_output_weights: false
+    add_bias_linear: false
+    add_qkv_bias: false
+    qk_layernorm: false
+    num_tokentypes: 0
+    hidden_dropout: 0.0
+    attention_dropout: 0.0
+    make_vocab_size_divisible_by: 128
+  gpus: 1
+  gpu_type: cpu
+  gpus_per_node: 1
+  seq_length: 32
+  global_batch_size: 4
+  optimizer: adam
+  gpu:
+    name: cpu
+    memory_gib: 8.0
+    bf16_tflops: 0.05
+    memory_bandwidth: 4.0
+    intra_node_bandwidth: 0.5
+    inter_node_bandwidth: 0.5
+    host_bandwidth: 4.0
+    gpus_per_host_link: 2
+    matmul_efficiency: 0.7
+    attention_efficiency: 0.6
+    compute_capability: 1.0
+    multiprocessors: 1
+    gpus_per_node: 8
+    nvlink_domain: null
+    source: a rough x86 core
+stack:
+  device: cpu
+  transformer_engine: false
+  attention: fused
+  gradient_accumulation_fusion: false
+  apex: false
+  cross_entropy_fusion: null
+  attention_mask: false
+  deterministic: false
+  fp8: false
+  cp_comm_type: p2p
+  wgrad_deferral_limit: 0
+  num_distributed_optimizer_instances: 1
+  microbatch_group_size_per_vp_stage: null
+  end_stage_layers: null
+points:
+- config:
+    tensor_model_parallel_size: 1
+    pipeline_model_parallel_size: 1
+    context_parallel_size: 1
+    micro_batch_size: 1
+    virtual_pipeline_model_parallel_size: null
+    sequence_parallel: false
+    tp_comm_overlap: false
+    recompute_granularity: full
+    recompute_modules: null
+    recompute_method: uniform
+    recompute_num_layers: 1
+    cpu_offloading_num_layers: 0
+    use_distributed_optimizer: true
+    grad_reduce_in_fp32: false
+    overlap_grad_reduce: false
+    overlap_param_gather: false
+    bucket_size: null
+    average_in_collective: false
+    muon_ns_batch_size: 1
+  result:
+    evidence: measured
+    backend: cpu
+    device: cpu
+    tokens_per_s_per_gpu: 776.3095883339226
+    step_time_s: 0.1648826729999655
+    peak_memory_gib: 0.0033803479745984077
+    peak_allocated_gib: 0.0033803479745984077
+    host_memory_gib: 0.6604499816894531
+    memory_budget_gib: 7.2
+    noise: 0.1536145536593482
+    updates_applied: 11
+    losses:
+    - 5.523754358291626
+    - 5.434751033782959
+    - 5.354499101638794
+    - 5.418458461761475
+    - 5.397035598754883
+    - 5.2698739767074585
+    - 5.222387075424194
+    - 5.158660054206848
+    - 5.135169506072998
+    - 5.2729796171188354
+    - 5.231101036071777
+    grad_norms:
+    - 3.402001907922209
+    - 3.49946331269063
+    - 2.4571533172802997
+    - 2.1650069066173168
+    - 1.9473537168788746
+    - 2.3840047886371525
+    - 2.165198293155073
+    - 2.099203608138484
+    - 2.3758149003841718
+    - 1.7737972886043605
+    - 4.8267039951616235
+    rank_peak_memory_gib:
+    - 0.0033803479745984077
+    profile_s:
+      optimizer: 0.0022320576171875003
+      compute: 0.023777852539062345
+      communication: 0.0032419921875
+      copies: 0.0002959628906249998
+      idle: 0.027068574218749995
+- config:
+    tensor_model_parallel_size: 1
+    pipeline_model_parallel_size: 1
+    context_parallel_size: 1
+    micro_batch_size: 4
+    virtual_pipeline_model_parallel_size: null
+    sequence_parallel: false
+    tp_comm_overlap: false
+    recompute_granularity: null
+    recompute_modules: null
+    recompute_method: null
+    recompute_num_layers: null
+    cpu_offloading_num_layers: 0
+    use_distributed_optimizer: true
+    grad_reduce_in_fp32: false
+    overlap_grad_reduce: false
+    overlap_param_gather: false
+    bucket_size: null
+    average_in_collective: false
+    muon_ns_batch_size: 1
+  result:
+    evidence: measured
+    backend: cpu
+    device: cpu
+    tokens_per_s_per_gpu: 1835.359268853751
+    step_time_s: 0.06974111399995309
+    peak_memory_gib: 0.0038615847006440163
+    peak_allocated_gib: 0.0038615847006440163
+    host_memory_gib: 0.6621665954589844
+    memory_budget_gib: 7.2
+    noise: 0.10331107983394207
+    updates_applied: 11
+    losses:
+    - 5.533486843109131
+    - 5.483570098876953
+    - 5.360125541687012
+    - 5.398987770080566
+    - 5.387472152709961
+    - 5.262249946594238
+    - 5.212815284729004
+    - 5.159171104431152
+    - 5.227631568908691
+    - 5.252918243408203
+    - 5.0761919021606445
+    grad_norms:
+    - 2.3208062773610756
+    - 2.2332673428403433
+    - 1.8811363895620763
+    - 2.1751847331202616
+    - 1.883302426998892
+    - 2.334825231803791
+    - 2.050201857328257
+    - 2.1290392912844536
+    - 2.2337016978535646
+    - 1.7489706145403108
+    - 2.805489513094115
+    rank_peak_memory_gib:
+    - 0.0038615847006440163
+    profile_s:
+      optimizer: 0.008164180664062496
+      compute: 0.021880400390624957
+      communication: 0.010019169921875003
+      copies: 0.0013364277343749997
+      idle: 0.04994227734375002
+named:
+  baseline:
+    config:
+      tensor_model_parallel_size: 1
+      pipeline_model_parallel_size: 1
+      context_parallel_size: 1
+      micro_batch_size: 4
+      virtual_pipeline_model_parallel_size: null
+      sequence_parallel: false
+      tp_comm_overlap: false
+      recompute_granularity: null
+      recompute_modules: null
+      recompute_method: null
+      recompute_num_layers: null
+      cpu_offloading_num_layers: 0
+      use_distributed_optimizer: true
+      grad_reduce_in_fp32: false
+      overlap_grad_reduce: false
+      overlap_param_gather: false
+      bucket_size: null
+      average_in_collective: false
+      muon_ns_batch_size: 1
+    result:
+      evidence: measured
+      backend: cpu
+      device: cpu
+      tokens_per_s_per_gpu: 1835.359268853751
+      step_time_s: 0.06974111399995309
+      peak_memory_gib: 0.0038615847006440163
+      peak_allocated_gib: 0.0038615847006440163
+      host_memory_gib: 0.6621665954589844
+      memory_budget_gib: 7.2
+      noise: 0.10331107983394207
+      updates_applied: 11
+      losses:
+      - 5.533486843109131
+      - 5.483570098876953
+      - 5.360125541687012
+      - 5.398987770080566
+      - 5.387472152709961
+      - 5.262249946594238
+      - 5.212815284729004
+      - 5.159171104431152
+      - 5.227631568908691
+      - 5.252918243408203
+      - 5.0761919021606445
+      grad_norms:
+      - 2.3208062773610756
+      - 2.2332673428403433
+      - 1.8811363895620763
+      - 2.1751847331202616
+      - 1.883302426998892
+      - 2.334825231803791
+      - 2.050201857328257
+      - 2.1290392912844536
+      - 2.2337016978535646
+      - 1.7489706145403108
+      - 2.805489513094115
+      rank_peak_memory_gib:
+      - 0.0038615847006440163
+      profile_s:
+        optimizer: 0.008164180664062496
+        compute: 0.021880400390624957
+        communication: 0.010019169921875003
+        copies: 0.0013364277343749997
+        idle: 0.04994227734375002
+  safer:
+    config:
+      tensor_model_parallel_size: 1
+      pipeline_model_parallel_size: 1
+      context_parallel_size: 1
+      micro_batch_size: 1
+      virtual_pipeline_model_parallel_size: null
+      sequence_parallel: false
+      tp_comm_overlap: false
+      recompute_granularity: full
+      recompute_modules: null
+      recompute_method: uniform
+      recompute_num_layers: 1
+      cpu_offloading_num_layers: 0
+      use_distributed_optimizer: true
+      grad_reduce_in_fp32: false
+      overlap_grad_reduce: false
+      overlap_param_gather: false
+      bucket_size: null
+      average_in_collective: false
+      muon_ns_batch_size: 1
+    result:
+      evidence: measured
+      backend: cpu
+      device: cpu
+      tokens_per_s_per_gpu: 776.3095883339226
+      step_time_s: 0.1648826729999655
+      peak_memory_gib: 0.0033803479745984077
+      peak_allocated_gib: 0.0033803479745984077
+      host_memory_gib: 0.6604499816894531
+      memory_budget_gib: 7.2
+      noise: 0.1536145536593482
+      updates_applied: 11
+      losses:
+      - 5.523754358291626
+      - 5.434751033782959
+      - 5.354499101638794
+      - 5.418458461761475
+      - 5.397035598754883
+      - 5.2698739767074585
+      - 5.222387075424194
+      - 5.158660054206848
+      - 5.135169506072998
+      - 5.2729796171188354
+      - 5.231101036071777
+      grad_norms:
+      - 3.402001907922209
+      - 3.49946331269063
+      - 2.4571533172802997
+      - 2.1650069066173168
+      - 1.9473537168788746
+      - 2.3840047886371525
+      - 2.165198293155073
+      - 2.099203608138484
+      - 2.3758149003841718
+      - 1.7737972886043605
+      - 4.8267039951616235
+      rank_peak_memory_gib:
+      - 0.0033803479745984077
+      profile_s:
+        optimizer: 0.0022320576171875003
+        compute: 0.023777852539062345
+        communication: 0.0032419921875
+        copies: 0.0002959628906249998
+        idle: 0.027068574218749995
+  fp32:
+    config:
+      tensor_model_parallel_size: 1
+      pipeline_model_parallel_size: 1
+      context_parallel_size: 1
+      micro_batch_size: 4
+      virtual_pipeline_model_parallel_size: null
+      sequence_parallel: false
+      tp_comm_overlap: false
+      recompute_granularity: null
+      recompute_modules: null
+      recompute_method: null
+      recompute_num_layers: null
+      cpu_offloading_num_layers: 0
+      use_distributed_optimizer: true
+      grad_reduce_in_fp32: true
+      overlap_grad_reduce: false
+      overlap_param_gather: false
+      bucket_size: null
+      average_in_collective: false
+      muon_ns_batch_size: 1
+    result:
+      evidence: predicted
+      backend: predict
+      tokens_per_s_per_gpu: 1836.9306457256046
+      step_time_s: 0.06968145493018263
+      peak_memory_gib: 0.004171037486108647
+      peak_allocated_gib: 0.00412142276763916
+      host_memory_gib: 0.4041214227676392
+      memory_budget_gib: 7.2
