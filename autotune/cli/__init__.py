@@ -7,6 +7,7 @@ from importlib import import_module
 import click
 
 from autotune.errors import AutotuneError, InputError
+from autotune.redaction import REDACTED, Redactor
 
 # Each is a module here whose `command` is a click command.
 COMMANDS = (
@@ -55,7 +56,7 @@ def _run(arguments: list[str]) -> None:
             max_content_width=110,
         )
     except AutotuneError as error:
-        click.echo(f"Error: {error}", err=True)
+        click.echo(f"Error: {Redactor(os.environ, arguments)(str(error), REDACTED)}", err=True)
         sys.exit(error.exit_status)
     except OSError as error:
         place = f"{os.fsdecode(error.filename)}: " if error.filename else ""

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from autotune.cluster.slurm import OPTIONS_VARIABLE, join_values
 from autotune.errors import AutotuneError, InputError
+from autotune.redaction import REDACTED, Redactor, redact_argument
 from autotune.units import parse_duration
 
 LOG_NAME = "slurm-%j.log"
@@ -75,6 +76,9 @@ def submit_study(
         *(option for option in given if option not in for_steps),  # last, so that they win
     ]
     step_options = f"{os.environ.get(OPTIONS_VARIABLE, '')} {shlex.join(for_steps)}".strip()
+    if dry_run:  # its text is only shown
+        redact = Redactor(os.environ, arguments)
+        arguments = [redact(redact_argument(word), REDACTED) for word in arguments]
     script = _SCRIPT.format(
         exports=f"export {OPTIONS_VARIABLE}={shlex.quote(step_options)}",
         command=shlex.join([sys.executable, "-P", "-u", "-m", "autotune", *arguments]),

@@ -118,7 +118,7 @@ class Allocation:
             printed[task] = printed.get(task, "") + piece
         lines = re.findall(r'\{"name".*\}', "\n".join(printed.values()))
         if len(lines) != self.nodes:
-            stderr = Redactor(os.environ)("\n".join(step.stderr.strip().splitlines()[:12]))
+            stderr = Redactor(os.environ).printed("\n".join(step.stderr.strip().splitlines()[:12]))
             raise AutotuneError(
                 f"Only {len(lines)} of the {self.nodes} nodes of Slurm job {self.job_id} could run autotune. "
                 f"Each needs it installed for `{self.python}`, in the container if there is one; "

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from autotune.errors import InputError
 from autotune.knobs.config import KNOBS
 from autotune.knobs.knob import Knob, Rule
+from autotune.redaction import is_secret_flag
 from autotune.space.rules import ExtraRules
 from autotune.trainers import read_bridge
 from autotune.trainers.captured import Captured
@@ -20,6 +22,7 @@ from autotune.trainers.megatron_lm.read_run import UserRun, from_values, interpr
 
 def read_captured(captured: Captured, gpus: int | None, vocab_size: int | None) -> tuple[UserRun, list[str]]:
     """The run, and what in it is not modelled."""
+    _refuse_without_training(captured)
     read = _read_bridge if captured.trainer == "bridge" else _read_megatron_lm
     run, unmodelled = read(captured, gpus, vocab_size)
     if captured.own_layers:
@@ -28,6 +31,17 @@ def read_captured(captured: Captured, gpus: int | None, vocab_size: int | None) 
         warning = f"Your tokenizer did not load here ({captured.tokenizer_error[:200]})."
         run = replace(run, warnings=(warning, *run.warnings))
     return run, unmodelled
+
+
+def _refuse_without_training(captured: Captured) -> None:
+    """Bridge's releases keep the setting in different sections, and Megatron-LM has it at the top."""
+    sections = [captured.values, *(value for value in captured.values.values() if isinstance(value, dict))]
+    if any(section.get("skip_train") for section in sections):
+        name = "skip_train" if captured.trainer == "bridge" else "--skip-train"
+        raise InputError(
+            f"Your command sets {name}, so it takes no training step and there is nothing to tune. "
+            "Give the command that trains."
+        )
 
 
 def _read_bridge(captured: Captured, gpus: int | None, vocab_size: int | None) -> tuple[UserRun, list[str]]:
@@ -81,13 +95,14 @@ def _modelled_part(command: Command, captured: Captured) -> tuple[Command, list[
 
 
 def _own_settings(captured: Captured, typed: Arguments) -> Iterator[str]:
-    """The flags that the script added to Megatron's, but for those that only name a file."""
+    """The flags that the script added to Megatron's, but for those that only name a file or give a secret."""
     own = {flag_name((flag,)) for flag in captured.own_flags}
     for flag in typed.flags:
         names_file = any(
             "/" in value or Path(captured.cwd, value[:200]).is_file() for value in flag_values(flag)
         )
-        if flag_name(flag) in own and not names_file:
+        is_secret = is_secret_flag(flag_name(flag)) and flag_values(flag)
+        if flag_name(flag) in own and not (names_file or is_secret):
             yield flag_name(flag)
 
 

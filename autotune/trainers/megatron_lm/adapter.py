@@ -21,6 +21,7 @@ from autotune.trainers.megatron_lm.knob_flags import (
 from autotune.trainers.megatron_lm.model_flags import UNSPELLED, model_flags, unspelled_part
 from autotune.trainers.megatron_lm.read_command import FACTS, LAUNCH_ESM2, read_command
 from autotune.trainers.megatron_lm.rewrite import rewrite
+from autotune.trainers.megatron_lm.shell import looks_unexpanded
 from autotune.trials import ESM2_FOLDER
 
 _ESM2_FILES = (ESM2_FOLDER / "pretrain_esm2.py", ESM2_FOLDER / "esm2_data.py")
@@ -55,6 +56,8 @@ class MegatronLm(Adapter):
             groups, warnings, diff = rewrite(best)
         else:
             groups, warnings, diff = _groups(best), [], ""
+        if not best.script:  # the shell has expanded a captured command
+            warnings += _unexpanded_warnings(Arguments(best.user_arguments))
         if lacks_flag:
             warnings.append(
                 "Megatron-LM offloads the optimizer only with "
@@ -89,6 +92,16 @@ class MegatronLm(Adapter):
         if script == "pretrain_bert.py":
             usage.append("From Megatron-LM 0.18 on, that script is examples/bert/pretrain_bert.py.")
         return Draft("\n".join(lines) + "\n", usage, warnings, diff)
+
+
+def _unexpanded_warnings(given: Arguments) -> list[str]:
+    flags = [" ".join(flag) for flag in given.flags if any(map(looks_unexpanded, flag))]
+    if not flags:
+        return []
+    return [
+        f"These arguments are quoted as plain text, so no shell will expand them: {', '.join(flags)}. "
+        "Put in their real values before you run this, or apply the diff to your own script."
+    ]
 
 
 def _groups(best: Best) -> dict[str, list[Words]]:

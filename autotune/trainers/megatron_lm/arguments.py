@@ -45,7 +45,7 @@ class Arguments:
 
     def switch(self, name: str) -> bool:
         if stray := self._last.get(name):
-            raise InputError(f"{name} takes no value, but is followed by {stray[0][:40]!r}.")
+            raise InputError(f"{name} takes no value, but is followed by {redact_argument(stray[0])[:40]!r}.")
         return name in self
 
     def text(self, *names: str) -> str | None:
@@ -54,7 +54,8 @@ class Arguments:
         if name is None:
             return None
         if len(self._last[name]) != 1:
-            raise InputError(f"{name} takes one value, not {' '.join(self._last[name]) or 'none'}.")
+            given = " ".join(map(redact_argument, self._last[name]))
+            raise InputError(f"{name} takes one value, not {given or 'none'}.")
         return self._last[name][0]
 
     def number(self, *names: str) -> int | float | None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from autotune.errors import OWN_SCRIPT, InputError
 from autotune.knobs.knob import Rule
+from autotune.redaction import is_secret_flag, redact_argument
 from autotune.space.rules import ExtraRules
 from autotune.trainers.megatron_lm.arguments import Arguments, flag_name
 from autotune.trainers.megatron_lm.free_flags import is_free
@@ -109,7 +110,7 @@ def unmodelled(arguments: Arguments, script: str = "") -> list[Unmodelled]:
     ]
     for reason, flags in REFUSED.items():
         found += [
-            Unmodelled(" ".join((flag, *(arguments.values(flag) or ()))), reason)
+            Unmodelled(" ".join((flag, *map(redact_argument, arguments.values(flag) or ()))), reason)
             for flag in in_use(arguments, flags)
         ]
     if "--bf16" not in arguments and "--fp16" not in arguments:
@@ -145,7 +146,7 @@ def passed_over(arguments: Arguments) -> Iterator[str]:
     known = sorted(arguments.looked_up)
     unread = []
     for name in dict.fromkeys(map(flag_name, arguments.flags[:1000])):
-        if name in arguments.looked_up or is_free(name):
+        if name in arguments.looked_up or is_free(name) or is_secret_flag(name):
             continue
         if nearest := difflib.get_close_matches(name, known, n=1, cutoff=0.94):
             yield f"{name} was ignored. Did you mean {nearest[0]}?"

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from autotune.errors import InputError
 from autotune.files import parse_yaml
+from autotune.redaction import redact_argument
 from autotune.trainers.megatron_lm.arguments import Arguments, flag_name, is_flag
 from autotune.trainers.megatron_lm.free_flags import is_free
 from autotune.trainers.megatron_lm.shell import Assignment, Word, split, statements
@@ -57,7 +58,7 @@ def read_command(text: str) -> Command:
         f for f in Arguments(word.text for word in after).flags if not _LAUNCHER_FLAG.match(flag_name(f))
     ]
     if flags and not is_flag(flags[0][0]):
-        raise InputError(f"{flags[0][0][:40]!r} follows the script, but is not a flag.")
+        raise InputError(f"{redact_argument(flags[0][0])[:40]!r} follows the script, but is not a flag.")
     per_node = _size(launcher, "--nproc-per-node")
     one_node = "--nnodes" not in launcher and not any(word.unexpanded for word in before)
     nodes = 1 if one_node else _size(launcher, "--nnodes")
@@ -81,7 +82,9 @@ def _check_words(words: list[Word]) -> Iterator[str]:
         if re.fullmatch(r"-[a-z]+(-[a-z]+)+", word.text):
             raise InputError(f"{word.text} starts with one dash, and Megatron's flags have two.")
         flag = word.text if is_flag(word.text) else before.text if "=" not in before.text else ""
-        (kept if is_free(flag_name((flag,))) else refused).extend(word.unexpanded)
+        shown = redact_argument(word.text)  # a `$` or a `*` in a password looks like shell syntax
+        names = [name if name in shown else shown for name in word.unexpanded]
+        (kept if is_free(flag_name((flag,))) else refused).extend(names)
     if refused:
         raise InputError(
             f"The arguments hold unexpanded shell variables or patterns: {_listed(refused)}. {_INSTEAD}"
@@ -121,9 +124,8 @@ def _command(text: str) -> list[Word]:
             bare += _expand(statement, lists)
         elif first != "echo":
             if bare:
-                raise InputError(
-                    f"The line that starts with {first[:40]!r} stands among the flags, but is none."
-                )
+                shown = redact_argument(first)[:40]
+                raise InputError(f"The line that starts with {shown!r} stands among the flags, but is none.")
             commands.append(list(_expand(statement, lists)))
     launches = [command for command in commands if _names_model(command) or _runs_script(command, bare)]
     distinct = {tuple(_around_script(command)[2]): command for command in launches}

@@ -80,6 +80,11 @@ def statements(text: str) -> list[Statement]:
     return found
 
 
+def looks_unexpanded(word: str) -> bool:
+    """Whether the word holds a variable, a command or a file pattern that a shell would fill in."""
+    return bool(re.search(_EXPANSION, word, re.VERBOSE) or _FILE_PATTERN.search(word))
+
+
 def split(word: Word) -> list[Word]:
     """The words in a quoted string that holds several, as an unquoted `$STRING` gives them."""
     return [token for token in _tokens(word.text) if isinstance(token, Word)]
