@@ -16,6 +16,8 @@ class Software(Record):
     transformer_engine: bool = True
     gradient_accumulation_fusion: bool = True  # Apex's extension for it
     deep_ep: bool = True  # for the flex dispatcher. It counts only on GPUs, with Transformer Engine
+    # Transformer Engine is known to be 2.13 or later. Before that, its Adam widens bf16 moments to fp32.
+    bf16_moments_kernel: bool = False
 
     @property
     def standin_kernels(self) -> bool:

@@ -94,10 +94,16 @@ def _adam_bytes(s: Updates) -> tuple[Array, Array, Array]:
 
 
 def _widened_state_bytes(s: Updates) -> Array:
-    """Transformer Engine widens all the narrow state at once for its kernel, unless both moments are bf16."""
+    """Transformer Engine's Adam makes an fp32 copy of all its narrow state at once, for its kernel.
+
+    From 2.13 on, the kernel reads the moments as they are if both are bf16. The stand-ins run such a release.
+    Where the release is unknown, the copy is priced.
+    """
+    software = s.table.software
     moments = ("exp_avg_dtype", "exp_avg_sq_dtype")
     narrow = sum(np.where(s.table.equals(name, "fp32"), 0, 4) for name in moments)
     read_as_is = np.all([s.table.equals(name, "bf16") for name in moments], axis=0)
+    read_as_is = read_as_is & (software.bf16_moments_kernel or software.standin_kernels)
     return np.where(read_as_is, 0, narrow) + np.where(s.table.equals("main_params_dtype", "fp32"), 0, 4)
 
 

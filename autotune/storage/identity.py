@@ -40,7 +40,9 @@ def study_identity(setup: Setup) -> dict[str, Any]:
     )
     nested = {
         "model": model,
-        "stack": Stack.of(job, setup.software, Config()).model_dump(exclude={"deep_ep"}),
+        "stack": Stack.of(job, setup.software, Config()).model_dump(
+            exclude={"deep_ep", "bf16_moments_kernel"}
+        ),
         "versions": setup.versions,  # DeepEP's among them
     }
     flat = {f"{part}.{name}": value for part, values in nested.items() for name, value in values.items()}

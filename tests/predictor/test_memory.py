@@ -37,6 +37,29 @@ def test_state_has_megatrons_bytes_for_each_parameter(fp32, sharded, bytes_each)
     assert sum(parts[label] for label in STATE) * GIB == pytest.approx(bytes_each * ESM_PARAMETERS)
 
 
+@pytest.mark.parametrize(
+    ("master", "first", "second", "copies", "copies_from_2_13"),
+    [
+        ("fp32", "fp32", "fp32", 0, 0),
+        ("fp32", "bf16", "bf16", 2, 0),
+        ("fp32", "bf16", "fp32", 1, 1),
+        ("fp32", "fp16", "fp16", 2, 2),
+        ("fp32", "fp8", "fp8", 2, 2),
+        ("fp16", "bf16", "bf16", 3, 1),
+        ("fp16", "fp8", "bf16", 3, 3),
+    ],
+)
+def test_adam_makes_an_fp32_copy_of_its_narrow_state(master, first, second, copies, copies_from_2_13):
+    """Only Transformer Engine 2.13 and later read two bf16 moments as they are."""
+    knobs = {"main_params_dtype": master, "exp_avg_dtype": first, "exp_avg_sq_dtype": second}
+    job = make_job("esm2-15b", 1, seq_length=8, global_batch_size=1)  # so that activations are negligible
+    for software, expected in ((Software(), copies), (Software(bf16_moments_kernel=True), copies_from_2_13)):
+        prediction = predict(job, software, use_precision_aware_optimizer=True, **knobs)
+        assert prediction.memory_gib.get("temporaries", 0) * GIB / (4 * ESM_PARAMETERS) == pytest.approx(
+            expected, abs=0.01
+        )
+
+
 def test_the_peak_can_come_only_at_the_first_update():
     """Megatron-LM#637: passes that fit say nothing about the optimizer step."""
     prediction = predict(
