@@ -86,12 +86,17 @@ def megatron_configs(best: Best) -> tuple[Any, Any, Any]:
     """Megatron-Core's `TransformerConfig`, `DistributedDataParallelConfig` and `OptimizerConfig`, as the
     trials build them, but with the learning rate, decay and betas of the user's own run. Imports torch and
     Megatron, so put `best.env` in the environment first."""
+    from autotune.models.details import UNRECORDED
     from autotune.space.rules import release_held
-    from autotune.trainers.builtin_settings import builtin_settings, users_optimizer
+    from autotune.trainers.builtin import check_whole_model
+    from autotune.trainers.builtin_settings import add_users_settings, builtin_settings, users_optimizer
     from autotune.trainers.megatron_lm.arguments import Arguments
     from autotune.trials.builtin import configs
     from autotune.trials.errors import SetupError
 
+    check_whole_model(best.job)
+    if not best.job.model.details.recorded:
+        warnings.warn(UNRECORDED, stacklevel=2)
     software, config = best.software, best.config
     if software.transformer_engine and not configs.has_transformer_engine():
         warnings.warn("Transformer Engine is not installed, so its fused kernels are left off.", stacklevel=2)
@@ -99,6 +104,7 @@ def megatron_configs(best: Best) -> tuple[Any, Any, Any]:
         config, _ = release_held(best.job, software, config, second_round=True)
     settings = builtin_settings(best.job, config, software)
     settings["optimizer"] |= users_optimizer(Arguments(best.user_arguments))
+    add_users_settings(settings, Arguments(best.user_arguments))
     try:
         return configs.megatron_configs(settings)
     except SetupError as error:

@@ -55,11 +55,15 @@ def command(
     from autotune.job.software import plain_torch
     from autotune.launch.program import builtin_program
     from autotune.launch.rank_group import run_ranks
+    from autotune.models.details import UNRECORDED
     from autotune.records.best import load_best
     from autotune.records.protocol import TrialRequest
     from autotune.records.stack import Stack
     from autotune.space.rules import check_config
-    from autotune.trainers.builtin import check_trainable, trainable_config
+    from autotune.trainers.builtin import check_trainable, check_whole_model, trainable_config
+    from autotune.trainers.builtin_settings import add_users_settings
+    from autotune.trainers.megatron_lm.arguments import Arguments
+    from autotune.trainers.megatron_lm.other_flags import NOT_IN_TRIALS
     from autotune.trainers.rank_plan import rank_plan
     from autotune.trials.builtin.train import Run
     from autotune.units import GIB, format_gib
@@ -89,6 +93,9 @@ def command(
     if software.standin_kernels and not best.software.transformer_engine:
         software = plain_torch("cpu")  # as it was tuned
     check_trainable(job, software)
+    check_whole_model(job)
+    if not job.model.details.recorded:
+        click.echo(f"Note: {UNRECORDED}", err=True)
     config, left_out = trainable_config(job, software, config)
     for name, why in left_out.items():
         click.echo(f"Note: it trains without {name}. {why}", err=True)
@@ -101,6 +108,7 @@ def command(
         job=job, config=config, software=software, seed=seed, warmup_steps=(), timed_steps=()
     )
     plan = rank_plan(request)
+    add_users_settings(plan.trainer, Arguments(best.user_arguments), skipped=NOT_IN_TRIALS)
     if lr:
         plan.trainer["optimizer"]["lr"] = lr
     figures = {"evidence", "backend", "tokens_per_s_per_gpu", "peak_memory_gib", "memory_budget_gib"}

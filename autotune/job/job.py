@@ -45,6 +45,13 @@ class Job(Record):
             per_node = min(data["gpus"], gpu.gpus_per_node)
         return data | {"gpu": gpu, "gpu_type": gpu.name, "gpus_per_node": per_node}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_earlier_release(cls, data: Any) -> Any:
+        """Earlier releases stored no details, and the defaults must not pass for the model's own."""
+        model = data.get("model") if isinstance(data, dict) else None
+        return data | {"model": {"details": {"recorded": False}} | model} if isinstance(model, dict) else data
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.gpus % self.gpus_per_node:

@@ -1,15 +1,23 @@
-"""Each Hugging Face `model_type` as the fields of a `Model`. The defaults are those of its config class."""
+"""Each Hugging Face `model_type` as the fields of a `Model`.
+
+A reader accounts for every key that it knows. It carries the value into a field, or expects the value that
+Megatron has built in, or ignores a key that the architecture does not use. `ConfigKeys` names the rest.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 from autotune.errors import InputError
-from autotune.models.presets import DEEPSEEK_V3_ROUTER, GEMMA, GPT_OSS, GPT_OSS_ROUTER, LLAMA, OLMO2, OLMOE
+from autotune.models.class_defaults import class_defaults
+from autotune.models.config_keys import ConfigKeys, Json
+from autotune.models.presets import GEMMA, GEMMA_EXTRAS, GPT_OSS, LLAMA, OLMO2, OLMOE
+from autotune.models.rope import read_rope
 
-Json = dict[str, Any]
+# Megatron has one GELU. It is the tanh approximation where the bias is fused into it, and exact elsewhere.
+_GELU = ("gelu", "gelu_new", "gelu_fast", "gelu_python", "gelu_pytorch_tanh")
 
 
-def _shape(config: Json) -> Json:
+def _shape(config: ConfigKeys) -> Json:
     layers = config["num_hidden_layers"]
     if isinstance(layers, int) and layers > 1024:  # before any list with an entry for each
         raise InputError(f"num_layers: {layers:,} is more than the limit of 1024.")
@@ -23,11 +31,16 @@ def _shape(config: Json) -> Json:
     }
 
 
-def _encoder(config: Json) -> Json:
+def _encoder(config: ConfigKeys) -> Json:
     positions = str(config.get("position_embedding_type", "absolute")).lower()
     if positions not in ("absolute", "rotary"):
         raise InputError(f"The position_embedding_type '{positions}' is not modelled.")
-    activation = str(config.get("encoder_activation") or config.get("hidden_act") or "gelu").lower()
+    config.ignore("hidden_act")
+    key = "encoder_activation" if "encoder_activation" in config else "hidden_act"
+    config.expect(key, *_GELU, "swiglu", "geglu")
+    activation = str(config.get(key, "gelu")).lower()
+    config.expect("is_decoder", False)
+    config.expect("rope_theta", 10_000)  # Megatron's BERT takes no other base
     return _shape(config) | {
         "position_embedding_type": "rope" if positions == "rotary" else "learned_absolute",
         "share_embeddings_and_output_weights": config.get("tie_word_embeddings", True),
@@ -39,7 +52,35 @@ def _encoder(config: Json) -> Json:
     }
 
 
-def _gpt2(config: Json) -> Json:
+def _esm(config: ConfigKeys) -> Json:
+    fields = _encoder(config)
+    config.expect("emb_layer_norm_before", False)
+    if fields["position_embedding_type"] != "rope":  # ours would scale the learned positions too
+        config.expect("token_dropout", False)
+    return fields | {"family": "esm2", "details": {"token_dropout": config.get("token_dropout", False)}}
+
+
+def _nv_esm(config: ConfigKeys) -> Json:
+    # These choose among Transformer Engine's kernels and memory layouts.
+    config.ignore("attn_input_format", "fuse_qkv_params", "qkv_weight_interleaved", "padded_vocab_size")
+    config.ignore("micro_batch_size", "max_seq_length", "auto_map")
+    config.expect("attn_mask_type", "padding")
+    return _esm(config)
+
+
+def _bert(config: ConfigKeys) -> Json:
+    return _encoder(config) | {"family": "bert", "num_tokentypes": config.get("type_vocab_size", 2)}
+
+
+def _gpt2(config: ConfigKeys) -> Json:
+    dropout = config.get("resid_pdrop", 0.1)
+    if config.get("embd_pdrop", 0.1) != dropout:  # Megatron has one rate for both
+        config.reject("embd_pdrop" if "embd_pdrop" in config else "resid_pdrop")
+    config.expect("activation_function", *_GELU)
+    config.expect("scale_attn_weights", True)
+    config.expect("scale_attn_by_inverse_layer_idx", False)
+    config.ignore("n_ctx", "reorder_and_upcast_attn")  # the second changes only the rounding
+    config.expect("n_special", 0)
     return {
         "family": "gpt",
         "num_layers": config["n_layer"],
@@ -51,72 +92,106 @@ def _gpt2(config: Json) -> Json:
         "max_position_embeddings": config["n_positions"],
         "share_embeddings_and_output_weights": config.get("tie_word_embeddings", True),
         "layernorm_epsilon": config.get("layer_norm_epsilon", 1e-5),
-        "hidden_dropout": config.get("resid_pdrop", 0.1),
+        "hidden_dropout": dropout,
         "attention_dropout": config.get("attn_pdrop", 0.1),
     }
 
 
-def _llama(config: Json, family: Json = LLAMA) -> Json:
-    rope = config.get("rope_parameters")
-    rope = config | rope if isinstance(rope, dict) else config
+def _llama(config: ConfigKeys, family: Json = LLAMA) -> Json:
     tied, biased = family["share_embeddings_and_output_weights"], family["add_bias_linear"]
-    return (family | _shape(config)) | {
+    defaults = class_defaults(str(config["model_type"]).lower())
+    rope, details = read_rope(config, defaults)
+    activations = _GELU if family.get("gate_activation") == "gelu" else ("silu", "swish")
+    config.expect("hidden_act", *activations)
+    config.expect("rope_interleaved", False)
+    attention_bias, mlp_bias = config.get("attention_bias", biased), config.get("mlp_bias", biased)
+    if attention_bias != mlp_bias:  # Megatron has one switch for the attention's output and for the MLP
+        config.reject("attention_bias" if attention_bias != biased else "mlp_bias")
+    return (family | _shape(config) | rope) | {
         "num_query_groups": config.get("num_key_value_heads"),
         "kv_channels": config.get("head_dim"),
-        "rotary_base": rope.get("rope_theta", 10_000),
-        "rotary_percent": rope.get("partial_rotary_factor", 1.0),
         "share_embeddings_and_output_weights": config.get("tie_word_embeddings", tied),
-        "layernorm_epsilon": config.get("rms_norm_eps", 1e-6),
+        "layernorm_epsilon": config.get("rms_norm_eps", defaults["rms_norm_eps"]),
         "attention_dropout": config.get("attention_dropout", 0.0),
-        "add_qkv_bias": config.get("attention_bias", False) and not biased,
-        "add_bias_linear": config.get("mlp_bias", biased),
+        "add_qkv_bias": attention_bias and not biased,
+        "add_bias_linear": mlp_bias,
+        "details": details,
     }
 
 
-def _window(config: Json, skipped: int | list[int] | None = None) -> Json:
+def _window(config: ConfigKeys, skipped: int | list[int] | None = None) -> Json:
     """Its `sliding_window` counts the query's own token."""
-    if not (config.get("sliding_window") and config.get("use_sliding_window", True)):
+    kinds, window = config.get("layer_types"), config.get("sliding_window")
+    if set(kinds or ()) - {"sliding_attention", "full_attention"}:
+        config.reject("layer_types")
+    if not (config.get("use_sliding_window", True) and window):
         return {}
-    if "layer_types" in config:
-        skipped = [int(kind == "sliding_attention") for kind in config["layer_types"]]
-    return {"window_size": config["sliding_window"] - 1, "window_attn_skip_freq": skipped}
+    if kinds is not None:
+        skipped = [int(kind == "sliding_attention") for kind in kinds]
+    return {"window_size": window - 1, "window_attn_skip_freq": skipped}
 
 
-def _mistral(config: Json) -> Json:
+def _mistral(config: ConfigKeys) -> Json:
     return _llama(config) | _window(config)
 
 
-def _qwen(config: Json) -> Json:
-    shape, first_windowed = _llama(config), config.get("max_window_layers", 28)
-    pattern = [int(layer >= first_windowed) for layer in range(shape["num_layers"])]
-    return shape | _window({"use_sliding_window": False} | config, pattern)
+def _mixtral(config: ConfigKeys) -> Json:
+    # Megatron's jitter reaches only the router, and this one reaches the experts too.
+    config.expect("router_jitter_noise", 0)
+    return _mistral(config) | _experts(config, config["intermediate_size"])
 
 
-def _qwen2(config: Json) -> Json:
-    return _qwen(config) | {"add_qkv_bias": config.get("qkv_bias", True)}
+def _phi3(config: ConfigKeys) -> Json:
+    config.ignore("auto_map")  # the code that was published with it became transformers' own
+    config.expect("resid_pdrop", 0)
+    config.expect("embd_pdrop", 0)
+    return _mistral(config)
 
 
-def _qwen3(config: Json) -> Json:
-    return _qwen(config) | {"qk_layernorm": True, "kv_channels": config.get("head_dim", 128)}
+def _qwen(config: ConfigKeys, has_window: Callable[[int, int], bool]) -> Json:
+    """`has_window` takes a layer's number and `max_window_layers`, which each class uses in its own way."""
+    fields, limit = _llama(config), config.get("max_window_layers", 28)
+    config.expect("use_mrope", False)
+    return fields | _window(config, [int(has_window(layer, limit)) for layer in range(fields["num_layers"])])
 
 
-def _experts(config: Json, width: int, aux_loss: float = 1e-3, **more: Any) -> Json:
-    count = config.get("num_local_experts") or config.get("n_routed_experts") or config["num_experts"]
+def _qwen2(config: ConfigKeys) -> Json:
+    return _qwen(config, lambda layer, limit: layer >= limit) | {"add_qkv_bias": config.get("qkv_bias", True)}
+
+
+def _qwen2_moe(config: ConfigKeys) -> Json:
+    fields = _qwen(config, lambda layer, limit: layer % 2 == 0 and layer < limit)
+    return fields | _qwen_experts(config) | {"add_qkv_bias": config.get("qkv_bias", True)}
+
+
+def _qwen3(config: ConfigKeys) -> Json:
+    return _qwen(config, lambda layer, limit: layer >= limit) | {"qk_layernorm": True}
+
+
+def _qwen3_moe(config: ConfigKeys) -> Json:
+    config.expect("use_qk_norm", True)
+    config.expect("qkv_bias", False)
+    return _qwen(config, lambda layer, limit: True) | _qwen_experts(config) | {"qk_layernorm": True}
+
+
+def _experts(config: ConfigKeys, width: int, aux_loss: float = 1e-3, **more: Any) -> Json:
+    count = config.first("num_local_experts", "n_routed_experts", "num_experts")
+    topk = config.first("experts_per_token", "num_experts_per_tok")
     moe = {
-        "num_moe_experts": count,
-        "moe_router_topk": config.get("experts_per_token") or config["num_experts_per_tok"],
+        "num_moe_experts": count or config["num_experts"],
+        "moe_router_topk": topk or config["num_experts_per_tok"],
         "moe_ffn_hidden_size": width,
         "moe_aux_loss_coeff": config.get("router_aux_loss_coef", aux_loss),
     }
     return {"moe": moe | more}
 
 
-def _layer_pattern(config: Json, has_experts: Callable[[int], bool]) -> int | list[int]:
+def _layer_pattern(config: ConfigKeys, has_experts: Callable[[int], bool]) -> int | list[int]:
     pattern = [int(has_experts(layer)) for layer in range(config["num_hidden_layers"])]
     return 1 if all(pattern) else pattern
 
 
-def _qwen_experts(config: Json) -> Json:
+def _qwen_experts(config: ConfigKeys) -> Json:
     step, dense = config.get("decoder_sparse_step", 1), config.get("mlp_only_layers", ())
     shared = config.get("shared_expert_intermediate_size") or None
     return _experts(
@@ -130,75 +205,130 @@ def _qwen_experts(config: Json) -> Json:
     )
 
 
-def _deepseek(config: Json, router: Json) -> Json:
+def _deepseek_router(config: ConfigKeys) -> Json:
+    method, topk = config.get("topk_method", "greedy"), config["num_experts_per_tok"]
+    score, normalises = config.get("scoring_func", "softmax"), config.get("norm_topk_prob", False)
+    scale, groups, chosen = (
+        config.get("routed_scaling_factor"),
+        config.get("n_group", 1),
+        config.get("topk_group"),
+    )
+    config.expect("scoring_func", "softmax", "sigmoid")
+    # Megatron has an expert bias only under sigmoid scores, and it always normalises those.
+    config.expect(
+        "topk_method", "greedy", "group_limited_greedy", *(["noaux_tc"] if score == "sigmoid" else [])
+    )
+    if score == "sigmoid" and normalises != (topk > 1):
+        config.reject("norm_topk_prob")
+    if score == "softmax" and normalises and scale not in (None, 1):  # DeepSeek-V2 does one or the other
+        config.reject("norm_topk_prob")
+    # A group's score is the sum of its best experts'. Megatron takes `topk // chosen` of them.
+    grouped = method != "greedy" and groups > 1
+    if grouped and chosen and chosen < groups and topk // chosen != (2 if method == "noaux_tc" else 1):
+        config.reject("topk_method", "topk_group")
+    return {
+        "moe_router_score_function": "sigmoid" if score == "sigmoid" else "softmax",
+        "moe_router_pre_softmax": score == "sigmoid" or not normalises,
+        "moe_router_enable_expert_bias": method == "noaux_tc",
+        "moe_router_load_balancing_type": "seq_aux_loss" if config.get("seq_aux", True) else "aux_loss",
+        "moe_router_num_groups": groups if grouped else None,
+        "moe_router_group_topk": chosen if grouped else None,
+        "moe_router_topk_scaling_factor": scale,
+    }
+
+
+def _deepseek(config: ConfigKeys, aux_loss: float, **router: Any) -> Json:
     first, step = config.get("first_k_dense_replace", 0), config.get("moe_layer_freq", 1)
-    width, groups = config["moe_intermediate_size"], config.get("n_group", 1)
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    fields, width = _llama(config), config["moe_intermediate_size"]
+    yarn = fields["details"]
     mla = {
         "q_lora_rank": config.get("q_lora_rank"),
         "kv_lora_rank": config["kv_lora_rank"],
         "qk_head_dim": config["qk_nope_head_dim"],
         "qk_pos_emb_head_dim": config["qk_rope_head_dim"],
         "v_head_dim": config["v_head_dim"],
-        "rotary_scaling_factor": rope.get("factor", 1.0),
-        "mscale": rope.get("mscale", 1.0),
-        "mscale_all_dim": rope.get("mscale_all_dim", 0.0),
+        "rotary_scaling_factor": yarn.pop("yarn_rotary_scaling_factor", 1.0),
+        "mscale": yarn.pop("yarn_mscale", 1.0),
+        "mscale_all_dim": yarn.pop("yarn_mscale_all_dim", 0.0),
     }
+    config.ignore("auto_map", "qk_head_dim")  # DeepSeek's own code, and a sum that transformers saves
+    config.expect("rope_interleave", True)
+    config.expect("attention_bias", False)
+    config.expect("partial_rotary_factor", 1)
     experts = _experts(
         config,
         width,
         moe_layer_freq=_layer_pattern(config, lambda layer: layer >= first and layer % step == 0),
         moe_shared_expert_intermediate_size=width * config.get("n_shared_experts", 0) or None,
-        moe_router_num_groups=groups if groups > 1 else None,
-        moe_router_group_topk=config.get("topk_group") if groups > 1 else None,
-        moe_router_topk_scaling_factor=config.get("routed_scaling_factor"),
+        **_deepseek_router(config),
         **router,
     )
+    coefficient = config.first("aux_loss_alpha", "router_aux_loss_coef")
+    experts["moe"]["moe_aux_loss_coeff"] = aux_loss if coefficient is None else coefficient
     latent = {"mla": mla, "qk_layernorm": True, "num_query_groups": None, "kv_channels": config["v_head_dim"]}
-    return _llama(config) | experts | latent | {"mtp_num_layers": config.get("num_nextn_predict_layers", 0)}
+    return fields | experts | latent | {"mtp_num_layers": config.get("num_nextn_predict_layers", 0)}
 
 
-def _gemma(config: Json) -> Json:
-    return _llama(config, GEMMA) | {"kv_channels": config.get("head_dim", 256)}
+def _deepseek_v3(config: ConfigKeys) -> Json:
+    return _deepseek(config, 1e-4, moe_router_dtype="fp32")
 
 
-def _gemma3(config: Json) -> Json:
-    window = _window(config, config.get("sliding_window_pattern", 6))
+def _gemma(config: ConfigKeys) -> Json:
+    fields = _llama(config, GEMMA)
+    config.expect("hidden_activation", *_GELU)
+    config.expect("use_bidirectional_attention", False)
+    config.expect("query_pre_attn_scalar", fields["kv_channels"])
+    fields["details"]["unexpressed"] = GEMMA_EXTRAS
+    return fields
+
+
+def _gemma2(config: ConfigKeys) -> Json:
+    config.expect("sliding_window_size", config.get("sliding_window"))
+    return _gemma(config) | _window(config, 2) | {"norm_placement": "both"}
+
+
+def _gemma3(config: ConfigKeys) -> Json:
+    window = _window(config, config.first("sliding_window_pattern", "_sliding_window_pattern") or 6)
     return _gemma(config) | window | {"norm_placement": "both", "qk_layernorm": True}
 
 
-def _gpt_oss(config: Json) -> Json:
-    experts = _experts(config, config["intermediate_size"], **GPT_OSS_ROUTER, moe_aux_loss_coeff=0)
-    return _llama(config, GPT_OSS) | _window(config, 2) | experts
+def _gpt_oss(config: ConfigKeys) -> Json:
+    config.expect("swiglu_alpha", 1.702)
+    config.ignore("initial_context_length")  # OpenAI's own name for a value that the rope scaling repeats
+    experts = _experts(config, config["intermediate_size"])
+    # The published configs have a coefficient of 0.9, which this switch keeps out of the loss.
+    if not config.get("output_router_logits"):
+        experts["moe"] |= {"moe_aux_loss_coeff": 0, "moe_router_load_balancing_type": "none"}
+    clamp = {"activation_func_clamp_value": config.get("swiglu_limit", 7.0)}
+    return _llama(config, GPT_OSS) | _window(config, 2) | experts | clamp
 
 
-def _olmoe(config: Json) -> Json:
+def _olmoe(config: ConfigKeys) -> Json:
     pre_softmax = not config.get("norm_topk_prob", False)
     experts = _experts(config, config["intermediate_size"], 0.01, moe_router_pre_softmax=pre_softmax)
     return _llama(config, OLMOE) | experts
 
 
-_DEEPSEEK_V2_ROUTER = {"moe_router_pre_softmax": True, "moe_router_load_balancing_type": "seq_aux_loss"}
-READERS: dict[str, Callable[[Json], Json]] = {
-    "esm": lambda config: _encoder(config) | {"family": "esm2"},
-    "nv_esm": lambda config: _encoder(config) | {"family": "esm2"},
-    "bert": lambda c: _encoder(c) | {"family": "bert", "num_tokentypes": c.get("type_vocab_size", 2)},
+READERS: dict[str, Callable[[ConfigKeys], Json]] = {
+    "esm": _esm,
+    "nv_esm": _nv_esm,
+    "bert": _bert,
     "gpt2": _gpt2,
     "llama": _llama,
     "mistral": _mistral,
-    "mixtral": lambda config: _mistral(config) | _experts(config, config["intermediate_size"]),
+    "mixtral": _mixtral,
     "qwen2": _qwen2,
-    "qwen2_moe": lambda config: _qwen2(config) | _qwen_experts(config),
+    "qwen2_moe": _qwen2_moe,
     "qwen3": _qwen3,
-    "qwen3_moe": lambda c: _qwen3(c) | _qwen_experts(c) | {"kv_channels": c.get("head_dim")},
-    "deepseek_v2": lambda config: _deepseek(config, _DEEPSEEK_V2_ROUTER),
-    "deepseek_v3": lambda config: _deepseek(config, DEEPSEEK_V3_ROUTER),
-    "kimi_k2": lambda config: _deepseek(config, DEEPSEEK_V3_ROUTER),
+    "qwen3_moe": _qwen3_moe,
+    "deepseek_v2": lambda config: _deepseek(config, 1e-3),
+    "deepseek_v3": _deepseek_v3,
+    "kimi_k2": _deepseek_v3,
     "gpt_oss": _gpt_oss,
     "gemma": _gemma,
-    "gemma2": lambda config: _gemma(config) | _window(config, 2) | {"norm_placement": "both"},
+    "gemma2": _gemma2,
     "gemma3_text": _gemma3,
-    "phi3": _mistral,
+    "phi3": _phi3,
     "olmo": lambda config: _llama(config) | {"normalization": "LayerNorm", "norm_weights": False},
     "olmo2": lambda config: _llama(config, OLMO2),
     "olmo3": lambda config: _llama(config, OLMO2) | _window(config, 4),

@@ -196,7 +196,7 @@ class Attention(ResidualBlock):
             tensors = self._operands(sizes.query, sizes.key, sizes.value)
         else:
             tensors = self._core_inputs(batch)
-        if model.rotary and not kernels.rope_fusion:
+        if model.rotary and not self._fuses_rotation(batch):
             tensors.append(SavedTensor("cosines and sines", 4 * batch.seq_length * model.kv_channels))
         # The kernel keeps its output. The projection keeps the same tensor, unless it has to be rearranged
         # first: flash-attn's is batch first, and unpadded, and an all-to-all's is split by head.
@@ -208,9 +208,13 @@ class Attention(ResidualBlock):
             SavedTensor("softmax statistics", batch.tokens * sizes.heads, Dtype.FLOAT),
         ]
 
+    def _fuses_rotation(self, batch: MicroBatch) -> bool:
+        """Megatron-LM turns the fusion off under YaRN."""
+        return batch.kernels.rope_fusion and self.model.position_embedding_type != "yarn"
+
     def _rearranging(self, batch: MicroBatch) -> list[Operation]:
         """Splitting the queries, keys and values, then rotating and normalising the first two."""
-        model, sizes, fused = self.model, self.sizes(batch), batch.kernels.rope_fusion
+        model, sizes, fused = self.model, self.sizes(batch), self._fuses_rotation(batch)
         passes, operators = 0, 2
         if model.rotary:
             passes += 1 if fused else UNFUSED_ROPE_PASSES

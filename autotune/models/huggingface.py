@@ -1,11 +1,15 @@
 """Models from a Hugging Face `config.json`. The file is data: no remote code is ever fetched or run."""
 
 import logging
+import re
 from pathlib import Path
 
 from autotune.errors import OWN_SCRIPT, InputError
 from autotune.files import read_mapping
-from autotune.models.architectures import READERS, Json
+from autotune.models.architectures import READERS
+from autotune.models.class_defaults import with_defaults
+from autotune.models.config_keys import ConfigKeys, Json
+from autotune.models.first_reading import first_reading
 from autotune.models.model import Model
 from autotune.models.presets import Preset
 
@@ -18,6 +22,8 @@ _UNMODELLED_KEYS = {
     "peft_type": "LoRA",
     "is_folding_model": "a folding model",
 }
+# The classes that have no head, or the one that pretraining uses.
+_PRETRAINED = re.compile(r"(ForCausalLM|ForMaskedLM|ForPreTraining|Model)$")
 # Maximum positions is a limit, not the training length.
 _USUAL_SEQ_LENGTH = {"esm2": 1024, "bert": 512, "gpt": 2048, "llama": 4096}
 _USUAL_BATCH = {"esm2": 2048, "bert": 256, "gpt": 512, "llama": 1024}
@@ -40,11 +46,13 @@ def download_config(hub_id: str) -> Path:
 
 
 def read_hf_config(path: Path, name: str) -> Preset:
-    config = {str(key).lower(): value for key, value in read_mapping(path).items() if value is not None}
+    written = {str(key).lower(): value for key, value in read_mapping(path).items()}
+    config = {key: value for key, value in written.items() if value is not None}
     kind = str(config.get("model_type", "")).lower()
     _refuse_unmodelled(config, kind, name)
     try:
-        model = Model.parse(READERS[kind](config) | {"name": name}, path)
+        model = Model.parse(_fields(ConfigKeys(with_defaults(written, kind)), kind) | {"name": name}, path)
+        model = model.but(details=model.details.but(first_read=first_reading(config, kind, model)))
     except KeyError as missing:
         raise InputError(f"{path} has no {missing}, which a '{kind}' model needs.") from None
     except (TypeError, ArithmeticError, AttributeError) as error:
@@ -60,6 +68,21 @@ def read_hf_config(path: Path, name: str) -> Preset:
     window = model.window_size + 1 if model.window_size and kind in ("mistral", "qwen2", "qwen3") else None
     limits = (_USUAL_SEQ_LENGTH[model.family], model.max_position_embeddings, window)
     return Preset(model, min(n for n in limits if n), _USUAL_BATCH[model.family])
+
+
+def _fields(config: ConfigKeys, kind: str) -> Json:
+    fields = READERS[kind](config)
+    for key in _UNMODELLED_KEYS:
+        config.expect(key, False)
+    config.expect("tie_encoder_decoder", False)
+    config.expect("pruned_heads", {})
+    if fields["family"] not in ("esm2", "bert"):
+        config.ignore("is_decoder")  # these classes are always causal
+    if not all(map(_PRETRAINED.search, config.get("architectures", ()))):
+        config.reject("architectures")
+    details = fields.get("details", {}) | {"init_method_std": config.get("initializer_range", 0.02)}
+    details["unexpressed"] = (*details.get("unexpressed", ()), *config.unexpressed())
+    return fields | {"details": details}
 
 
 def _refuse_unmodelled(config: Json, kind: str, name: str) -> None:

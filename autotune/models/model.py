@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_serializer, model_validator
 
 from autotune.models.attention import Attention
 from autotune.models.block import Block
 from autotune.models.costs import Parameter, Sharding
+from autotune.models.details import Details
 from autotune.models.embedding import Embedding, Head, NextTokenInput
 from autotune.models.experts import Experts
 from autotune.models.latent_attention import LatentAttention
@@ -59,6 +60,11 @@ class Model(Record):
     norm_placement: Literal["before", "after", "both"] = "before"  # of attention, and of the MLP
     norm_weights: bool = True
     qk_layernorm_across_heads: bool = False
+    details: Details = Details()
+
+    @field_serializer("details")
+    def _only_what_is_set(self, details: Details) -> dict[str, Any]:
+        return details.model_dump(exclude_defaults=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -134,6 +140,12 @@ class Model(Record):
             "one norm across all heads' queries and keys": self.qk_layernorm_across_heads,
         }
         return " and ".join(what for what, needed in lacking.items() if needed) or None
+
+    @property
+    def unexpressed(self) -> str | None:
+        """Names the settings that a model built from these fields alone would be without."""
+        names = self.details.unexpressed
+        return ", ".join([*names[:12], *(["and more"] if names[12:] else [])]) or None
 
     @property
     def query_size(self) -> int:

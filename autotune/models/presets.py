@@ -19,21 +19,25 @@ LLAMA: dict[str, Any] = {
     "share_embeddings_and_output_weights": False,
 }
 _LEARNED = {"position_embedding_type": "learned_absolute", "hidden_dropout": 0.1, "attention_dropout": 0.1}
-_ESM2 = {"family": "esm2", "vocab_size": 33}
+_ESM2 = {"family": "esm2", "vocab_size": 33, "details": {"token_dropout": True}}
 _BERT = _LEARNED | {"family": "bert", "vocab_size": 30522, "max_position_embeddings": 512}
 _BERT |= {"num_tokentypes": 2, "layernorm_epsilon": 1e-12}
 _GPT2 = _LEARNED | {"family": "gpt", "vocab_size": 50257, "max_position_embeddings": 1024}
 _GPT3 = _GPT2 | {"max_position_embeddings": 2048}
 _LLAMA2 = LLAMA | {"vocab_size": 32000}
 _LLAMA3 = LLAMA | {"vocab_size": 128256, "num_query_groups": 8, "rotary_base": 500_000}
-_LLAMA3_TIED = _LLAMA3 | {"share_embeddings_and_output_weights": True}
+# The 405B was released only as Llama 3.1, and the 1B and 3B only as Llama 3.2.
+_LLAMA31 = _LLAMA3 | {"details": {"rope_scaling_factor": 8}}
+_LLAMA32 = _LLAMA3 | {"share_embeddings_and_output_weights": True, "details": {"rope_scaling_factor": 32}}
 _MISTRAL = LLAMA | {"vocab_size": 32000, "num_query_groups": 8}
 _MIXTRAL = _MISTRAL | {"rotary_base": 1_000_000}
 _QWEN = LLAMA | {"vocab_size": 151936, "rotary_base": 1_000_000, "layernorm_epsilon": 1e-6}
 _QWEN2 = _QWEN | {"vocab_size": 152064, "num_query_groups": 8, "add_qkv_bias": True}
 _QWEN3 = _QWEN | {"num_query_groups": 8, "kv_channels": 128, "qk_layernorm": True}
 _TIED = {"share_embeddings_and_output_weights": True}
+GEMMA_EXTRAS = ("embeddings scaled by the root of the hidden size", "norm weights centred on zero")
 GEMMA = LLAMA | _TIED | {"gate_activation": "gelu", "layernorm_epsilon": 1e-6}
+GEMMA |= {"details": {"unexpressed": GEMMA_EXTRAS}}
 _GEMMA2 = GEMMA | {
     "vocab_size": 256000,
     "norm_placement": "both",
@@ -53,8 +57,9 @@ _OLMO2 = OLMO2 | {"vocab_size": 100352, "rotary_base": 500_000, "layernorm_epsil
 GPT_OSS = LLAMA | {"add_bias_linear": True, "softmax_type": "learnable", "gate_activation": "quick_gelu"}
 GPT_OSS |= {"glu_linear_offset": 1.0, "activation_func_clamp_value": 7.0}
 _GPT_OSS = GPT_OSS | {"vocab_size": 201088, "num_query_groups": 8, "kv_channels": 64, "rotary_base": 150_000}
-_GPT_OSS |= {"window_size": 127, "window_attn_skip_freq": 2}
-DEEPSEEK_V3_ROUTER: dict[str, Any] = {
+_GPT_OSS |= {"window_size": 127, "window_attn_skip_freq": 2, "position_embedding_type": "yarn"}
+_GPT_OSS |= {"details": {"yarn_rotary_scaling_factor": 32, "yarn_correction_range_round_to_int": False}}
+_DEEPSEEK_V3_ROUTER: dict[str, Any] = {
     "moe_router_score_function": "sigmoid",
     "moe_router_pre_softmax": True,
     "moe_router_enable_expert_bias": True,
@@ -70,7 +75,7 @@ def _experts(experts: int, topk: int, width: int, **router: Any) -> dict[str, An
     }
 
 
-GPT_OSS_ROUTER: dict[str, Any] = {"moe_router_load_balancing_type": "none"}
+_GPT_OSS_ROUTER: dict[str, Any] = {"moe_router_load_balancing_type": "none"}
 OLMOE = OLMO2 | {"norm_placement": "before"}
 _OLMOE = (
     OLMOE
@@ -93,7 +98,7 @@ _DEEPSEEK_V3 = (
         moe_router_num_groups=8,
         moe_router_group_topk=4,
         moe_router_topk_scaling_factor=2.5,
-        **DEEPSEEK_V3_ROUTER,
+        **_DEEPSEEK_V3_ROUTER,
     ),
 }
 
@@ -118,11 +123,13 @@ PRESETS: dict[str, tuple[dict[str, Any], int, int, int, int, int, int]] = {
     "llama2-7b": (_LLAMA2, 32, 4096, 32, 11008, 4096, 1024),
     "llama2-13b": (_LLAMA2, 40, 5120, 40, 13824, 4096, 1024),
     "llama2-70b": (_LLAMA2 | {"num_query_groups": 8}, 80, 8192, 64, 28672, 4096, 1024),
-    "llama3-1b": (_LLAMA3_TIED, 16, 2048, 32, 8192, 8192, 512),
-    "llama3-3b": (_LLAMA3_TIED, 28, 3072, 24, 8192, 8192, 512),
+    "llama3-1b": (_LLAMA32, 16, 2048, 32, 8192, 8192, 512),
+    "llama3-3b": (_LLAMA32, 28, 3072, 24, 8192, 8192, 512),
     "llama3-8b": (_LLAMA3, 32, 4096, 32, 14336, 8192, 512),
     "llama3-70b": (_LLAMA3, 80, 8192, 64, 28672, 8192, 512),
-    "llama3-405b": (_LLAMA3, 126, 16384, 128, 53248, 8192, 2048),
+    "llama3-405b": (_LLAMA31, 126, 16384, 128, 53248, 8192, 2048),
+    "llama3.1-8b": (_LLAMA31, 32, 4096, 32, 14336, 8192, 512),
+    "llama3.1-70b": (_LLAMA31, 80, 8192, 64, 28672, 8192, 512),
     "mistral-7b": (_MISTRAL | {"window_size": 4095}, 32, 4096, 32, 14336, 8192, 512),
     "mixtral-8x7b": (
         _MIXTRAL | _experts(8, 2, 14336, moe_aux_loss_coeff=0.02),
@@ -171,8 +178,8 @@ PRESETS: dict[str, tuple[dict[str, Any], int, int, int, int, int, int]] = {
         2048,
     ),
     "deepseek-v3": (_DEEPSEEK_V3, 61, 7168, 128, 18432, 4096, 8192),
-    "gpt-oss-20b": (_GPT_OSS | _experts(32, 4, 2880, **GPT_OSS_ROUTER), 24, 2880, 64, 2880, 4096, 512),
-    "gpt-oss-120b": (_GPT_OSS | _experts(128, 4, 2880, **GPT_OSS_ROUTER), 36, 2880, 64, 2880, 4096, 1280),
+    "gpt-oss-20b": (_GPT_OSS | _experts(32, 4, 2880, **_GPT_OSS_ROUTER), 24, 2880, 64, 2880, 4096, 512),
+    "gpt-oss-120b": (_GPT_OSS | _experts(128, 4, 2880, **_GPT_OSS_ROUTER), 36, 2880, 64, 2880, 4096, 1280),
     "gemma-7b": (GEMMA | {"vocab_size": 256000, "kv_channels": 256}, 28, 3072, 16, 24576, 8192, 512),
     "gemma2-9b": (_GEMMA2 | {"num_query_groups": 8, "kv_channels": 256}, 42, 3584, 16, 14336, 8192, 512),
     "gemma2-27b": (_GEMMA2 | {"num_query_groups": 16, "kv_channels": 128}, 46, 4608, 32, 36864, 8192, 512),

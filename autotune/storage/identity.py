@@ -12,6 +12,7 @@ from typing import Any
 
 from autotune.job.job import Job
 from autotune.knobs.config import Config
+from autotune.models.first_reading import with_values
 from autotune.records.stack import Stack
 from autotune.records.study import Setup, Trial
 from autotune.space.space import Space
@@ -35,7 +36,10 @@ def study_identity(setup: Setup) -> dict[str, Any]:
     described = job.model_dump(exclude={"gpu", "model"}, exclude_defaults=True) | job.model_dump(
         include=format1.JOB_FIELDS
     )
-    model = job.model.model_dump(exclude={"name"}, exclude_defaults=True) | job.model.model_dump(
+    shape = with_values(job.model, job.model.details.first_read)
+    if shape.position_embedding_type == "yarn" and not setup.user_arguments:
+        shape = shape.but(position_embedding_type="rope")  # as earlier releases read presets and configs
+    model = shape.model_dump(exclude={"name", "details"}, exclude_defaults=True) | shape.model_dump(
         include=format1.MODEL_FIELDS
     )
     nested = {
@@ -43,7 +47,7 @@ def study_identity(setup: Setup) -> dict[str, Any]:
         "stack": Stack.of(job, setup.software, Config()).model_dump(
             exclude={"deep_ep", "bf16_moments_kernel"}
         ),
-        "versions": setup.versions,  # DeepEP's among them
+        "versions": setup.versions,  # DeepEP's and Transformer Engine's among them
     }
     flat = {f"{part}.{name}": value for part, values in nested.items() for name, value in values.items()}
     if script := setup.script:

@@ -3,6 +3,7 @@
 from autotune.job.job import Job
 from autotune.knobs.config import KNOBS, Config
 from autotune.knobs.knob import Knob
+from autotune.models.details import UNRECORDED, Details
 from autotune.models.model import Model
 from autotune.records.best import Best
 from autotune.trainers.adapter import Adapter
@@ -11,8 +12,7 @@ from autotune.trainers.megatron_lm.read_command import read_command
 from autotune.trainers.spelling import Option, Switch
 
 _SHAPE = ("num_layers", "hidden_size", "num_attention_heads", "ffn_hidden_size")
-_COSTS_NOTHING = ("name", "max_position_embeddings", "layernorm_epsilon")
-
+_NO_EFFECT = ("name", "max_position_embeddings", "details")
 
 _FLAGS: dict[str, Option | Switch] = {
     "tensor_model_parallel_size": Option("--tensor-model-parallel-size"),
@@ -43,9 +43,14 @@ class Bionemo(Adapter):
             return "train_esm2 has no Muon."
         if job.precision != "bf16":
             return "this export is for bf16."
-        spelled = {name: getattr(model, name) for name in (*_SHAPE, *_COSTS_NOTHING)}
+        spelled = {name: getattr(model, name) for name in (*_SHAPE, *_NO_EFFECT)}
         standard = Model.parse(spelled | {"family": "esm2", "vocab_size": 33})
-        if unusual := [name for name, value in model if value != getattr(standard, name)]:
+        unusual = [f"{name}={value}" for name, value in model if value != getattr(standard, name)]
+        if model.details.init_method_std != Details().init_method_std:
+            unusual.append(f"initializer_range={model.details.init_method_std}")
+        if model.details.recorded and not model.details.token_dropout:
+            unusual.append("token_dropout=false")
+        if unusual := [*unusual, *filter(None, [model.unexpressed])]:
             return f"train_esm2 has no flag for {model.name}'s {', '.join(unusual)}."
         return None
 
@@ -73,4 +78,5 @@ class Bionemo(Adapter):
             "your own data and schedule:",
             '  train_esm2 "${TRAIN_ESM2_ARGS[@]}" ...',
         ]
-        return Draft("\n".join([*shell_exports(best), shell_array("TRAIN_ESM2_ARGS", groups)]), usage)
+        body = "\n".join([*shell_exports(best), shell_array("TRAIN_ESM2_ARGS", groups)])
+        return Draft(body, usage, [] if job.model.details.recorded else [UNRECORDED])

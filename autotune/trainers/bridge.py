@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from autotune.files import dump_yaml, parse_mapping
-from autotune.job.job import Job
 from autotune.job.software import MUON_NEEDS
 from autotune.knobs.config import KNOBS, Config
 from autotune.knobs.knob import spell_value
@@ -16,9 +15,10 @@ from autotune.trainers.adapter import (
     offload_keys,
     state_dtype_keys,
 )
+from autotune.trainers.bridge_recipe import for_recipe, merge_lines
 from autotune.trainers.draft import Draft, environment, flattened, nested
 from autotune.trainers.megatron_lm.arguments import Arguments
-from autotune.trainers.megatron_lm.knob_flags import precision_flags, precision_of, read_knobs
+from autotune.trainers.megatron_lm.knob_flags import read_knobs
 from autotune.trainers.megatron_lm.rewrite import same_overlap_shapes
 from autotune.trainers.spelling import OMIT, Derived
 
@@ -40,16 +40,6 @@ def _as_list(name: str) -> Derived:
     return Derived(
         "model.*", lambda config, job: list(getattr(config, name) or ()), read=lambda modules: modules
     )
-
-
-def _quantization(job: Job, given: Arguments) -> dict[str, Any]:
-    """In the user's own format, while the recipe is theirs."""
-    usual = Arguments(word for flag in precision_flags(job.precision_name) for word in flag)
-    flags = given if "--fp8-format" in given and precision_of(given) == job.precision_name else usual
-    keys = {"fp8": flags.text("--fp8-format"), "fp4": flags.text("--fp4-format")}
-    if job.recipe:
-        keys["fp4_recipe" if keys["fp4"] else "fp8_recipe"] = job.recipe
-    return {f"mixed_precision.{name}": value for name, value in keys.items()}
 
 
 class Bridge(KeyedAdapter):
@@ -138,22 +128,15 @@ class Bridge(KeyedAdapter):
 
     def render(self, best: Best) -> Draft:
         job, given = best.job, Arguments(best.user_arguments)
-        dtype = {"_target_": TORCH_DTYPES[job.dtype], "_call_": False}
         keys: dict[str, Any] = {
             "train.global_batch_size": job.global_batch_size,
             "dataset.seq_length": job.seq_length,
             "model.seq_length": job.seq_length,
-            # Recipes hold a preset's name and a null here. Without `_target_` both would become plain dicts.
-            "mixed_precision._target_": "megatron.bridge.training.mixed_precision.MixedPrecisionConfig",
-            f"mixed_precision.{job.dtype}": True,
-            **_quantization(job, given),
-            "mixed_precision.params_dtype": dtype,
-            "mixed_precision.pipeline_dtype": dtype,
-            "comm_overlap._target_": "megatron.bridge.training.comm_overlap.CommOverlapConfig",
         }
         keys |= self.settings(best)
         if best.user_arguments and not same_overlap_shapes(given, job, best.config):
             keys["comm_overlap.tp_comm_overlap_cfg"] = None  # the recipe's was made for other products
+        keys = for_recipe(keys, best)
         keys["model.gradient_accumulation_fusion"] = best.stack.gradient_accumulation_fusion
         # OmegaConf would evaluate a `${…}`.
         keys |= {f"env_vars.{name}": value.replace("${", r"\${") for name, value in environment(best).items()}
@@ -172,8 +155,7 @@ class Bridge(KeyedAdapter):
             )
         usage = [
             f"Merge it into the recipe for this model, and launch on {job.gpus} GPUs:",
-            "  from megatron.bridge.training.utils.omegaconf_utils import process_config_with_overrides",
-            '  config = process_config_with_overrides(config, config_filepath="bridge.yaml")',
+            *merge_lines(job),
         ]
         if best.config.tp_comm_overlap and not best.user_arguments:
             usage.append(

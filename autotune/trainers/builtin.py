@@ -29,12 +29,19 @@ def check_trainable(job: Job, software: Software) -> None:
             lacking = f"products in {job.precision_name} without Transformer Engine"
         elif model.window_size or model.softmax_type != "vanilla":
             lacking = "sliding windows or attention sinks without Transformer Engine"
-    if model.position_embedding_type == "yarn":
-        lacking = "YaRN's settings"
     if lacking:
         raise InputError(
             f"The built-in trainer cannot run {model.name}: it has no {lacking}. "
             f"`--backend predict` needs no trainer. {OWN_SCRIPT}"
+        )
+
+
+def check_whole_model(job: Job) -> None:
+    """Trials only measure, and may go without a setting that costs nothing. Training may not."""
+    if missing := job.model.own_layer_spec or job.model.unexpressed:
+        raise InputError(
+            f"Megatron-Core's own layers and configs cannot express {job.model.name}'s {missing}, "
+            "so they would train another model. Export for a trainer whose recipe has it, with `--to bridge`."
         )
 
 

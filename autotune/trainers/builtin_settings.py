@@ -3,6 +3,7 @@
 Whatever is not a knob follows Megatron-LM's command-line defaults.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 from autotune.job.job import Job
@@ -13,6 +14,7 @@ from autotune.knobs.pipeline import GROUP_SIZE
 from autotune.models.model import Model
 from autotune.trainers.megatron_lm.arguments import Arguments
 from autotune.trainers.megatron_lm.knob_flags import UPDATE_FLAGS
+from autotune.trainers.megatron_lm.listed_values import read_settings
 
 # Megatron starts at 2^32 and skips updates until the scale fits, which would take a whole trial.
 INITIAL_LOSS_SCALE = 2**10
@@ -43,12 +45,13 @@ def builtin_settings(job: Job, config: Config, software: Software) -> dict[str, 
         for name, value in part.model_dump(mode="json").items()
     }
     derived = {
+        **_details(model),
         "masked_lm": model.masked_lm,
         "learned_positions": model.learned_positions,
         "padded_vocab_size": model.padded_vocab_size(config.tensor_model_parallel_size),
     }
     return {
-        "model": model.model_dump(mode="json") | variants | derived,
+        "model": model.model_dump(mode="json", exclude={"details"}) | variants | derived,
         "kernels": {"transformer_engine": kernels.transformer_engine, "attention": kernels.attention},
         "knobs_in_use": [name for name in config.changes() if KNOBS[name].holders],
         "transformer": knobs("transformer") | _transformer(job, config, software),
@@ -63,13 +66,30 @@ def users_optimizer(given: Arguments) -> dict[str, float]:
     return {name: float(value) for name, value in values.items() if value is not None}
 
 
+def add_users_settings(settings: dict[str, Any], given: Arguments, skipped: Collection[str] = ()) -> None:
+    """Adds the fields of the transformer's config that the user's flags set, and that `Model` lacks."""
+    own = read_settings(given, skipped)
+    settings["transformer"] |= own
+    settings["model_fields_in_use"] = list(own)
+
+
+def _details(model: Model) -> dict[str, Any]:
+    details = model.details.model_dump(exclude={"unexpressed", "recipe", "first_read", "recorded"})
+    if not model.mla:
+        return details
+    # The config of latent attention has YaRN's settings as fields, without the prefix.
+    shared = ("original_max_position_embeddings", "beta_fast", "beta_slow")
+    return details | {name: details[f"yarn_{name}"] for name in shared}
+
+
 def megatron_values(job: Job, config: Config, software: Software) -> dict[str, Any]:
     """Each knob as Megatron-Core's config classes hold it."""
     kernels, softmax_fusion = kernels_of(config, job, software), config.masked_softmax_fusion
     return config.to_dict() | {
         "transformer_impl": "transformer_engine" if kernels.transformer_engine else "local",
         "gradient_accumulation_fusion": kernels.accumulation_fusion,
-        "apply_rope_fusion": kernels.rope_fusion and job.model.rotary,
+        # Megatron-LM turns it off under YaRN.
+        "apply_rope_fusion": kernels.rope_fusion and job.model.position_embedding_type == "rope",
         "bias_dropout_fusion": kernels.bias_dropout_fusion,
         "masked_softmax_fusion": kernels.fused if softmax_fusion is None else softmax_fusion,
         "attention_softmax_in_fp32": config.attention_softmax_in_fp32 or config.apply_query_key_layer_scaling,

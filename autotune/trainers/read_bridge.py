@@ -3,15 +3,18 @@
 Bridge prints it, and saves it with a checkpoint as `run_config.yaml`, once every override has been applied.
 """
 
+import json
 import re
 from typing import Any
 
 from autotune.errors import OWN_SCRIPT, InputError
 from autotune.files import parse_mapping
+from autotune.trainers.megatron_lm.arguments import flag_name
 from autotune.trainers.megatron_lm.read_command import Command
 from autotune.trainers.megatron_lm.read_log import as_flags
 
 Section = dict[str, Any]
+MODEL_FIELDS = "model_fields"  # among a command's facts: the flags made of fields that may change the model
 
 _CONTAINER = re.compile(r"^_target_: *megatron\.(bridge|hub)\.[\w.]*ConfigContainer\s*$", re.MULTILINE)
 # By the name of the model's class.
@@ -29,6 +32,31 @@ _OWN_LAYERS: dict[str, Section] = {
     "Gemma2": {"norm_placement": "both"},
     "Gemma3": {"norm_placement": "both", "qk_layernorm": True},
     "OlMoE": {"qk_layernorm_across_heads": True},
+}
+# Bridge's names for what Megatron-LM's arguments call otherwise.
+_RENAMED = {
+    "rope_scaling": "use_rope_scaling",
+    "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",
+    "yarn_rotary_scaling_factor": "rotary_scaling_factor",
+    "yarn_mscale": "mscale",
+    "yarn_mscale_all_dim": "mscale_all_dim",
+}
+# The fields that `_shape` has respelled, and those that have no bearing on what the model computes.
+_ACCOUNTED_FOR = re.compile(
+    r"activation_func|share_embeddings_and_output_weights|num_moe_experts|add_binary_head|should_pad_vocab|"
+    r"interleaved_attn_pattern|beta_(fast|slow)|(output_layer_|embedding_)?init_method|(params|pipeline)_dtype|"
+    r"autocast_dtype|fp[48]_param|batch_p2p_\w+|deallocate_pipeline_outputs|parallel_output|hf_model_\w+|"
+    r"scatter_embedding_sequence_parallel|min_dynamic_context_parallel_size|rmsnorm_impl|\w+_func|timers|"
+    r"generation_config|extra_checkpoint_metadata|builder|transformer|(bos|eos|pad)_token_id|mtp_enabled|"
+    r"hetereogenous_dist_checkpoint|mtp_kd_logit_temperature|moe_router_qb_num_bins"
+)
+# Fields that Megatron-LM has no flag for, each with the values that describe what it builds anyway.
+_STOCK = {
+    "transformer_layer_spec": r"(default|transformer_engine(_full)?|local)_layer_spec|get_gpt_\w+_spec",
+    "activation_func": "gelu|fast_gelu|quick_gelu|silu|squared_relu",
+    "mtp_ce_loss_weight": r"^1(\.0)?",
+    "mtp_kl_loss_weight": r"^0(\.0)?",
+    "moe_router_quantile_balancing_estimation_scope": "micro_batch",
 }
 _ATTENTION_BACKENDS = {1: "flash", 2: "fused", 3: "unfused", 4: "local", 5: "auto"}
 _LAYOUT_LETTERS = {"embedding": "E", "decoder": "t", "mtp": "m", "loss": "L"}
@@ -60,15 +88,21 @@ def bridge_command(document: Section) -> Command:
     values["create_attention_mask_in_dataloader"] = dataset.get("create_attention_mask", False)
     for name in ("use_distributed_optimizer", "overlap_param_gather", "use_megatron_fsdp"):
         values[name] = any(_section(document, part).get(name) for part in ("ddp", "optimizer", "dist"))
+    fields = [*model, *_section(model, "transformer"), *_section(document, "mixed_precision")]
     try:
-        own_layers = _shape(values, kind)
+        details = _details(values) | {"recipe": _recipe(document)}
+        own_layers = _shape(values, kind) | {"details": details}
         _undo_derived(values)
         gpus = _gpus(document, values)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"Its model has a value that is missing or of the wrong kind: {error}.") from None
     script = "pretrain_bert.py" if kind.startswith("Bert") else "pretrain_gpt.py"
     arguments = as_flags({str(name): str(value) for name, value in values.items()})
-    return Command(arguments, script, gpus, own_layers=own_layers)
+    unaccounted = [
+        name for name in map(str, fields) if name not in _STOCK and not _ACCOUNTED_FOR.fullmatch(name)
+    ]
+    facts = {MODEL_FIELDS: [flag_name((f"--{name}",)) for name in unaccounted]}
+    return Command(arguments, script, gpus, facts=facts, own_layers=own_layers)
 
 
 def _section(document: Section, name: str) -> Section:
@@ -109,6 +143,35 @@ def _plain(name: str, value: Any) -> Any:
     if name == "attention_backend" and "_name_" not in value:
         return next((word for n, word in _ATTENTION_BACKENDS.items() if value.get("_args_") == [n]), "auto")
     return value.get("_name_") or value.get("_target_")
+
+
+def _details(values: Section) -> Section:
+    """Respells the rope scaling as Megatron-LM's arguments have it. Returns what they cannot say."""
+    for name, argument in _RENAMED.items():
+        if (value := values.pop(name, None)) is not None:
+            values[argument] = value
+    unexpressed = []
+    for name, stock in _STOCK.items():
+        own = str(values.get(name))
+        if values.get(name) is not None and not re.fullmatch(rf"(.*[. ])?({stock})( at .*)?", own):
+            unexpressed.append(f"{name}={own:.80}")
+    betas = {f"yarn_{name}": values[name] for name in ("beta_fast", "beta_slow") if values.get(name)}
+    return {"unexpressed": unexpressed} | (betas if values.get("multi_latent_attention") else {})
+
+
+def _recipe(document: Section) -> str:
+    """The recipe's whole precision object, and whether it has an overlap object, as the export needs them."""
+
+    def written(name: str, value: Any) -> Any:
+        if name.endswith("_dtype") and value:
+            return {"_target_": _plain(name, value), "_call_": False}
+        return _plain(name, value) if isinstance(value, dict) and "_name_" in value else value
+
+    precision = {
+        name: written(str(name), value) for name, value in _section(document, "mixed_precision").items()
+    }
+    has_overlap = bool(_section(document, "comm_overlap"))
+    return json.dumps({"mixed_precision": precision, "comm_overlap": has_overlap}, default=str)
 
 
 def _shape(values: Section, kind: str) -> Section:

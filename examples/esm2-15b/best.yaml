@@ -9,7 +9,7 @@
 # Safer: tp2 pp2 mbs4 vpp4 sp tp-overlap grad-overlap param-overlap bucket:160000000 average precision-aware
 # (5,454 tokens/s/GPU, 62.9 GiB, predicted)
 format: 1
-digest: 953e42adad26
+digest: 159edfdbe499
 job:
   model:
     name: esm2-15b
@@ -49,6 +49,8 @@ job:
     norm_placement: before
     norm_weights: true
     qk_layernorm_across_heads: false
+    details:
+      token_dropout: true
   gpus: 8
   gpu_type: h100-80gb
   gpus_per_node: 8
@@ -188,6 +190,7 @@ stack:
   transformer_engine: true
   gradient_accumulation_fusion: true
   deep_ep: true
+  bf16_moments_kernel: false
   attention: fused
   apex: false
   cross_entropy_fusion: null

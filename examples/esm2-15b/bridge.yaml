@@ -6,11 +6,39 @@
 # Warning: Bridge has no ESM-2 recipe. Build one on its BERT provider, with rotary positions.
 #
 # Merge it into the recipe for this model, and launch on 8 GPUs:
+#   from megatron.bridge.training.mixed_precision import get_mixed_precision_config
 #   from megatron.bridge.training.utils.omegaconf_utils import process_config_with_overrides
+#   config.mixed_precision = get_mixed_precision_config(config.mixed_precision or "bf16_mixed")
 #   config = process_config_with_overrides(config, config_filepath="bridge.yaml")
+# Besides the knobs, it sets the sequence length, global batch and precision (bf16).
+# The third line turns a preset's name into an object, so that the merge keeps the preset's fields.
 # The recipe's tp_comm_overlap_cfg stays. It was tuned at the recipe's own tensor size and micro batch.
 # `env_vars` never replaces a variable that your job script has already set.
 
+mixed_precision:
+  _target_: megatron.bridge.training.mixed_precision.MixedPrecisionConfig
+  bf16: true
+  fp8: null
+  fp4: null
+  params_dtype:
+    _target_: torch.bfloat16
+    _call_: false
+  pipeline_dtype:
+    _target_: torch.bfloat16
+    _call_: false
+  fp16: false
+  fp8_param_gather: false
+  fp4_param_gather: false
+  fp8_param: false
+  fp4_param: false
+  reuse_grad_buf_for_mxfp8_param_ag: false
+  grad_reduce_in_fp32: true
+comm_overlap:
+  _target_: megatron.bridge.training.comm_overlap.CommOverlapConfig
+  tp_comm_overlap: true
+  overlap_grad_reduce: false
+  overlap_param_gather: false
+  bucket_size: 40000000
 train:
   global_batch_size: 2048
   micro_batch_size: 8
@@ -45,24 +73,6 @@ model:
   cross_entropy_loss_fusion: false
   cross_entropy_fusion_impl: native
   gradient_accumulation_fusion: true
-mixed_precision:
-  _target_: megatron.bridge.training.mixed_precision.MixedPrecisionConfig
-  bf16: true
-  fp8: null
-  fp4: null
-  params_dtype:
-    _target_: torch.bfloat16
-    _call_: false
-  pipeline_dtype:
-    _target_: torch.bfloat16
-    _call_: false
-  grad_reduce_in_fp32: true
-comm_overlap:
-  _target_: megatron.bridge.training.comm_overlap.CommOverlapConfig
-  tp_comm_overlap: true
-  overlap_grad_reduce: false
-  overlap_param_gather: false
-  bucket_size: 40000000
 ddp:
   use_distributed_optimizer: true
   grad_reduce_in_fp32: true

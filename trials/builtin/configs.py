@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import megatron.core.optimizer
 import torch
+from megatron.core import package_info
 from megatron.core.activations import squared_relu
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.extensions import transformer_engine
@@ -44,10 +45,18 @@ def megatron_configs(settings: dict[str, Any]) -> MegatronConfigs:
     if settings["optimizer"]["optimizer"] == "muon":
         _check_muon()
     latent = settings["transformer"]["multi_latent_attention"]
+    holder = MLATransformerConfig if latent else TransformerConfig
+    # Only latent attention reads a rope_type.
+    if lacking := set(settings.get("model_fields_in_use", ())) - field_names(holder) - {"rope_type"}:
+        raise SetupError(
+            f"Your run sets {', '.join(sorted(lacking))}, which the transformer's config in megatron-core "
+            f"{version('megatron-core')} does not have."
+        )
+    transformer = build(holder, settings["model"] | settings["transformer"])
+    if settings["model"]["position_embedding_type"] == "yarn" and not latent:
+        _set_yarn(transformer, settings["model"])
     return MegatronConfigs(
-        build(
-            MLATransformerConfig if latent else TransformerConfig, settings["model"] | settings["transformer"]
-        ),
+        transformer,
         build(DistributedDataParallelConfig, settings["ddp"]),
         build(OptimizerConfig, settings["optimizer"]),
     )
@@ -73,6 +82,13 @@ def _decoded(name: str, value: Any) -> Any:
             raise SetupError(f"megatron-core {version('megatron-core')} has no {value} in its gated layers.")
         return _ACTIVATIONS[value]
     return AttnBackend[value] if name == "attention_backend" else value
+
+
+def _set_yarn(transformer: TransformerConfig, model: dict[str, Any]) -> None:
+    """`GPTModel` reads these from its config, although they are no fields of it."""
+    if (package_info.MAJOR, package_info.MINOR) < (0, 15):
+        raise SetupError(f"YaRN needs megatron-core 0.15 or later, and this is {version('megatron-core')}.")
+    vars(transformer).update({name: value for name, value in model.items() if name.startswith("yarn_")})
 
 
 def _check_muon() -> None:

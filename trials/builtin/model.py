@@ -65,7 +65,13 @@ def _build_chunk(
     if "pg_collection" in inspect.signature(BertModel if model.masked_lm else GPTModel).parameters:
         shared["pg_collection"] = process_groups_config.ProcessGroupCollection.use_mpu_process_groups()
     if not model.masked_lm:
-        return GPTModel(**shared, rotary_base=model.rotary_base)
+        return GPTModel(
+            **shared,
+            rotary_base=model.rotary_base,
+            rope_scaling=model.rope_scaling_factor is not None,
+            rope_scaling_factor=model.rope_scaling_factor,
+            seq_len_interpolation_factor=model.seq_len_interpolation_factor,
+        )
     bert = BertModel if kernels.transformer_engine or kernels.attention == "unfused" else _LocalBertModel
     return bert(**shared, num_tokentypes=model.num_tokentypes, add_binary_head=False)
 

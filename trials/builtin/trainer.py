@@ -15,7 +15,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from .. import moe_standins
 from ..errors import SetupError
-from ..esm2.esm2_data import NO_LABEL, Source, Tokens
+from ..esm2.esm2_data import NO_LABEL, Source, Tokens, add_token_dropout
 from ..plan import Plan
 from ..training import Step, Training, Update
 from . import checkpoint
@@ -52,9 +52,11 @@ class Trainer(Training):
         initialize_parallelism(plan, config, model.hidden_size)
         self.positions = own_positions(plan.seq_length)
         self.position_ids = torch.tensor(self.positions, device=device).repeat(config.micro_batch_size, 1)
-        chunks = wrap_in_ddp(
-            build_chunks(model, plan.seq_length, kernels, configs.transformer, device, plan.seed), configs
-        )
+        chunks = build_chunks(model, plan.seq_length, kernels, configs.transformer, device, plan.seed)
+        # Synthetic tokens have no padding or mask of ESM-2's, and are only there to be measured.
+        if source and model.token_dropout and chunks[0].module.pre_process:
+            add_token_dropout(chunks[0].module.embedding, parallel_state.get_tensor_model_parallel_rank())
+        chunks = wrap_in_ddp(chunks, configs)
         optimizer = get_megatron_optimizer(
             configs.optimizer, chunks, use_gloo_process_groups=device.type != "meta"
         )

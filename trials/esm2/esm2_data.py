@@ -14,6 +14,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -158,6 +159,24 @@ def masked_proteins(proteins: Sequence[bytes], seq_length: int, global_batch_siz
 
 def generator(seed: int, step: int, place: int) -> np.random.Generator:
     return np.random.default_rng([seed % 2**64, step, place])
+
+
+def add_token_dropout(embedding: Any, tensor_rank: int) -> None:
+    """Makes Megatron's embedding module zero the masked tokens, and rescale the others, as ESM-2 does.
+
+    The scale is the share of tokens that masking leaves on average, over the share left in this sample.
+    """
+
+    def drop(module: Any, arguments: Any, keywords: dict[str, Any], output: Any) -> Any:
+        tokens = keywords["input_ids"]  # batch first, while the output has the sequence first
+        masked = tokens == MASK
+        left = 1 - masked.sum(1, keepdim=True) / (tokens != PAD).sum(1, keepdim=True)
+        scales = (~masked * (1 - 0.8 * MASKED_SHARE) / left).T
+        if len(output) < len(scales):  # sequence parallelism has given this rank a part of the sequence
+            scales = scales.split(len(output))[tensor_rank]
+        return output * scales.unsqueeze(2).to(output.dtype)
+
+    embedding.register_forward_hook(drop, with_kwargs=True)
 
 
 def choose_masked(random: np.random.Generator, length: int) -> NDArray[np.bool_]:

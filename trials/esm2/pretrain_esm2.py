@@ -3,7 +3,7 @@
     torchrun ... pretrain_esm2.py MODEL AND TUNED FLAGS --data-path proteins.fasta --train-iters N --lr RATE
 
 It needs `megatron.training`: megatron-core 0.17 or later, or a Megatron-LM checkout on PYTHONPATH.
-The model is Megatron's BERT with rotary positions. Unlike Meta's, it has no token dropout.
+The model is Megatron's BERT with rotary positions. With --token-dropout it has Meta's token dropout too.
 """
 
 import functools
@@ -45,7 +45,7 @@ def model_provider(
         spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec()
     spec.submodules.self_attention.params["attn_mask_type"] = AttnMaskType.padding
     known = inspect.signature(BertModel).parameters
-    return BertModel(
+    model = BertModel(
         config=config,
         transformer_layer_spec=spec,
         vocab_size=args.padded_vocab_size,
@@ -58,6 +58,14 @@ def model_provider(
         post_process=post_process,
         **{name: value for name, value in placement.items() if name in known},
     )
+    if args.token_dropout and pre_process:
+        esm2_data.add_token_dropout(model.embedding, parallel_state.get_tensor_model_parallel_rank())
+    return model
+
+
+def add_arguments(parser: Any) -> Any:
+    parser.add_argument("--token-dropout", action="store_true", help="Zero the masked tokens' embeddings.")
+    return parser
 
 
 class MaskedProteins(torch.utils.data.Dataset):
@@ -159,11 +167,11 @@ def main() -> None:
         "forward_step_func": forward_step,
     }
     if "args_defaults" in inspect.signature(pretrain).parameters:  # up to 0.17
-        pretrain(**parts, args_defaults=DEFAULTS)
+        pretrain(**parts, extra_args_provider=add_arguments, args_defaults=DEFAULTS)
         return
     from megatron.training import argument_utils
 
-    args = arguments.parse_and_validate_args(args_defaults=DEFAULTS)
+    args = arguments.parse_and_validate_args(extra_args_provider=add_arguments, args_defaults=DEFAULTS)
     config = argument_utils.pretrain_cfg_container_from_args(args)
     if hasattr(global_vars, "set_run_config"):  # from 0.20
         global_vars.set_run_config(config)

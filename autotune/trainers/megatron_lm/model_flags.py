@@ -8,6 +8,12 @@ from autotune.models.model import Model
 from autotune.models.presets import PRESETS, preset
 from autotune.trainers.draft import Words
 from autotune.trainers.megatron_lm.arguments import Arguments
+from autotune.trainers.megatron_lm.detail_flags import (
+    detail_flags,
+    read_details,
+    release_guard,
+    unspelled_details,
+)
 from autotune.trainers.megatron_lm.read_command import Command
 from autotune.trainers.megatron_lm.variant_flags import VARIANT_FLAGS, read_variants, variant_flags
 from autotune.trainers.megatron_lm.vocabulary import read_vocabulary
@@ -49,6 +55,11 @@ _PRESET_SHAPE = (
 
 
 def model_flags(model: Model, seq_length: int) -> list[Words]:
+    """For a new run, on a release of Megatron-LM that is unknown."""
+    return shape_flags(model, seq_length) + release_guard(model)
+
+
+def shape_flags(model: Model, seq_length: int) -> list[Words]:
     flags: list[Words] = [
         (flag, str(getattr(model, name)))
         for name, (flag, default) in _NUMBERS.items()
@@ -68,13 +79,15 @@ def model_flags(model: Model, seq_length: int) -> list[Words]:
         flags.append(("--softmax-type", model.softmax_type))
     if model.masked_lm and not model.num_tokentypes:
         flags.append(("--bert-no-binary-head",))
-    return flags + variant_flags(model)
+    return flags + variant_flags(model) + detail_flags(model)
 
 
 def unspelled_part(model: Model) -> str | None:
     """What of the model no flag can ask for."""
     has_gelu_gate = model.gated_linear_unit and model.gate_activation == "gelu"
-    return model.own_layer_spec or ("a GELU gate" if has_gelu_gate else None)
+    if model.masked_lm and model.num_tokentypes not in (0, 2):
+        return f"type_vocab_size={model.num_tokentypes}"
+    return model.own_layer_spec or ("a GELU gate" if has_gelu_gate else unspelled_details(model))
 
 
 def read_model(command: Command, name: str) -> tuple[Model, list[str]]:
@@ -89,8 +102,12 @@ def read_model(command: Command, name: str) -> tuple[Model, list[str]]:
     else:
         shape["family"] = "llama" if shape["gated_linear_unit"] else "gpt"
 
-    model = Model.parse(shape | {"name": name, "vocab_size": 1})
-    twin = next((m for m in (preset(key).model for key in PRESETS) if _outline(m) == _outline(model)), None)
+    details = read_details(arguments, shape["position_embedding_type"] == "yarn", "mla" in shape)
+    details |= shape.get("details", {}) | {
+        "token_dropout": shape["family"] == "esm2" and _drops_tokens(command)
+    }
+    model = Model.parse(shape | {"name": name, "vocab_size": 1, "details": details})
+    twin = next((m for m in map(_unscaled_preset, PRESETS) if _outline(m) == _outline(model)), None)
     warnings = []
     told = command.script or command.facts or tokenizer.startswith("GPT")
     if model.family == "gpt" and not told:
@@ -104,6 +121,21 @@ def read_model(command: Command, name: str) -> tuple[Model, list[str]]:
     if model.learned_positions:
         facts.pop("max_position_embeddings", None)
     return Model.parse(model.model_dump() | facts), warnings
+
+
+def _drops_tokens(command: Command) -> bool:
+    """Our pretrain_esm2.py has a flag for it. Any other script is taken to train ESM-2 as published."""
+    if "token_dropout" in command.facts:
+        return bool(command.facts["token_dropout"])
+    if command.script.endswith("pretrain_esm2.py"):
+        return "--token-dropout" in command.arguments
+    return "--no-token-dropout" not in command.arguments  # as a log's dump is read
+
+
+def _unscaled_preset(name: str) -> Model:
+    """The twin's name is in a study's folder name, so it stays as it was before the presets had YaRN."""
+    model = preset(name).model
+    return model.but(position_embedding_type="rope") if model.rotary else model
 
 
 def _outline(model: Model) -> list[Any]:

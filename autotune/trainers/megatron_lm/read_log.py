@@ -30,6 +30,7 @@ _RENAMED = {
     "fp8": "--fp8-format",
     "fp4": "--fp4-format",
     "layernorm_epsilon": "--norm-epsilon",
+    "layernorm_zero_centered_gamma": "--apply-layernorm-1p",
     "use_layer_wise_distributed_optimizer": "--use-distributed-optimizer",
     "use_custom_fsdp": "--use-megatron-fsdp",
     "wide_residual_num_streams": "--wide-residual",
@@ -39,6 +40,9 @@ _WHEN_FALSE = {
     "accumulate_allreduce_grads_in_fp32": "--grad-reduce-in-bf16",
     "bert_binary_head": "--bert-no-binary-head",
     "muon_split_qkv": "--muon-no-split-qkv",
+    "token_dropout": "--no-token-dropout",
+    "fp8_wgrad": "--no-fp8-wgrad",
+    "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",
 }
 
 
@@ -100,6 +104,8 @@ def as_flags(printed: dict[str, str]) -> Arguments:
         values.pop("add_qkv_bias", None)  # Megatron derived it
     if values.get("virtual_pipeline_model_parallel_size", "None") == "None":
         values.pop("overlap_p2p_comm", None)  # and turned this off
+    if values.get("position_embedding_type") == "yarn":
+        values.pop("apply_rope_fusion", None)  # and this
     if values.get("transformer_impl") == "transformer_engine":
         del values["transformer_impl"]  # its default, which the user need not have asked for
     if values.get("pipeline_model_parallel_layout", "None") != "None":

@@ -9,6 +9,7 @@ from autotune.job.gpus import load_gpu
 from autotune.knobs.config import Config
 from autotune.models.model import Model
 from autotune.space.rules import ExtraRules
+from autotune.trainers.draft import Words
 from autotune.trainers.megatron_lm import other_flags
 from autotune.trainers.megatron_lm.arguments import Arguments, flag_name
 from autotune.trainers.megatron_lm.knob_flags import (
@@ -20,10 +21,11 @@ from autotune.trainers.megatron_lm.knob_flags import (
     precision_of,
     read_knobs,
 )
-from autotune.trainers.megatron_lm.model_flags import model_flags, read_model
+from autotune.trainers.megatron_lm.listed_values import carried_flags, unknown_flags
+from autotune.trainers.megatron_lm.model_flags import read_model, shape_flags
 from autotune.trainers.megatron_lm.read_command import Command, read_command
 from autotune.trainers.megatron_lm.read_log import excerpt, has_dump, read_dump
-from autotune.trainers.read_bridge import bridge_command, find_run_config, refuse_unmodelled
+from autotune.trainers.read_bridge import MODEL_FIELDS, bridge_command, find_run_config, refuse_unmodelled
 
 # Of a dump's several hundred values, these matter to an export besides the job and the knobs.
 _KEPT_FROM_DUMP = (
@@ -83,27 +85,47 @@ def _from_log(command: Command, dumps: int, name: str, gpus: int | None) -> User
     warnings = list(run.warnings)
     if dumps > 1:
         warnings.append(f"The log has {dumps} argument dumps. The last one was read.")
-    warnings.append(
+    warning = (
         "A log shows derived values and not what was typed, so the export will hold only the model, the "
         "batch, the knobs, the optimizer's numbers and the checkpoint flags. Apply its diff to your script."
     )
-    return replace(run, warnings=tuple(warnings))
+    if unknown := [flag[0] for flag in unknown_flags(command.arguments)]:
+        warning += (
+            " The export also passes on these settings, which may change the model, and which autotune "
+            f"neither knows nor prices: {', '.join(unknown[:20])}{', ...' if unknown[20:] else ''}."
+        )
+    return replace(run, warnings=(*warnings, warning))
 
 
 def from_values(command: Command, name: str, gpus: int | None) -> UserRun:
     """A run whose every setting is listed. Its arguments are those that would have been typed."""
     run, given = interpret(command, name, gpus), command.arguments
     kept = [*_KEPT_FROM_DUMP, *(map(flag_name, MUON_FLAGS) if run.optimizer == "muon" else ())]
+    carried = carried_flags(given, run.optimizer)
     flags = [
-        *model_flags(run.model, run.seq_length),
+        *(flag for flag in shape_flags(run.model, run.seq_length) if flag[0] not in map(flag_name, carried)),
+        *carried,
         ("--seq-length", str(run.seq_length), "--global-batch-size", str(run.global_batch_size)),
         *precision_flags(run.precision),
         ("--optimizer", run.optimizer),
         *knob_flags(run.config, run.model, run.optimizer, run.precision).values(),
         *((flag, *(given.values(flag) or ())) for flag in kept if flag in given),
     ]
+    unknown = unknown_flags(given)
+    if MODEL_FIELDS in command.facts:
+        run = _with_unexpressed(run, [flag for flag in unknown if flag[0] in command.facts[MODEL_FIELDS]])
+    else:
+        # Should one of them be no flag, the user's parser says so. If it were left out, nothing would.
+        flags += unknown
     arguments = Arguments(word for flag in flags for word in flag)
     return replace(run, arguments=arguments.redacted(), rules=other_flags.rules(arguments))
+
+
+def _with_unexpressed(run: UserRun, fields: list[Words]) -> UserRun:
+    """A recipe's fields are no flags. Its own export leaves them alone, and no other could set them."""
+    names = [flag[0][2:].replace("-", "_") for flag in fields]
+    details = run.model.details.but(unexpressed=(*run.model.details.unexpressed, *names))
+    return replace(run, model=run.model.but(details=details))
 
 
 def interpret(command: Command, name: str, gpus: int | None) -> UserRun:

@@ -54,7 +54,7 @@ def read_variants(arguments: Arguments, ffn_hidden_size: Any) -> dict[str, Any]:
         if sides[1] != "-1":
             fields |= {
                 "window_size": int(sides[1]),
-                "window_attn_skip_freq": _pattern(arguments, "--window-attn-skip-freq"),
+                "window_attn_skip_freq": read_pattern(arguments, "--window-attn-skip-freq"),
             }
     return fields
 
@@ -83,7 +83,7 @@ def _read_record(record: type[Record], arguments: Arguments) -> dict[str, Any]:
         if field.annotation is bool:
             values[name] = arguments.switch(flag)
         elif name in _PATTERNS:
-            values[name] = _pattern(arguments, flag)
+            values[name] = read_pattern(arguments, flag)
         elif name in ("moe_router_load_balancing_type", "moe_aux_loss_coeff"):
             # Several losses cost as one does.
             values[name] = (arguments.values(flag) or (None,))[0]
@@ -94,7 +94,7 @@ def _read_record(record: type[Record], arguments: Arguments) -> dict[str, Any]:
     return values
 
 
-def _pattern(arguments: Arguments, flag: str) -> int | tuple[int, ...] | None:
+def read_pattern(arguments: Arguments, flag: str) -> int | tuple[int, ...] | None:
     """A number, or a list of zeros and ones that may be built with + and *. It is never run as Python."""
     if not (words := arguments.values(flag)):
         return None

@@ -1,0 +1,37 @@
+"""The settings that change what a model computes, but not its memory or its speed."""
+
+from pydantic import PositiveFloat, PositiveInt
+
+from autotune.schema import Record
+
+UNRECORDED = (
+    "This study did not record the settings that cost nothing, such as rope scaling and the initial "
+    "weights' deviation, so they are missing here. If an earlier release made it, run its command again: "
+    "that keeps its trials and records them."
+)
+
+
+class Details(Record):
+    """The predictor reads none of these, and they are no part of a study's identity."""
+
+    init_method_std: PositiveFloat = 0.02
+    rope_scaling_factor: PositiveFloat | None = None  # of Llama 3.1's kind of scaling
+    seq_len_interpolation_factor: PositiveFloat | None = None  # of linear scaling
+    # Latent attention also uses the first three of YaRN's settings. Its factor and scales are in `Mla`.
+    yarn_original_max_position_embeddings: PositiveInt = 4096
+    yarn_beta_fast: PositiveFloat = 32.0
+    yarn_beta_slow: PositiveFloat = 1.0
+    yarn_correction_range_round_to_int: bool = True
+    yarn_rotary_scaling_factor: PositiveFloat = 1.0
+    yarn_mscale: float = 1.0
+    yarn_mscale_all_dim: float = 0.0
+    token_dropout: bool = False  # ESM-2 zeroes the embeddings of masked tokens, and rescales the others
+
+    # The settings that no field here can hold, each as its source spelled it. Whatever builds the model
+    # from these fields alone must refuse it.
+    unexpressed: tuple[str, ...] = ()
+    # JSON with the parts of the user's own recipe that an export replaces, and therefore has to repeat.
+    recipe: str | None = None
+    # The values that earlier releases took for some of the model's fields. Folder names still use them.
+    first_read: tuple[tuple[str, bool | int | float | str | None], ...] = ()
+    recorded: bool = True  # false where the values above are only defaults, as in an earlier release's study
