@@ -127,6 +127,8 @@ def resolve(options: Options, default_gpus: int | None = None) -> Request:
     if completed.gpus is None:
         completed = replace(completed, gpus=default_gpus)
     job, resources = _place(completed, usual, run, script)
+    if script and script.lacks and resources.backend != "predict":
+        raise InputError("\n  ".join(["Trials cannot run yet.", *script.lacks]))
     users_config = run.config if run else None
     if options.baseline:
         users_config = _read_baseline(Path(options.baseline).expanduser(), job, users_config)
@@ -178,7 +180,11 @@ def _capture(options: Options) -> "tuple[UserScript, Captured] | tuple[None, Non
     named = choose_interpreter(options.python) if options.python else None
     timeout_s = parse_duration(options.startup_timeout) if options.startup_timeout else None
     captured = capture(
-        command, python=named and (named.python or sys.executable), gpus=options.gpus, timeout_s=timeout_s
+        command,
+        python=named and (named.python or sys.executable),
+        gpus=options.gpus,
+        timeout_s=timeout_s,
+        run_setup=options.run_setup,
     )
     script = user_script(command, captured, options.gpus, options.vocab_size)
     if named:

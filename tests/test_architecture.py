@@ -16,6 +16,7 @@ LAYERS = [
     "projection",
     "cluster",
     "trainers",
+    "sandbox",
     "launch",
     "capture",
     "options",

@@ -1,1 +1,1 @@
-"""Learning a job from the user's own launch command, which is run as far as its launcher."""
+"""Learns a job from the user's own launch command, which runs in a sandbox as far as its launcher."""

@@ -1,28 +1,14 @@
-# Bash reads this before a launch script that is being captured.
+# Bash reads this file before a script that is being captured. It only tells the tracer which line is running:
+# the sandbox is safe without it.
 [[ -n ${AUTOTUNE_BASH_ENV:-} ]] && source "$AUTOTUNE_BASH_ENV"
 
-# Runs before each command, since `module load`, `activate` and `export` replace these paths.
-_autotune_keep_paths() {
-    [[ $PATH == "$AUTOTUNE_CAPTURE/bin:"* ]] || PATH=$AUTOTUNE_CAPTURE/bin:$PATH
-    [[ ${PYTHONPATH:-} == *"$AUTOTUNE_STARTUP"* ]] || export PYTHONPATH=$AUTOTUNE_STARTUP${PYTHONPATH:+:$PYTHONPATH}
-}
+# The tracer treats a program that this machine lacks like any other. It is skipped, or it is the launcher.
+command_not_found_handle() { exec "/autotune/missing/$1" "${@:2}"; }
 
-# `torchrun ... > train.log` would empty the log of the user's last run, so the launch goes without that.
-_autotune_launch='^([A-Za-z_]+=[^ ]* |exec |nohup |time |srun .*)*([^ ]*torchrun|[^ ]*python[0-9.]* .*(torch\.distributed\.|pretrain)[^ ]*) '
-_autotune_word='("[^"]*"|\$\([^)]*\)|'"'[^']*'|[^ \"'])+"
-_autotune_redirect=" ([12&]?>[>|]?|<) ?$_autotune_word\$"
-_autotune_to_file='>(\|? |&[^0-9-])'  # as Bash prints it, and not `2>&1`
-_autotune_without_redirects() {
-    local command=$1
-    [[ $1 =~ $_autotune_launch ]] || return
-    while [[ $command =~ $_autotune_redirect ]]; do command=${command%"${BASH_REMATCH[0]}"}; done
-    [[ ${1#"$command"} =~ $_autotune_to_file ]] && printf %s "$command"
-}
-
-# It matches in a subshell, or it would replace the script's own BASH_REMATCH.
-_autotune_is_redirected_launch() {
-    [[ $1 == *'>'* ]] && _autotune_bare=$(_autotune_without_redirects "$1")
-}
-
+# Before each command, Bash looks for a file whose name holds the line. The tracer sees that system call.
 set -o functrace
-trap '_autotune_keep_paths; if _autotune_is_redirected_launch "$BASH_COMMAND"; then eval "$_autotune_bare"; exit; fi' DEBUG
+trap '! [[ -e "/autotune/line/$LINENO ${BASH_LINENO[*]-}|${BASH_SOURCE[0]-}|${BASH_COMMAND:0:500}" ]]' DEBUG
+
+# The script's own traps are never set, since they clean up after a run that has not happened.
+enable -n trap
+trap() { :; }

@@ -1,42 +1,58 @@
-"""Runs a launch command until the probe reports from its first rank, and leaves nothing of it running."""
+"""Runs a launch command in the sandbox until the probe reports from its first rank."""
 
 import json
 import os
 import re
 import select
 import shlex
+import shutil
 import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import click
-import psutil
 
-from autotune.capture.environment import capture_environment, changes
-from autotune.capture.processes import kill_processes, live_processes, start_watchdog
+from autotune.capture import findings, slurm
+from autotune.capture.environment import bash, capture_environment, changes
+from autotune.capture.policy import CapturePolicy
+from autotune.capture.programs import Command
+from autotune.capture.setup_steps import SetupSteps
+from autotune.capture.steps import PLACEHOLDERS
 from autotune.errors import InputError
 from autotune.redaction import Redactor, redact_argument
+from autotune.sandbox.tracer import Tracer
 from autotune.trainers.captured import Captured
-from autotune.trials import STARTUP_FOLDER
-from autotune.trials.script import CAPTURE_VARIABLE
-from autotune.trials.script.capture import OUTPUT, SOCKET, starts_training
+from autotune.trials.script.capture import OUTPUT, SOCKET
 from autotune.units import format_seconds
 
 LAUNCHER_S = 90.0  # for the command to start Python
 IMPORT_S = 600.0  # for that Python to import torch and Megatron from a cold disk
-POLL_S = 0.05
+LOOK_AHEAD_S = 3.0  # for the rest of the script to show whether it launches again
+POLL_S = 0.02
 OUTPUT_LINES = 12
 # `set -x` would show every variable. The rest is torchrun's warnings and argparse's usage.
 _NOISE = re.compile(r"\++ |W\d{4} |\s+\[--")
 _CAUSES = (
     "The command has to start a script that uses Megatron-LM's `megatron.training` or Megatron-Bridge, on "
-    "this machine, and without Python's -I, -E or -S."
+    "this machine."
 )
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    command: Sequence[str]
+    cwd: str | None
+    python: str | None
+    gpus: int | None
+    timeout_s: float | None
+    tries_any_python: bool = False
+    setup: SetupSteps | None = None
 
 
 def capture(
@@ -46,131 +62,154 @@ def capture(
     python: str | None = None,
     gpus: int | None = None,
     timeout_s: float | None = None,
+    run_setup: bool = False,
 ) -> Captured:
     """`python` goes first on the command's PATH. `gpus` is for a command that does not say how many."""
+    _check_program(command, cwd, python)
+    attempt = _Attempt(command, cwd, python, gpus, timeout_s)
+    with ExitStack() as folders:
+        run = folders.enter_context(_finished(attempt))
+        if not run.report and not run.policy.launches and run.policy.skipped_python:
+            attempt = replace(attempt, tries_any_python=True)
+            run = folders.enter_context(_finished(attempt))
+        if run_setup and findings.steps_before_launcher(run.policy):
+            if not (setup := findings.setup_steps(run.policy, run.status)):
+                raise run.error("--run-setup ran nothing, since the script's launcher could not be found.")
+            # The real run is not followed past its launcher, so the first run tells of later launches.
+            later = run.policy.later_launches
+            run = folders.enter_context(_finished(replace(attempt, tries_any_python=True, setup=setup)))
+            run.policy.later_launches = later
+        return run.captured()
+
+
+def _check_program(command: Sequence[str], cwd: str | None, python: str | None) -> None:
+    folders = [str(Path(python).parent)] if python else []
+    program = str(Path(cwd or "", command[0]).absolute()) if "/" in command[0] else command[0]
+    if program not in slurm.NAMES and not shutil.which(
+        program, path=":".join([*folders, *os.get_exec_path()])
+    ):
+        runner = {".sh": "bash", ".py": "python"}.get(Path(program).suffix)
+        hint = f" Put `{runner}` in front of it." if runner and Path(cwd or "", program).exists() else ""
+        raise InputError(f"{command[0]} is not a program that can be run.{hint}")
+
+
+@contextmanager
+def _finished(attempt: _Attempt) -> Iterator["_Run"]:
+    """Gives a run whose processes have all ended. Its shadow folder lasts as long as the `with` block."""
     # A socket's path is limited to about 100 characters, which $TMPDIR may exceed.
     short = None if len(tempfile.gettempdir()) < 60 else "/tmp"
-    with (
-        tempfile.TemporaryDirectory(prefix="autotune-", dir=short) as name,
-        socket.socket(socket.AF_UNIX) as server,
-    ):
-        folder = Path(name)
-        server.bind(str(folder / SOCKET))
-        server.listen()
-        os.mkfifo(folder / OUTPUT)
-        env = capture_environment(command, folder, cwd, python, gpus)
-        run = _Run(folder, server, timeout_s)
-        try:
-            run.start(command, env, cwd)
-            report = run.wait()
-        except _NoReportError as error:
-            said = f" Its last output:\n{run.output_tail()}" if run.output_tail() else ""
-            shown = Redactor(os.environ)(shlex.join(map(redact_argument, command)))
-            raise InputError(f"`{shown[:200]}` was not captured. {error}{said}") from None
-        finally:
-            run.end()
-    del report["kind"]
-    return Captured.parse(report | {"env": changes(report["env"], folder), "srun_options": run.srun_options})
-
-
-class _NoReportError(Exception):
-    pass
+    folder = Path(tempfile.mkdtemp(prefix="autotune-", dir=short)).resolve()
+    # This process removes the folder when its input closes, which also happens if the driver is killed.
+    remover = [bash(), "-p", "-c", 'read -r; rm -rf -- "$0"', str(folder)]
+    with subprocess.Popen(remover, stdin=subprocess.PIPE, start_new_session=True):
+        run = _Run(attempt, folder)
+        run.execute()
+        yield run
 
 
 class _Run:
-    def __init__(self, folder: Path, server: socket.socket, timeout_s: float | None) -> None:
-        self._folder, self._server, self._timeout_s = folder, server, timeout_s
-        self._output = os.open(folder / OUTPUT, os.O_RDWR)
+    def __init__(self, attempt: _Attempt, folder: Path) -> None:
+        self._attempt, self._folder = attempt, folder
+        self._env = capture_environment(folder, attempt.python, attempt.gpus)
+        cwd = str(Path(attempt.cwd or "").absolute())
+        given = Command(attempt.command[0], attempt.command, self._env, lambda path: str(Path(cwd, path)))
+        # A batch script that is run with `bash` gets the variables that its #SBATCH lines ask for.
+        scripts = () if given.name == "sbatch" else map(given.source, attempt.command[:3])
+        if directives := next(filter(None, map(slurm.sbatch_directives, scripts)), []):
+            self._env |= slurm.job_environment(directives, self._env, cwd)
+        self.policy = CapturePolicy(
+            folder, in_job=bool(directives), tries_any_python=attempt.tries_any_python, setup=attempt.setup
+        )
+        self.report: dict[str, Any] | None = None
+        self.status: int | None = None
+        self._failure = ""
         self._printed = b""
-        self._secrets: dict[str, str] = dict(os.environ)
-        self._connections: list[socket.socket] = []  # a process that has reported waits on its own
-        self._process: subprocess.Popen[bytes] | None = None
-        self._watchdog = start_watchdog(folder)
-        self.srun_options: list[str] = []
 
-    def start(self, command: Sequence[str], env: Mapping[str, str], cwd: str | None) -> None:
-        try:
-            self._process = subprocess.Popen(
-                command,
-                env=env,
-                cwd=cwd,
-                stdin=subprocess.DEVNULL,
-                stdout=self._output,
-                stderr=self._output,
-                start_new_session=True,
+    def execute(self) -> None:
+        os.mkfifo(self._folder / OUTPUT)
+        with ExitStack() as stack:
+            output = os.open(self._folder / OUTPUT, os.O_RDWR)
+            stack.callback(os.close, output)
+            server = stack.enter_context(
+                socket.create_server(str(self._folder / SOCKET), family=socket.AF_UNIX)
             )
-        except OSError as error:
-            runner = {".sh": "bash", ".py": "python"}.get(Path(command[0]).suffix)
-            hint = (
-                f" Put `{runner}` in front of it." if runner and Path(cwd or "", command[0]).exists() else ""
-            )
-            raise _NoReportError(f"{command[0]}: {error.strerror}.{hint}") from None
-        print(self._process.pid, file=self._watchdog.stdin, flush=True)
+            attempt = self._attempt
+            tracer = stack.enter_context(Tracer(self.policy, attempt.command, self._env, attempt.cwd, output))
+            self._failure = self._wait(tracer, output, server)
+            self.status = tracer.poll()
 
-    def wait(self) -> dict[str, Any]:
-        started, allowed_s = time.monotonic(), self._timeout_s or LAUNCHER_S
+    def _wait(self, tracer: Tracer, output: int, server: socket.socket) -> str:
+        """Returns why nothing was captured, or an empty text once there is no more to learn."""
+        policy, started, captured_at = self.policy, time.monotonic(), None
         while True:
-            assert self._process
-            status, processes = self._process.poll(), live_processes(self._folder, self._process.pid)
-            ready = select.select([self._output, self._server.fileno()], [], [], POLL_S)[0]
-            if self._output in ready:
-                self._printed = (self._printed + os.read(self._output, 2**16))[-(2**16) :]
-            if self._server.fileno() in ready:
-                message = self._receive()
-                if message["kind"] == "captured":
-                    return message
-                if message["kind"] == "refused":
-                    raise _NoReportError(message["reason"])
-                self.srun_options += message.get("srun_options", ())
-                if message["kind"] == "arrived":
-                    allowed_s = self._timeout_s or IMPORT_S
-            if not ready and status is not None and not processes:  # it may have left the launcher running
-                causes = f" {_CAUSES}" if status == 0 else ""
-                raise _NoReportError(
-                    f"It ended with status {status} before Megatron had its arguments.{causes}"
-                )
-            if time.monotonic() - started > allowed_s:
-                raise _NoReportError(
+            is_over = policy.is_done or tracer.wait(0)
+            ready = select.select([output, server.fileno()], [], [], 0 if is_over else POLL_S)[0]
+            if output in ready:
+                self._printed = (self._printed + os.read(output, 2**16))[-(2**16) :]
+            if server.fileno() in ready and (refusal := self._receive(server)):
+                return refusal
+            if self.report:
+                captured_at = captured_at or time.monotonic()
+                if is_over or self._attempt.setup or time.monotonic() - captured_at > LOOK_AHEAD_S:
+                    return ""
+            elif is_over and not ready:
+                return policy.refusal or self._ending(tracer)
+            elif time.monotonic() - started > (allowed_s := self._allowed_s()):
+                line = policy.running_launch.step.line if policy.running_launch else policy.last_line
+                return (
                     f"After {format_seconds(allowed_s)}, Megatron still did not have its arguments. "
-                    f"{_CAUSES} If it only needs longer, raise --startup-timeout."
+                    + (f"The script was at {line.place}. " if line.place else "")
+                    + f"{_CAUSES} If it only needs longer, raise --startup-timeout."
                 )
-            self._restart_if_unprobed(processes)
 
-    def _receive(self) -> dict[str, Any]:
-        self._connections.append(self._server.accept()[0])
-        with self._connections[-1].makefile("rb") as stream:
-            return dict(json.loads(stream.readline() or '{"kind": "nothing"}'))
+    def _allowed_s(self) -> float:
+        if self._attempt.timeout_s:
+            return self._attempt.timeout_s
+        if self._attempt.setup:  # A real step may download for hours.
+            return float("inf")
+        return IMPORT_S if self.policy.launches else LAUNCHER_S
 
-    def _restart_if_unprobed(self, processes: list[psutil.Process]) -> None:
-        """`PYTHONPATH=… torchrun` shuts the probe out. Python is still importing torch, so start it again."""
-        for process in processes:
-            with suppress(psutil.Error):
-                env, command, cwd = process.environ(), process.cmdline(), process.cwd()
-                self._secrets |= env
-                if not (command and Path(command[0]).name.startswith("python") and starts_training(command)):
-                    continue
-                if command[1] in ("-I", "-E", "-S"):
-                    raise _NoReportError(f"Python's {command[1]} keeps the probe out. Remove it.")
-                if str(STARTUP_FOLDER) not in env.get("PYTHONPATH", ""):
-                    self._kill()
-                    path = os.pathsep.join(filter(None, [str(STARTUP_FOLDER), env.get("PYTHONPATH")]))
-                    self.start(command, env | {"PYTHONPATH": path, CAPTURE_VARIABLE: str(self._folder)}, cwd)
-                    return
+    def _receive(self, server: socket.socket) -> str | None:
+        """Takes a rank's report, and returns the reason if that is a refusal."""
+        with server.accept()[0] as connection, connection.makefile("rb") as stream:
+            message = json.loads(stream.readline() or "{}")
+            if message.pop("kind", None) == "captured" and not self.report:
+                self.policy.is_captured, self.report = True, message
+        return None if self.report else message.get("reason")
 
-    def _kill(self) -> None:
-        if self._process:
-            kill_processes(self._folder, self._process.pid)
-            self._process.wait()
+    def _ending(self, tracer: Tracer) -> str:
+        if self.policy.launches and (launch := self.policy.launches[-1]).status:
+            where = f"The launch at {launch.step.line.place}" if launch.step.line.place else "It"
+            return f"{where} ended with status {launch.status} before Megatron had its arguments."
+        status = tracer.poll()
+        cause = findings.launch_elsewhere(self.policy) or ("" if status else _CAUSES)
+        return f"It ended with status {status} before Megatron had its arguments. {cause}".strip()
 
-    def end(self) -> None:
-        self._kill()
-        with self._watchdog:
-            self._watchdog.kill()
-        os.close(self._output)
-        for connection in self._connections:
-            connection.close()
+    def captured(self) -> Captured:
+        if self.report is None:
+            raise self.error()
+        if PLACEHOLDERS.search(" ".join(self.report["arguments"])):
+            raise self.error("Its arguments hold the output of a step that was skipped.")
+        report = self.report | {
+            "cwd": self.policy.shadow.original(self.report["cwd"]),
+            "env": changes(self.report["env"], self._folder),
+            "srun_options": self.policy.srun_options,
+        }
+        return findings.with_findings(Captured.parse(report), self.policy)
 
-    def output_tail(self) -> str:
+    def error(self, reason: str = "") -> InputError:
         lines = click.unstyle(self._printed.decode(errors="replace")).splitlines()
-        shown = [redact_argument(line)[:300] for line in lines if line.strip() and not _NOISE.match(line)]
-        return Redactor(self._secrets)("\n".join(f"  {line}" for line in shown[-OUTPUT_LINES:]))
+        tail = [f"  {line[:300]}" for line in lines if line.strip() and not _NOISE.match(line)][
+            -OUTPUT_LINES:
+        ]
+        launched = [launch.command for launch in self.policy.launches]
+        clues = "\n".join([*tail, *(word for command in launched for word in command.words)])
+        command = shlex.join(self._attempt.command)[:200]
+        parts = [
+            " ".join(filter(None, [f"`{command}` was not captured.", self._failure, reason])),
+            *(["Its last output:", *tail] if tail and not self.report else []),
+            *findings.after_failure(self.policy, "\n".join(tail), clues),
+        ]
+        words = [word for step in self.policy.steps for word in step.words]
+        redact = Redactor({**os.environ, **self.policy.environment}, [*self._attempt.command, *words])
+        return InputError("\n".join(redact(redact_argument(part)) for part in parts))

@@ -23,6 +23,7 @@ class UserScript(NamedTuple):
     record: Script
     program: Program  # with the user's secrets
     interpreter: Interpreter
+    lacks: tuple[str, ...]  # what trials would need from the steps that capture skipped
 
 
 def user_script(
@@ -45,17 +46,24 @@ def user_script(
         digest=_source_digest(captured),
         unmodelled=stored(unmodelled),
     )
-    run = replace(run, arguments=stored(run.arguments), warnings=stored((*run.warnings, *_notes(captured))))
+    notes = (*captured.notes, *captured.lacks, *_container_notes(captured))
+    run = replace(run, arguments=stored(run.arguments), warnings=stored((*run.warnings, *notes)))
     # The script may have put its Megatron on the path itself.
     path = [captured.megatron_folder] if "-packages" not in captured.megatron_folder else []
     path += [captured.env.get("PYTHONPATH", os.environ.get("PYTHONPATH")) or ""]
-    return UserScript(
-        run, record, program, Interpreter(unless_ours(captured.python), os.pathsep.join(filter(None, path)))
-    )
+    interpreter = Interpreter(unless_ours(captured.python), os.pathsep.join(filter(None, path)))
+    return UserScript(run, record, program, interpreter, stored(captured.lacks))
 
 
 def script_program(captured: Captured) -> Program:
-    return Program(arguments=captured.arguments, cwd=captured.cwd, env=captured.env, keep_secrets=True)
+    megatron = Path(captured.megatron_folder, "megatron")
+    return Program(
+        arguments=captured.arguments,
+        cwd=captured.cwd,
+        env=captured.env,
+        keep_secrets=True,
+        build_folders=[str(megatron / "core/datasets"), str(megatron / "legacy/fused_kernels")],
+    )
 
 
 def _source_digest(captured: Captured) -> str:
@@ -66,7 +74,7 @@ def _source_digest(captured: Captured) -> str:
     return source.hexdigest()[:8]
 
 
-def _notes(captured: Captured) -> list[str]:
+def _container_notes(captured: Captured) -> list[str]:
     if not captured.srun_options:
         return []
     options = " ".join(dict.fromkeys(captured.srun_options))

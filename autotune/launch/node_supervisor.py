@@ -33,8 +33,10 @@ from autotune.launch.messages import (
     Refused,
     StacksDumped,
 )
-from autotune.launch.program import Program
+from autotune.launch.program import RANK_VARIABLES, Program
+from autotune.launch.trial_sandbox import sandboxed
 from autotune.redaction import without_secrets
+from autotune.sandbox.tracer import Tracer
 from autotune.trials import STARTUP_FOLDER
 from autotune.trials.affinity import CORES_VARIABLE
 from autotune.trials.loopback import LOOPBACK_VARIABLE
@@ -94,6 +96,9 @@ class NodeSupervisor:
             *(f"--nproc-per-node={self.plan.ranks_per_node}", "--max-restarts=0", f"--log-dir={scratch}"),
             *("--no-python", "--", python, "-u", *program.arguments),
         ]
+        if program.own_folders:
+            with sandboxed(program, command, env, scratch) as traced:
+                return self.watch(traced)
         torchrun = subprocess.Popen(
             command,
             env=env,
@@ -102,10 +107,13 @@ class NodeSupervisor:
             # If the supervisor is killed, torchrun gets SIGTERM and ends its ranks.
             preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
         )
-        while torchrun.poll() is None:
+        return self.watch(torchrun)
+
+    def watch(self, torchrun: subprocess.Popen[bytes] | Tracer) -> int:
+        while (status := torchrun.poll()) is None:
             if self.receive() == DUMP_STACKS:
                 send(StacksDumped(node=self.name, stuck_ranks=dump_stacks(torchrun.pid)))
-        return torchrun.returncode if torchrun.returncode >= 0 else 128 - torchrun.returncode
+        return status if status >= 0 else 128 - status
 
     def claim_devices(self) -> dict[str, str]:
         """Waits for this trial's GPUs to be idle, and returns the environment that selects them."""
@@ -146,8 +154,14 @@ class NodeSupervisor:
 
 def rank_environment(program: Program) -> dict[str, str]:
     own = dict(os.environ) if program.keep_secrets else without_secrets(os.environ)
+    own = {name: value for name, value in own.items() if not _belongs_to_another_launch(name)}
     env = {name: value for name, value in {**DEFAULT_ENV, **own, **program.env}.items() if value is not None}
     return env | {"PYTHONPATH": os.pathsep.join(filter(None, [str(STARTUP_FOLDER), env.get("PYTHONPATH")]))}
+
+
+def _belongs_to_another_launch(name: str) -> bool:
+    """torchrun takes any of its options from a `PET_` variable."""
+    return name in RANK_VARIABLES or name.startswith(("PET_", "TORCHELASTIC_"))
 
 
 def send(event: Event) -> None:

@@ -9,10 +9,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from autotune.redaction import Redactor
-from autotune.trials.script import TRIAL_VARIABLE
 
 if TYPE_CHECKING:
     from autotune.records.protocol import TrialRequest
+
+# torchrun sets these for each rank. A container's hook or a Kubernetes operator may have set them already.
+RANK_VARIABLES = (
+    *("RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    *("MASTER_ADDR", "MASTER_PORT"),
+)
+SCRATCH_FOLDER = "data-cache"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +28,9 @@ class Program:
     cwd: str | None = None
     env: Mapping[str, str | None] = field(default_factory=dict)  # over the node's; None unsets
     keep_secrets: bool = False  # whether the ranks get the environment's tokens and passwords
+    # A user's script runs in a sandbox, where it can change only these folders. Its shadow is in the first.
+    own_folders: Sequence[str] = ()
+    build_folders: Sequence[str] = ()  # where its Megatron compiles its C++ helpers on first use
 
     @property
     def redactor(self) -> Redactor:
@@ -45,9 +54,20 @@ def trial_environment(request: TrialRequest) -> dict[str, str]:
     return request.env | request.config.env(request.job)
 
 
-def trial_program(request: TrialRequest, folder: Path, script: Program | None) -> Program:
-    """The built-in trainer, or the user's script with the probe in it, for the request in `folder`."""
+def trial_program(
+    request: TrialRequest, folder: Path, script: Program | None, shared: Sequence[Path] = ()
+) -> Program:
+    """Returns the built-in trainer, or the user's script with the probe in it, for the request in `folder`.
+
+    `shared` are the folders that later trials in the same processes write to, a scratch folder first.
+    """
     env = trial_environment(request)
     if script is None:
         return builtin_program(request.python, "builtin", [str(folder)], env)
-    return replace(script, python=request.python, env={**script.env, **env, TRIAL_VARIABLE: str(folder)})
+    return replace(
+        script,
+        python=request.python,
+        arguments=["-m", "autotune_trials.script.rank", str(folder), *script.arguments],
+        env={**script.env, **env},
+        own_folders=[str(path) for path in shared or (folder / SCRATCH_FOLDER, folder)],
+    )

@@ -173,7 +173,7 @@ class TrialRunner:
         idle: IdleGroup | None,
     ) -> tuple[RankReport, ...] | Diagnosis:
         ranks = range(self.job.gpus)
-        program = trial_program(request, folder, self._script)
+        program = trial_program(request, folder, self._script, [self._data_cache(slot), folder.parent])
         with closing(log), ExitStack() as processes:
             if idle:
                 processes.enter_context(idle.group)

@@ -1,9 +1,10 @@
 """Memory from the real training code, run at full size on meta tensors. One process stands for one rank."""
 
-import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,9 +17,10 @@ from autotune.knobs.config import Config
 from autotune.launch.node_supervisor import rank_environment
 from autotune.launch.program import Program, trial_program
 from autotune.launch.trial_dir import read_record
+from autotune.launch.trial_sandbox import sandboxed
 from autotune.options import Options
 from autotune.predictor.predict import predict_config
-from autotune.records.protocol import RankError, RankReport, TrialRequest
+from autotune.records.protocol import LOG_FILE, RankError, RankReport, TrialRequest
 from autotune.request import Request, config_to_predict
 from autotune.study.trial_plan import shortest_step
 from autotune.trainers.rank_plan import write_request
@@ -98,22 +100,25 @@ def _run(trial: TrialRequest, script: Program | None) -> RankReport:
         write_request(folder := Path(name), trial)
         program = trial_program(trial, folder, script)
         place = {"RANK": str(rank), "LOCAL_RANK": "0", "WORLD_SIZE": str(trial.job.gpus)}
-        try:
-            done = subprocess.run(
-                [program.python or sys.executable, *program.arguments],
-                env=rank_environment(program) | place,
-                cwd=program.cwd,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                errors="replace",
-                timeout=TIMEOUT_S,
-            )
-        except subprocess.TimeoutExpired:
-            raise AutotuneError(f"The trace did not end in {TIMEOUT_S} s.") from None
+        command = [program.python or sys.executable, *program.arguments]
+        (scratch := folder / "tmp").mkdir()
+        program = replace(program, own_folders=program.own_folders or [name])
+        with (
+            (folder / LOG_FILE).open("w+", errors="replace") as log,
+            sandboxed(
+                program, command, rank_environment(program) | place, str(scratch), log.fileno()
+            ) as process,
+        ):
+            deadline = time.monotonic() + TIMEOUT_S
+            while not process.wait(0.1) and process.poll() is None:
+                if time.monotonic() > deadline:
+                    raise AutotuneError(f"The trace did not end in {TIMEOUT_S} s.")
+            log.seek(0)
+            printed = log.read()
         if report := read_record(RankReport, report_path(folder, rank)):
             return report
         error = read_record(RankError, error_path(folder, rank))
-    said = program.redactor(error.traceback if error else done.stderr).strip().splitlines()[-4:]
+    said = program.redactor(error.traceback if error else printed).strip().splitlines()[-4:]
     raise AutotuneError(
         "The code does not run on meta tensors, which have no values. A study still measures it.\n"
         + "\n".join(f"  {line[:300]}" for line in said)

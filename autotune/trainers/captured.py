@@ -5,6 +5,13 @@ from typing import Any, Literal
 from autotune.schema import Record
 
 
+class SkippedStep(Record):
+    """A step of the launch script that has side effects, and so did not run."""
+
+    place: str  # such as `train.sh:12`; empty for a command that is no script
+    command: str
+
+
 class Captured(Record):
     trainer: Literal["megatron-lm", "bridge"]
     python: str
@@ -25,3 +32,7 @@ class Captured(Record):
     vocab_size: int | None = None  # of the tokenizer
     tokenizer_error: str = ""
     srun_options: tuple[str, ...] = ()
+
+    skipped: tuple[SkippedStep, ...] = ()  # before the launcher
+    notes: tuple[str, ...] = ()  # what the user is told about those steps, and about other launches
+    lacks: tuple[str, ...] = ()  # a sentence for each thing that a trial would need from a skipped step

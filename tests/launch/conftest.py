@@ -78,7 +78,9 @@ def own_processes(monkeypatch):
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if "python" in process.exe() and process.environ().get("STARTED_BY_TEST") == mark:
+                # A new object, since psutil remembers the program that a process had before its `exec`.
+                is_python = "python" in psutil.Process(process.pid).exe()
+                if is_python and process.environ().get("STARTED_BY_TEST") == mark:
                     found.append(process)
         return found
 

@@ -14,7 +14,6 @@ from support import AUTOTUNE, autotune
 
 from autotune.capture.run import capture
 from autotune.errors import InputError
-from autotune.trials import STARTUP_FOLDER
 from autotune.trials.script import CAPTURE_VARIABLE
 
 FLAGS = (
@@ -132,7 +131,10 @@ def test_plain_python_takes_its_gpus_from_the_flag(project):
     [
         ("echo no such data set >&2; exit 7", "ended with status 7(.|\n)*no such data set"),
         ("python -c 'print(1)'; exit", "has to start a script that uses Megatron-LM"),
-        ("setsid python -c 'import time; time.sleep(600)' & sleep 600", "After 3 s.*--startup-timeout"),
+        (
+            "setsid python -c 'import time; time.sleep(600)' & until [ -f no ]; do sleep 9; done",
+            "After 3 s.*--startup-timeout",
+        ),
         ("python -I -m torch.distributed.run pretrain_tiny.py", "Python's -I keeps the probe out"),
         ("docker run image torchrun pretrain_tiny.py", "launches through docker. Start a shell"),
         ("mpirun -n 8 python pretrain_tiny.py", "launches through mpirun"),
@@ -144,24 +146,34 @@ def test_a_command_that_never_reaches_megatron_is_explained(project, body, words
     assert not (project / "went-on").exists()
 
 
-@pytest.mark.parametrize("kill", [os.kill, os.killpg])
-def test_the_command_ends_with_a_driver_that_gets_sigkill(project, own_processes, kill):
-    waiting = 'python -c \'import time; open("started", "a").write("."); time.sleep(600)\''
-    command = launch_script(project, f"echo ${CAPTURE_VARIABLE} > folder\nsetsid {waiting} &\n{waiting}")
-    started = project / "started"
+@pytest.mark.parametrize(
+    ("kill", "number"),
+    [
+        (os.kill, signal.SIGKILL),
+        (os.killpg, signal.SIGKILL),
+        (os.kill, signal.SIGTERM),
+        (os.killpg, signal.SIGINT),
+    ],
+)
+def test_the_command_ends_with_a_driver_that_gets_a_signal(project, own_processes, kill, number):
+    waiting = "python -c 'import time; time.sleep(600)'"
+    command = launch_script(
+        project, f"trap 'rm train.sh' EXIT TERM HUP\nsetsid {waiting} &\n{waiting} pretrain.py"
+    )
+    before = contents(project)
+
+    def sleepers():
+        return [
+            p for p in own_processes() if "time.sleep" in " ".join(p.as_dict(["cmdline"])["cmdline"] or ())
+        ]
+
     with subprocess.Popen([*AUTOTUNE, "--dry-run", "--", *command], start_new_session=True) as driver:
-        wait_until(lambda: started.exists() and started.read_text() == "..", "the command")
-        kill(driver.pid, signal.SIGKILL)
+        wait_until(lambda: len(sleepers()) == 2, "the command", 60)
+        (folder,) = {Path(name) for one in sleepers() if (name := one.environ().get(CAPTURE_VARIABLE))}
+        kill(driver.pid, number)
     wait_until(lambda: not own_processes(), "the command to end", 30)
-    assert not (project / "went-on").exists()
-    assert not Path((project / "folder").read_text().strip()).exists()
-
-
-def test_a_rank_that_finds_no_driver_does_not_train(project, tmp_path):
-    command = launch_script(project, 'python -c \'open("trained", "w")\' --micro-batch-size 1')
-    env = os.environ | {CAPTURE_VARIABLE: str(tmp_path), "PYTHONPATH": str(STARTUP_FOLDER)}
-    subprocess.run(command, env=env, start_new_session=True)
-    assert not (project / "trained").exists() and not (project / "went-on").exists()
+    wait_until(lambda: not folder.exists(), "the capture's folder to go", 30)
+    assert contents(project) == before
 
 
 def test_a_failed_capture_shows_no_secret(project, monkeypatch):

@@ -14,7 +14,7 @@ def arm() -> None:
         from . import capture
 
         capture.arm(Path(os.environ[CAPTURE_VARIABLE]))
-    elif TRIAL_VARIABLE in os.environ and "RANK" in os.environ:
+    elif TRIAL_VARIABLE in os.environ:  # Only `rank.py` sets it, so torchrun itself never has it.
         from . import trial
 
         trial.arm(Path(os.environ.pop(TRIAL_VARIABLE)))  # so the rank's own children are left alone

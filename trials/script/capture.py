@@ -4,18 +4,16 @@ In torchrun it starts the first rank alone. In that rank it reports the argument
 The report goes through a socket, since the environment in it holds the user's secrets.
 """
 
-import contextlib
 import enum
 import gc
 import json
 import os
 import re
-import signal
 import site
 import socket
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -26,21 +24,15 @@ SOCKET, OUTPUT = "socket", "output"  # in the capture's folder
 # What the launcher would start, where it says.
 NODES_VARIABLE, PER_NODE_VARIABLE = "AUTOTUNE_NODES", "AUTOTUNE_RANKS_PER_NODE"
 GPUS_VARIABLE = "AUTOTUNE_GPUS"  # from --gpus, for a command that does not say
-_TRAINING = re.compile(r"(.*/)?torchrun|torch\.distributed\.(run|launch)|--micro-batch-size(=.*)?")
-
-
-def starts_training(command: Sequence[str]) -> bool:
-    """Whether a Python's command line is a launcher's or a rank's."""
-    return any(map(_TRAINING.fullmatch, command))
+OFFLINE_VARIABLE = "AUTOTUNE_OFFLINE"  # set where the sandbox allows no download
 
 
 def arm(folder: Path) -> None:
     from . import bridge_capture, megatron_lm_capture
 
     capture = Capture(folder)
-    if starts_training(sys.orig_argv):
-        capture.announce()
-        capture.divert_output()
+    if os.environ.get(OFFLINE_VARIABLE):  # Hugging Face then reads its cache at once, without retrying.
+        os.environ["HF_HUB_OFFLINE"] = "1"
     after_import("torch.distributed.launcher.api", capture.replace_launcher)
     before_import("megatron", capture.prepare)
     after_import("megatron.training.arguments", lambda module: megatron_lm_capture.hook(module, capture))
@@ -68,11 +60,6 @@ class Capture:
         sizes = [size for size in (self.gpus, int(os.environ.get(GPUS_VARIABLE) or 0)) if size]
         return next((size for size in sizes if size % shards == 0), sizes[0] if sizes else shards)
 
-    def announce(self) -> None:
-        """Imports take minutes on some file systems, so the driver now waits longer."""
-        send(self.folder, {"kind": "arrived"}).close()
-        gc.disable()  # collecting is much of the imports' time, and this process only imports
-
     def divert_output(self) -> None:
         """To the driver, and not into the user's own log."""
         output = os.open(self.folder / OUTPUT, os.O_WRONLY)
@@ -90,11 +77,12 @@ class Capture:
         def launch_agent(config: Any, entrypoint: Any, arguments: list[str], *_: Any, **__: Any) -> None:
             if not isinstance(entrypoint, str):
                 self.refuse("It starts its ranks from a Python function. Launch the script with torchrun.")
-            self.divert_output()
             per_node = os.environ.get("SLURM_GPUS_ON_NODE", 0) if counted_by_torch else config.nproc_per_node
             env = os.environ | {NODES_VARIABLE: str(config.max_nodes), PER_NODE_VARIABLE: str(per_node)}
             env |= {"RANK": "0", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
             env.pop("WORLD_SIZE", None)
+            if "HF_HUB_OFFLINE" not in self.env:  # The rank reports its environment, which is the script's.
+                env.pop("HF_HUB_OFFLINE", None)
             if ranks := config.max_nodes * int(per_node) or os.environ.get(GPUS_VARIABLE):
                 env["WORLD_SIZE"] = str(ranks)
             words = [word for word in arguments if "${local_rank}" not in word]  # ranks have LOCAL_RANK
@@ -104,7 +92,7 @@ class Capture:
 
     def prepare(self) -> None:
         """Lets a script get as far as its arguments on a login node, with no other rank."""
-        self.announce()
+        gc.disable()  # Collecting is much of the imports' time, and this process only imports.
         import torch
         import torch.distributed as dist
 
@@ -153,27 +141,15 @@ def tokenizer_facts(build: Callable[[], Any]) -> dict[str, Any]:
         return {"tokenizer_error": f"{type(error).__name__}: {error}"}
 
 
-def send(folder: Path, message: dict[str, Any]) -> socket.socket:
-    connection = socket.socket(socket.AF_UNIX)
-    try:
-        connection.connect(str(folder / SOCKET))
-        connection.sendall(json.dumps(message, default=_plain).encode() + b"\n")
-    except OSError:  # Python would pass over an error in its start-up, and train without the probe
-        _end_command()
-    return connection
-
-
 def finish(folder: Path, message: dict[str, Any]) -> NoReturn:
-    """Waits to be killed. An exit would let the launch script go on, to clean up or submit itself again."""
-    with contextlib.suppress(OSError):
-        send(folder, message).recv(1)
-    _end_command()
-
-
-def _end_command() -> NoReturn:
-    """For when the driver is gone."""
-    os.killpg(0, signal.SIGKILL)
-    os._exit(1)
+    """Reports to the driver, and exits once that has the report. The rest of the script is in its sandbox."""
+    try:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(str(folder / SOCKET))
+            connection.sendall(json.dumps(message, default=_plain).encode() + b"\n")
+            connection.recv(1)
+    finally:
+        os._exit(0)
 
 
 def _plain(value: Any) -> str:

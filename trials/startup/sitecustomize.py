@@ -28,9 +28,21 @@ def _run_hidden_sitecustomize() -> None:
             raise
 
 
-_run_hidden_sitecustomize()
-# A launch script may start older Pythons too, for other work.
-if sys.version_info >= (3, 10):  # noqa: UP036
-    _load_package()
-    import_module("autotune_trials.loopback").arm()
-    import_module("autotune_trials.script").arm()
+def _arm() -> None:
+    """Python would only print an error in this file, and then train without the probe."""
+    try:
+        _load_package()
+        import_module("autotune_trials.loopback").arm()
+        import_module("autotune_trials.script").arm()
+    except BaseException:
+        import_module("traceback").print_exc()
+        print("autotune's probe did not load, so this process ends here.", file=sys.stderr, flush=True)
+        os._exit(1)
+
+
+try:
+    _run_hidden_sitecustomize()
+finally:
+    # A launch script may start older Pythons too, for other work.
+    if sys.version_info >= (3, 10):  # noqa: UP036
+        _arm()

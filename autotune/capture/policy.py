@@ -1,0 +1,320 @@
+"""Follows a launch command process by process: what runs, what is skipped, and which launch is tuned."""
+
+import errno
+import os
+import re
+import resource
+import shlex
+import socket
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import psutil
+
+from autotune.capture import slurm
+from autotune.capture.environment import bash, has_probe, with_probe
+from autotune.capture.programs import Command, Kind
+from autotune.capture.setup_steps import SetupSteps
+from autotune.capture.steps import LINE_PREFIX, PLACEHOLDER, PLACEHOLDERS, Line, Position, Step
+from autotune.sandbox.call import Call
+from autotune.sandbox.shadow import Change, Shadow
+from autotune.sandbox.tracer import Policy, TryLater
+from autotune.trials.script.capture import SOCKET
+
+MISSING_PREFIX = "/autotune/missing/"  # as in bash_env.sh
+MOST_LAUNCHES = 20
+LARGEST_FILE = 2**28  # It keeps a step such as `cat shard* > all` from filling the disk with its shadow.
+_SHORT_SLEEP = "0.05"
+_SUBSTITUTION = re.compile(r"\$\((?!\()|`|<\(")
+# The C library asks these services for the names of users and hosts.
+_NAME_SERVICES = re.compile(r"(/var)?/(run/nscd|lib/sss/pipes/nss|run/systemd/(userdb|resolve)|run/nslcd)")
+
+
+@dataclass
+class Launch:
+    step: Step
+    command: Command
+    pid: int
+    is_certain: bool  # It looks like training, and is not merely the next Python to try.
+    open_files: set[str]  # those that the script had open for writing as it began
+    steps_before: int
+    status: int | None = None
+
+
+@dataclass
+class Process:
+    line: Line = field(default_factory=Line)
+    shell: Position = ()  # where its shell was started
+    words: tuple[str, ...] = ()  # of its program, unless that is a shell
+    is_subshell: bool = False
+    output_is_read: bool = False  # It runs within `$(...)`.
+    job: Step | None = None
+    tasks: int = 1  # of the `srun` that it is the first task of
+    launch: Launch | None = None
+    is_real: bool = False  # It is a step of `--run-setup`, or was started by one.
+
+
+class CapturePolicy(Policy):
+    def __init__(
+        self, folder: Path, *, in_job: bool, tries_any_python: bool, setup: SetupSteps | None
+    ) -> None:
+        self.shadow = Shadow(str(folder / "shadow"), [str(folder)])
+        self.landlock_folders = None if setup else [str(folder), "/dev"]
+        self.steps: list[Step] = []
+        self.real_steps: list[Step] = []
+        self.launches: list[Launch] = []  # those that were started with the probe
+        self.later_launches: list[Launch] = []
+        self.scripts: dict[str, Position] = {}  # each shell script that began, and where it was called
+        self.srun_options: list[str] = []
+        self.last_line = Line()
+        self.environment: dict[str, str] = {}  # every program's, so that its secrets can be masked
+        self.skipped_python = False
+        self.is_captured = False
+        self.is_done = False
+        self.refusal: str | None = None
+        self._folder, self._in_job, self._tries_any_python, self._setup = (
+            folder,
+            in_job,
+            tries_any_python,
+            setup,
+        )
+        self._processes: dict[int, Process] = {}
+
+    @property
+    def running_launch(self) -> Launch | None:
+        return next((launch for launch in self.launches if launch.status is None), None)
+
+    def started(self, pid: int, parent: int | None) -> None:
+        if parent:
+            self._processes[pid] = replace(self._processes[parent], is_subshell=True)
+            return
+        self._processes[pid], self._first_pid = Process(), pid
+        if not self._setup:
+            resource.prlimit(pid, resource.RLIMIT_FSIZE, (LARGEST_FILE, LARGEST_FILE))
+
+    def ended(self, pid: int, status: int) -> None:
+        launch = self._processes.pop(pid, Process()).launch
+        if launch and launch.pid == pid:
+            launch.status = status
+            if status and not self.is_captured:
+                self.is_done = True
+
+    def called(self, call: Call) -> None:
+        process = self._processes[call.pid]
+        if self.is_done:
+            raise TryLater
+        if process.is_real:
+            return
+        if call.name == "execve":
+            self._execute(call, process)
+        elif call.name in ("connect", "bind"):
+            self._use_network(call, process)
+        elif call.name in ("kill", "tkill", "tgkill"):
+            if call.number(0) and abs(call.number(0)) not in self._processes:
+                call.answer(0)
+        elif not (self._read_line(call, process) or self._is_setup_write(call, process)):
+            self._note(self.shadow.confine(call), process)
+
+    def _read_line(self, call: Call, process: Process) -> bool:
+        path_index = {"stat": 0, "newfstatat": 1, "statx": 1}.get(call.name)
+        if path_index is None or process.words or not (path := call.text(path_index)).startswith(LINE_PREFIX):
+            return False
+        if process.is_subshell and _SUBSTITUTION.search(process.line.text):
+            process.output_is_read = True
+        process.is_subshell = False
+        if not process.launch:
+            process.line, file = process.line.next(path, process.shell)
+            self.last_line = process.line
+            if file:
+                self.scripts.setdefault(self.shadow.absolute(call.pid, file), process.line.position[:-1])
+        call.answer(-errno.ENOENT)
+        return True
+
+    def _may_be_real(self, process: Process) -> bool:
+        """The first task of a step with several would do only its share of the work, so it does none."""
+        if not self._setup or self.launches or process.tasks > 1:
+            return False
+        return self._setup.includes(process.line, process.job)
+
+    def _is_setup_write(self, call: Call, process: Process) -> bool:
+        if not (self._setup and self._may_be_real(process) and (file := self.shadow.file_to_write(call))):
+            return False
+        return self._setup.may_overwrite(file)
+
+    def _note(self, change: Change | None, process: Process) -> None:
+        if change is None:
+            return
+        step = process.launch.step if process.launch else self._step(process, process.words, was_started=True)
+        if change.is_in_shadow:
+            step.written.add(change.path)
+        else:
+            step.is_destructive = True
+
+    def _step(self, process: Process, words: tuple[str, ...], was_started: bool = False) -> Step:
+        step = Step(process.line, list(words), process.job, was_started)
+        for earlier in self.steps[-20:]:  # A loop repeats its steps.
+            if (earlier.line, earlier.words) == (step.line, step.words):
+                return earlier
+        self.steps.append(step)
+        return step
+
+    def _use_network(self, call: Call, process: Process) -> None:
+        """A script may find a free port and look a name up. It may connect to no server but the driver."""
+        address = call.read(call.arguments[1], min(call.number(2), 128))
+        is_unix = int.from_bytes(address[:2], "little") == socket.AF_UNIX
+        path = os.fsdecode(address[2:].partition(b"\0")[0]) if is_unix else ""
+        if call.name == "bind":
+            if path:
+                raise OSError(errno.EROFS, "Binding would make a file.")
+            return
+        is_datagram = (
+            os.getxattr(f"/proc/{call.pid}/fd/{call.number(0)}", "system.sockprotoname")[:3] == b"UDP"
+        )
+        if is_datagram or path == str(self._folder / SOCKET) or _NAME_SERVICES.match(path):
+            return
+        if process.launch and self._setup:  # The training script may download its tokenizer.
+            return
+        if process.launch or is_unix or not process.words:
+            raise OSError(errno.ENETUNREACH, "The sandbox has no network.")
+        self._step(process, process.words, was_started=True).is_destructive = True
+        if process.output_is_read:
+            raise OSError(errno.ENETUNREACH, "An empty answer would be misread.")
+        call.exit_instead()
+
+    def _execute(self, call: Call, process: Process) -> None:
+        def locate(path: str) -> str:
+            return self.shadow.visible(self.shadow.absolute(call.pid, path))
+
+        env = dict(entry.partition("=")[::2] for entry in call.texts(2))
+        self.environment |= env
+        command = Command(call.text(0), call.texts(1) or [call.text(0)], env, locate)
+        exists = Path(locate(command.path)).is_file()
+        if not (exists or command.path.startswith(MISSING_PREFIX) or _is_named_in_full(command)):
+            raise OSError(errno.ENOENT, "A search of the PATH goes on to its next folder.")
+        process.is_subshell = False
+        code = self._stand_in(call.pid, process, command, exists)
+        if code is None:
+            self.shadow.confine(call)
+        else:
+            call.replace(1, [bash(), "-p", "-c", code, command.path, *call.pointers(1)[1:]])
+            call.replace(0, bash())
+
+    def _stand_in(self, pid: int, process: Process, command: Command, exists: bool) -> str | None:
+        """Returns the Bash code to run in the program's place, or None to run the program itself."""
+        kind = command.kind(process.output_is_read)
+        is_python = kind is Kind.TRAINING or (kind is Kind.PYTHON and self._is_worth_trying(process, command))
+        process.words = ()
+        if command.name in slurm.NAMES:
+            return self._slurm(pid, process, command)
+        if is_python:
+            return self._launch(pid, process, command, kind, exists)
+        if not exists:
+            return self._skip(process, command) if kind is Kind.OTHER else _not_found(command)
+        if kind is Kind.SHELL:
+            process.shell = process.line.position
+            return _through_bash(command)
+        if kind is Kind.PROFILER:
+            return f'shift {command.python_at}; exec "$@"'
+        # `tee` is a redirect by another name, so each of its files is judged as a redirect's is.
+        if kind is not Kind.WRAPPER and command.name != "tee" and self._may_be_real(process):
+            process.is_real = True
+            if kind is not Kind.TOOL:
+                self.real_steps.append(Step(process.line, list(command.words)))
+            return None
+        if command.name == "sleep":
+            if self.running_launch and not process.launch:
+                raise TryLater
+            return None if command.arguments == [_SHORT_SLEEP] else f'exec "$0" {_SHORT_SLEEP}'
+        if kind in (Kind.WRAPPER, Kind.TOOL):
+            process.words = tuple(command.words)
+            return None
+        self.skipped_python |= kind is Kind.PYTHON
+        return self._skip(process, command)
+
+    def _is_worth_trying(self, process: Process, command: Command) -> bool:
+        if process.launch or self.is_captured:
+            return bool(process.launch) or self._is_launched_script(command)
+        if self._setup and self._may_be_real(process):
+            return command.script_and_flags[0] in self._setup.training_scripts
+        return self._tries_any_python
+
+    def _is_launched_script(self, command: Command) -> bool:
+        return command.script_and_flags[0] == self.launches[-1].command.script_and_flags[0]
+
+    def _skip(self, process: Process, command: Command) -> str:
+        if process.launch or PLACEHOLDERS.search(command.path):
+            return "exit 0"
+        step = self._step(process, tuple(command.words))
+        output = PLACEHOLDER.format(self.steps.index(step)) if process.output_is_read else ""
+        # Unread input would end the program that writes it, and with `pipefail` the script.
+        return f"[[ -p /dev/stdin ]] && read -r -t 0.1 -N {2**24}; printf '{output}'"
+
+    def _launch(self, pid: int, process: Process, command: Command, kind: Kind, exists: bool) -> str | None:
+        process.words = tuple(command.words)
+        if process.launch and not self.is_captured:
+            return (
+                None if has_probe(command.env) or not exists else with_probe(self._folder, bool(self._setup))
+            )
+        if self.running_launch and not self.is_captured:
+            raise TryLater
+        step = Step(process.line, list(command.words), process.job, was_started=True)
+        launch = Launch(step, command, pid, kind is Kind.TRAINING, self._open_files(), len(self.steps))
+        if self.is_captured:
+            earlier = [self.launches[-1], *self.later_launches]
+            same = [other for other in earlier if other.command.script_and_flags == command.script_and_flags]
+            is_retry = any(other.step.line == step.line for other in same)
+            self.later_launches += [] if same else [launch]
+            self.is_done = is_retry or len(self.later_launches) >= MOST_LAUNCHES
+            return "exit 0"
+        self.launches.append(launch)
+        self.steps.append(step)
+        process.launch = launch
+        if isolating := {"-I", "-E", "-S"} & set(command.arguments[:2]):
+            self.refusal, self.is_done = f"Python's {isolating.pop()} keeps the probe out. Remove it.", True
+            return "exit 1"
+        return with_probe(self._folder, bool(self._setup), None if exists else _not_found(command))
+
+    def _open_files(self) -> set[str]:
+        found: set[str] = set()
+        for pid in self._processes:
+            with suppress(psutil.Error):
+                found |= {self.shadow.original(file.path) for file in psutil.Process(pid).open_files()}
+        return found
+
+    def _slurm(self, pid: int, process: Process, command: Command) -> str:
+        cwd = self.shadow.absolute(pid, ".")
+        if command.name == "scontrol":
+            if command.arguments[:1] != ["show"]:
+                return self._skip(process, command)
+            return "echo localhost" if "hostname" in "".join(command.arguments[1:2]) else "exit 0"
+        if command.name == "srun":
+            task = slurm.srun(command, cwd)
+            process.tasks = task.tasks
+            if not self.is_captured:
+                self.srun_options = list(task.container_options)
+            return task.code
+        if slurm.reads_script_from_input(command):
+            return 'exec "$0" "$@" --wrap="$(< /dev/stdin)"'
+        task = slurm.sbatch(command, cwd)
+        step = self._step(process, tuple(word.partition("\n")[0] for word in command.words))
+        if process.job or (self._in_job and task.starts_later):  # A job queues its own successors.
+            return "echo 0" if "--parsable" in command.arguments else "echo Submitted batch job 0"
+        process.job, process.output_is_read = step, False
+        return task.code if pid == self._first_pid else f"{task.code}; exit 0"
+
+
+def _is_named_in_full(command: Command) -> bool:
+    return "/" in command.words[0]
+
+
+def _not_found(command: Command) -> str:
+    return f"echo {shlex.quote(command.words[0].removeprefix(MISSING_PREFIX))}: not found >&2; exit 127"
+
+
+def _through_bash(command: Command) -> str | None:
+    """Bash runs the scripts of `sh` too, since only Bash reports its lines."""
+    shell, *options = [command.name] if command.is_shell else command.interpreter
+    if Path(shell).name not in ("sh", "dash", "bash") or command.name == "bash":
+        return None
+    return f'exec "$BASH" {shlex.join(options)} ' + ('"$@"' if command.is_shell else '"$0" "$@"')
