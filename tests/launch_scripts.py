@@ -88,7 +88,7 @@ BASH_STEPS = [
     "echo x &> train.log",
     "exec > >(tee train.log) 2>&1",
     "source settings.sh",
-    "exec {log}>>train.log",
+    "exec {log}>train.log",
 ]
 LAUNCHES = [
     *("{}", "{} > train.log 2>&1", "{} 2>&1 | tee train.log", "{} | grep -v Warning > train.log || true"),

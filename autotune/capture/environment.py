@@ -14,6 +14,7 @@ from autotune.trials import STARTUP_FOLDER
 from autotune.trials.script import CAPTURE_VARIABLE
 from autotune.trials.script.capture import GPUS_VARIABLE, OFFLINE_VARIABLE, OUTPUT
 
+BASH_ENV = Path(__file__).with_name("bash_env.sh")
 _QUIET = {"PYTHONDONTWRITEBYTECODE": "1", "WANDB_MODE": "disabled"}  # Trials keep these too.
 # Each launch sets these for itself.
 _PER_LAUNCH = (
@@ -45,7 +46,7 @@ def capture_environment(folder: Path, python: str | None, gpus: int | None) -> d
         **_QUIET,
         GPUS_VARIABLE: str(gpus or ""),
         "PATH": _joined(python and Path(python).parent, os.environ.get("PATH"), folder / "bin"),
-        "BASH_ENV": str(Path(__file__).with_name("bash_env.sh")),
+        "BASH_ENV": str(BASH_ENV),
         "AUTOTUNE_BASH_ENV": os.environ.get("BASH_ENV", ""),
         "UV_NO_SYNC": "1",  # `uv run` would install packages first.
     }

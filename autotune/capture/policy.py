@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from autotune.capture import slurm
-from autotune.capture.environment import bash, has_probe, with_probe
+from autotune.capture.environment import BASH_ENV, bash, has_probe, with_probe
 from autotune.capture.programs import Command, Kind
 from autotune.capture.setup_steps import SetupSteps
 from autotune.capture.steps import LINE_PREFIX, PLACEHOLDER, PLACEHOLDERS, Line, Position, Step
@@ -123,7 +123,7 @@ class CapturePolicy(Policy):
         if process.is_subshell and _SUBSTITUTION.search(process.line.text):
             process.output_is_read = True
         process.is_subshell = False
-        if not process.launch:
+        if not process.launch and str(BASH_ENV) not in path:
             process.line, file = process.line.next(path, process.shell)
             self.last_line = process.line
             if file:

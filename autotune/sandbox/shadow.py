@@ -160,15 +160,12 @@ class Shadow:
             self._read(call, name)
             return None
         change = self._make(call, name, follows_links=True)
-        if change and real and os.path.isfile(name.path) and not flags & os.O_TRUNC:
-            if os.path.getsize(name.path) <= LARGEST_COPY:
-                shutil.copy(name.path, self.folder + name.path)
-            elif flags & os.O_ACCMODE == os.O_RDWR and not flags & os.O_APPEND:
-                raise OSError(errno.EROFS, "The process would read an empty file in its place.")
+        if change and real and os.path.isfile(name.path):
+            _copy_to_shadow(name.path, self.folder + name.path, flags)
         return change
 
     def _make_folder(self, call: Call, name: _Name) -> Change | None:
-        if not os.path.isdir(name.path) or self._is_writable(name.path, follows_links=False):
+        if not os.path.isdir(self.visible(name.path)) or self._is_writable(name.path, follows_links=False):
             return self._make(call, name, follows_links=False)
         call.answer(0)  # A script may have meant to remove the folder first.
         return None
@@ -192,6 +189,16 @@ class Shadow:
             return Change(name.path, is_in_shadow=False) if path.startswith("/") else None
         self._point(call, name, path)
         return Change(name.path, is_in_shadow=True) if path != name.path else None
+
+
+def _copy_to_shadow(file: str, copy: str, flags: int) -> None:
+    """A large file starts empty in the shadow, which is right unless the process goes on to read it."""
+    if not flags & os.O_TRUNC and os.path.getsize(file) <= LARGEST_COPY:
+        shutil.copy(file, copy)
+    elif flags & os.O_ACCMODE == os.O_RDWR and not flags & (os.O_TRUNC | os.O_APPEND):
+        raise OSError(errno.EROFS, "The file is too large to change in the shadow.")
+    else:
+        open(copy, "w").close()
 
 
 def _writes(call: Call, where: _Where) -> bool:

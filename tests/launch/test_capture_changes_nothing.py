@@ -62,7 +62,7 @@ def test_a_step_is_harmless_and_does_not_stop_the_script(folder, step):
 
 @pytest.mark.parametrize("step", STEPS + BASH_STEPS)
 def test_that_step_does_harm_outside_the_sandbox(folder, step):
-    command = write_script(folder, f"{step}\nwait\n{'kill $$' * ('TERM' in step)}")
+    command = write_script(folder, f"{step}\n{'wait' * step.endswith('&')}{'kill $$' * ('TERM' in step)}")
     if step.startswith("srun"):
         (folder.parent / "mocks/srun").symlink_to("/usr/bin/env")
     before = snapshot(folder.parent)
