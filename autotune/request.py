@@ -96,6 +96,11 @@ class Request:
             request = replace(request, ignored={**self.ignored, "transformer_impl": why})
         anywhere = release_held(self.job, Software(), self.users_config, second_round=True)[1]
         here = release_held(self.job, software, request._followed(), second_round=True)[1]
+        if self.checkpoint:  # nor those that the checkpoint holds, since no other value would be searched
+            needed = self.checkpoint.needs(self.job)
+            anywhere |= release_held(self.job, Software(), self.users_config, every=True)[1]
+            lost = release_held(self.job, software, request._followed(), every=True)[1]
+            here |= {name: why for name, why in lost.items() if name in needed}
         return request.ignoring({name: why for name, why in here.items() if name not in anywhere})
 
     def ignoring(self, reasons: Mapping[str, str]) -> "Request":

@@ -27,11 +27,8 @@ def announce(terminal: Terminal, plan: StudyPlan) -> None:
     host_gib = setup.budget.host_memory_gib
     host = f", {format_gib(host_gib)} of host memory a node" if host_gib else ""
     terminal.say(f"Budget: {format_gib(setup.budget.memory_gib)} a GPU{host}")
-    for note in holding_notes(setup.resume):
-        terminal.say(note, "yellow")
-    if plan.request.fixed and (users := plan.request.baseline(**plan.request.fixed)[0]):
-        for warning in harm_warnings(Best.of(setup, Point(config=users, result=NO_FIGURES))):
-            terminal.say(f"With your --fix: {warning}", "bold red")
+    if setup.backend != "predict":  # whose answer follows at once, and says the same
+        announce_holding(terminal, plan)
     weighed = len(candidates.table)
     pruned = f", pruned to {weighed:,} candidates" if weighed < setup.candidates else ""
     terminal.say(
@@ -53,6 +50,14 @@ def announce(terminal: Terminal, plan: StudyPlan) -> None:
         if "needs Transformer Engine" in reason:
             terminal.say(f"  Left out: {reason}")
     announce_cost(terminal, plan, plan.request.resources.slots)
+
+
+def announce_holding(terminal: Terminal, plan: StudyPlan) -> None:
+    for note in holding_notes(plan.setup):
+        terminal.say(note, "yellow")
+    if plan.request.fixed and (users := plan.request.baseline(**plan.request.fixed)[0]):
+        for warning in harm_warnings(Best.of(plan.setup, Point(config=users, result=NO_FIGURES))):
+            terminal.say(f"With your --fix: {warning}", "bold red")
 
 
 def announce_cost(terminal: Terminal, plan: StudyPlan, slots: int = 1) -> None:
@@ -96,6 +101,7 @@ def preview(terminal: Terminal, plan: StudyPlan) -> None:
     """For `--dry-run`."""
     setup, candidates = plan.setup, plan.problem.candidates
     if setup.backend == "predict":
+        announce_holding(terminal, plan)
         terminal.say("\nMeasured on those GPUs instead:")
         announce_cost(terminal, plan)
     row = candidates.fastest(candidates.fits)

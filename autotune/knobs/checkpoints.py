@@ -12,8 +12,7 @@ CheckpointFormat = Literal[
     "torch_dist",  # the distributed optimizer's default, which stores its state bucket by bucket
     "torch_dist reshardable",  # the optimizer's state is stored parameter by parameter
     "torch_dist weights",
-    "fsdp_dtensor",
-    "fsdp_dtensor weights",
+    "fsdp_dtensor",  # Megatron-LM loads no such weights without their optimizer
     "unknown",
 ]
 Formats = frozenset[CheckpointFormat]
@@ -25,7 +24,6 @@ DESCRIPTIONS: dict[CheckpointFormat, str] = {
     "torch_dist reshardable": "the `torch_dist` format, with fully reshardable optimizer state",
     "torch_dist weights": "the `torch_dist` format, of which only the weights are loaded",
     "fsdp_dtensor": "the `fsdp_dtensor` format",
-    "fsdp_dtensor weights": "the `fsdp_dtensor` format, of which only the weights are loaded",
     "unknown": "a format that autotune has not tested",
 }
 
@@ -33,9 +31,8 @@ DESCRIPTIONS: dict[CheckpointFormat, str] = {
 EVERY_FORMAT: Formats = frozenset(get_args(CheckpointFormat))
 KNOWN_FORMATS: Formats = EVERY_FORMAT - {"unknown"}
 # The knob changes the optimizer's state, but not the weights.
-WEIGHTS_ONLY: Formats = frozenset({"torch weights", "torch_dist weights", "fsdp_dtensor weights"})
+WEIGHTS_ONLY: Formats = frozenset({"torch weights", "torch_dist weights"})
 # The knob changes which rank holds which weights.
 RESHARDED: Formats = frozenset({"torch_dist reshardable", "torch_dist weights"})
-FSDP_FORMATS: Formats = frozenset({"fsdp_dtensor", "fsdp_dtensor weights"})
 # The knob changes the buffers and buckets that hold the gradients.
 ANY_BUCKETS: Formats = KNOWN_FORMATS - {"torch_dist"}

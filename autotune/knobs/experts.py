@@ -9,7 +9,7 @@ import numpy as np
 
 from autotune.job.job import Job
 from autotune.knobs.arrays import Counts, Mask
-from autotune.knobs.checkpoints import EVERY_FORMAT, FSDP_FORMATS, RESHARDED
+from autotune.knobs.checkpoints import EVERY_FORMAT, RESHARDED
 from autotune.knobs.knob import Need, Rule, SavedShape, divisors, flag, knob, last_resort, word
 from autotune.knobs.parallelism import tensor_sizes
 
@@ -87,7 +87,7 @@ class ExpertKnobs:
         trades="Spreads the experts over GPUs, for an exchange of tokens in every layer.",
         group="layout",
         label="ep{}",
-        resumes=RESHARDED | FSDP_FORMATS,
+        resumes=RESHARDED | {"fsdp_dtensor"},
         # As many as NVLink joins, and more only if it must be.
         preferences={2.3: lambda t: np.maximum(t.ep, _domain(t.job)), 5.5: lambda t: -t.ep},
         lean="auto",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from autotune.knobs.arrays import default_bucket_size
-from autotune.knobs.checkpoints import ANY_BUCKETS, EVERY_FORMAT, FSDP_FORMATS, KNOWN_FORMATS, WEIGHTS_ONLY
+from autotune.knobs.checkpoints import ANY_BUCKETS, EVERY_FORMAT, KNOWN_FORMATS, WEIGHTS_ONLY
 from autotune.knobs.knob import Need, Rule, divisors, flag, knob
 
 if TYPE_CHECKING:
@@ -181,7 +181,7 @@ class OptimizerKnobs:
         group="optimizer",
         holders=("ddp",),
         label="instances:{}",
-        resumes=KNOWN_FORMATS - FSDP_FORMATS,
+        resumes=KNOWN_FORMATS - {"fsdp_dtensor"},
         needs=Need(
             "use_distributed_optimizer, with Adam",
             lambda t: t["use_distributed_optimizer"] & (t.job.optimizer == "adam"),

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from autotune.job.job import Job
-from autotune.knobs.checkpoints import ANY_BUCKETS, EVERY_FORMAT, FSDP_FORMATS, RESHARDED
+from autotune.knobs.checkpoints import ANY_BUCKETS, EVERY_FORMAT, RESHARDED
 from autotune.knobs.knob import Need, Rule, SavedShape, divisors, flag, knob, word
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class ParallelismKnobs:
         group="layout",
         holders=("transformer",),
         label="tp{}",
-        resumes=RESHARDED | FSDP_FORMATS,
+        resumes=RESHARDED | {"fsdp_dtensor"},
         saved_shape=SavedShape("the padded vocabulary", lambda t: t.model.padded_vocab_size(t.tp)),
         groups_tokens=True,
         env=_ordered_kernels,

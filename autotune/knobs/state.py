@@ -22,6 +22,8 @@ _SHARDED_ADAM = Need(
     lambda t: t["use_distributed_optimizer"] & (t.job.optimizer == "adam" and t.software.transformer_engine),
 )
 _OFFLOADING: dict[str, Any] = {"enabled_by": (OFFLOAD,), "needs": Need(OFFLOAD, lambda t: t[OFFLOAD])}
+# A `torch` checkpoint that an offloaded optimizer has saved does not load, not even its weights.
+_OFFLOAD_RESUMES = WEIGHTS_ONLY - {"torch weights"}
 
 
 def _several_queues(config: Config, job: Job) -> dict[str, str]:
@@ -153,7 +155,7 @@ class StateKnobs:
         trades="Keeps the optimizer's state on the host, whose cores then make the update.",
         numerics="rounding",
         label="optimizer-offload",
-        resumes=WEIGHTS_ONLY,
+        resumes=_OFFLOAD_RESUMES,
         validated=False,
         needs=_SHARDED_ADAM,
         rules=(
@@ -178,7 +180,7 @@ class StateKnobs:
         trades="The share of the state that goes to the host.",
         numerics="rounding",
         label=":{}",
-        resumes=WEIGHTS_ONLY,
+        resumes=_OFFLOAD_RESUMES,
         feature=lambda t: t[FRACTION],
         rules=(Rule(f"{FRACTION} is at most 1.", lambda t: t[FRACTION] > 1),),
         **_OFFLOADING,
@@ -190,7 +192,7 @@ class StateKnobs:
         trades="Copies each tensor to the host and back while the cores update another.",
         numerics="same",
         label="copy-overlap",
-        resumes=WEIGHTS_ONLY,
+        resumes=_OFFLOAD_RESUMES,
         **_OFFLOADING,
         **_OPTIMIZER,
     )

@@ -214,7 +214,8 @@ def caveats(study: Study) -> list[str]:
     ]
     lines = [f"The winner failed its {c.name}. {c.detail}" for c in own if c.status == "failed"]
     lines += recommendation.warnings
-    lines += holding_notes(study.setup.resume)
+    if notes := holding_notes(study.setup):  # as one, since the terminal shows these lines in reverse
+        lines.append(" ".join(notes))
     if study.setup.script and (weak := study.setup.script.weak_prior_warning):
         lines.append(weak)
     if study.setup.backend == "predict":

@@ -29,7 +29,7 @@ def saved_under(request: Request) -> Config | None:
     if request.checkpoint is None:
         return None
     own = request.as_in_trials(request.checkpoint.config.but(**request.checkpoint.needs(request.job)))
-    own = release_held(request.job, request.software, own)[0]
+    own = release_held(request.job, request.software, own, every=True)[0]
     return None if violations(request.job, request.software, own) else own
 
 
@@ -92,13 +92,14 @@ def _fix_regroups(request: Request) -> bool:
 
 
 def worth_naming(request: Request, space: Space, values: Mapping[str, Any]) -> dict[str, str]:
-    """Of these held knobs, those that the space would have varied and that have something to act on."""
+    """Of these held knobs, those that the space would have varied by themselves."""
     table = ConfigTable.of(request.job, request.software, [Config(**values)])
 
     def varies(name: str) -> bool:
         listed = space.values(name, request.job)
         balanced = KNOBS[name].balanced and space.listing(name) == AUTO
-        return bool(balanced) or listed != (values[name],)
+        follows = values[name] == KNOBS[name].default and values.keys() & set(KNOBS[name].enabled_by)
+        return not follows and (bool(balanced) or listed != (values[name],))
 
     own = request.checkpoint.config if request.checkpoint else Config()
     return {

@@ -33,8 +33,7 @@ def write_outputs(folder: Path, study: Study) -> None:
     write_atomic(folder / FRONT_FILE, to_yaml(front))
     answers = []
     if winner:
-        best = Best.of_winner(study)
-        best = best.but(warnings=(*harm_warnings(best), *best.warnings))
+        best = best_of(study)
         write_atomic(folder / BEST_FILE, _header(study) + to_yaml(best))
         answers.append(BEST_FILE)
         if setup.target:
@@ -44,6 +43,12 @@ def write_outputs(folder: Path, study: Study) -> None:
         if name not in answers and (folder / name).exists():  # an earlier search's must not pass for ours
             (folder / name).replace(folder / f"{name}.superseded")
     write_report(folder, study)
+
+
+def best_of(study: Study) -> Best:
+    """The winner, with every warning that must go wherever its config goes."""
+    best = Best.of_winner(study)
+    return best.but(warnings=(*harm_warnings(best), *best.warnings))
 
 
 def written_files(folder: Path) -> list[str]:

@@ -60,7 +60,7 @@ def export_legal(best: Best, target: str, caveats: Iterable[str]) -> Export:
         warnings.append(f"{no_setting}, which this config was tuned with. Its memory and speed may differ.")
     # The job is on the third line because Python would obey a `coding:` in a model's name on the first two.
     header = [_first_line(trainer), "", *provenance(best), *(f"Warning: {warning}" for warning in warnings)]
-    header += holding_notes(best.resume)
+    header += holding_notes(best)
     text = comment([*header, "", *draft.usage]) + "\n" + draft.body
     return Export(text, tuple(warnings), draft.diff, draft.companions)
 

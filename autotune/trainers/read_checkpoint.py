@@ -32,7 +32,6 @@ _WEIGHTS: dict[CheckpointFormat, CheckpointFormat] = {
     "torch": "torch weights",
     "torch_dist": "torch_dist weights",
     "torch_dist reshardable": "torch_dist weights",
-    "fsdp_dtensor": "fsdp_dtensor weights",
 }
 
 
@@ -82,7 +81,7 @@ def find_checkpoint(
 
     def found(flag: str, format: CheckpointFormat | None, weights_only: bool) -> Checkpoint:
         inspected, format = format is not None, format or _format_of_flags(given, config)
-        if _is_untested(given, weights_only):
+        if _is_untested(given, config, weights_only):
             format = "unknown"
         return Checkpoint(
             format=_WEIGHTS.get(format, format) if weights_only else format,
@@ -117,10 +116,13 @@ def _value(given: Arguments, flag: str) -> str:
     return (" ".join(given.values(flag) or ()) or "$UNKNOWN") if flag in given else ""
 
 
-def _is_untested(given: Arguments, weights_only: bool) -> bool:
+def _is_untested(given: Arguments, config: Config, weights_only: bool) -> bool:
     own_layout = any(flag in given for flag in (*LAYOUT_FLAGS, "--use-torch-fsdp2"))
     on_each_node = "--non-persistent-local-ckpt-dir" in given
-    return own_layout or on_each_node or (optimizer_of(given) != "adam" and not weights_only)
+    # The experts' own optimizer fails to load on a stage without experts, unless it is a distributed one.
+    spread = config.expert_model_parallel_size > 1 or config.expert_tensor_parallel_size is not None
+    odd_state = optimizer_of(given) != "adam" or (spread and not config.use_distributed_optimizer)
+    return own_layout or on_each_node or (odd_state and not weights_only)
 
 
 def _format_of_flags(given: Arguments, config: Config) -> CheckpointFormat:

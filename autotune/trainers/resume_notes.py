@@ -7,9 +7,10 @@ from autotune.knobs.config import KNOBS, Config
 from autotune.knobs.experts import drops_tokens
 from autotune.records.best import Best
 from autotune.records.resume import Checkpoint, Gain, Resume
+from autotune.records.study import Setup
 from autotune.trainers.megatron_lm.arguments import Arguments
 from autotune.trainers.megatron_lm.knob_flags import read_knobs
-from autotune.trainers.read_checkpoint import View, find_checkpoint
+from autotune.trainers.read_checkpoint import LAYOUT_FLAGS, View, find_checkpoint
 
 LEAST_GAIN = 0.005  # predictions are no finer than this
 # The flags to add for one launch, by the format that it starts from.
@@ -24,11 +25,19 @@ _BRIDGE_RESAVE = (
 )
 
 
-def holding_notes(resume: Resume | None) -> list[str]:
+def holding_notes(answer: Setup | Best) -> list[str]:
     """What was held and why, what that costs, and how to free it."""
+    resume, given = answer.resume, Arguments(answer.user_arguments)
     if resume is None:
         return []
     notes = list(_for_checkpoint(resume, resume.checkpoint)) if resume.checkpoint else []
+    if resume.checkpoint is None and ("--load" in given or "--save" in given):
+        notes.append(
+            "No checkpoint has to resume, so no knob is held for one. Use the answer from your run's first "
+            "step: it may not resume a checkpoint that other settings have saved."
+        )
+    if resume.checkpoint and (kept := ", ".join(flag for flag in LAYOUT_FLAGS if flag in given)):
+        notes.append(f"Your checkpoint depends on {kept}, so that stays in the export after all.")
     if resume.held_for_routing:
         notes.append(
             "Your experts drop the tokens beyond their capacity. So that the same tokens are dropped, these "

@@ -9,7 +9,7 @@ from support import needs_te_standin, tiny_job
 
 from autotune.job.job import Job
 from autotune.job.software import Software
-from autotune.knobs.checkpoints import EVERY_FORMAT, FSDP_FORMATS, KNOWN_FORMATS
+from autotune.knobs.checkpoints import EVERY_FORMAT, KNOWN_FORMATS
 from autotune.knobs.config import KNOBS, Config
 from autotune.models.presets import LLAMA
 from autotune.records.resume import Checkpoint
@@ -24,6 +24,7 @@ _EXPERTS = {"num_moe_experts": 4, "moe_ffn_hidden_size": 64, "moe_shared_expert_
 # Every token goes to every expert, so that rounding cannot change a token's route.
 MOE = tiny_job(**SHAPE, num_layers=2, moe=_EXPERTS | {"moe_router_topk": 4, "moe_aux_loss_coeff": 0.0})
 
+FSDP_FORMATS = {"fsdp_dtensor"}
 PLAIN = Config()
 TENSOR = Config(tensor_model_parallel_size=2)
 CONTEXT = Config(context_parallel_size=2)
@@ -52,12 +53,15 @@ class Case(NamedTuple):
 
     @property
     def formats_to_run(self):
+        if self.job.optimizer == "muon":  # Megatron-LM saves its state in no other
+            return ["torch_dist"]
         whole = {format.split()[0] for format in self.formats if not format.endswith("weights")}
         runs = [f for f in sorted(self.formats) if not (f.endswith("weights") and f.split()[0] in whole)]
         # Without the distributed optimizer, torch_dist is reshardable too, but other code writes it.
         changed = self.other.changes(self.one)
         reshards = any("torch_dist" not in KNOBS[name].resumes for name in changed)
         legal = not any(violations(self.job, Software(), c.but(**UNSHARDED)) for c in (self.one, self.other))
+        legal &= self.one.expert_model_parallel_size == 1  # or the format counts as unknown
         return runs + ["unsharded"] * ("torch_dist reshardable" in runs and reshards and legal)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 from own_script import NEEDS_TRAINING, PATH, contents, copy_project
-from support import autotune
+from support import autotune, needs_te_standin
 
 from autotune.knobs.checkpoints import EVERY_FORMAT
 from autotune.knobs.config import KNOBS
@@ -16,7 +16,9 @@ from autotune.study.plan import plan_study
 from autotune.study.resume_check import RESUME
 from autotune.study.run import run_study
 
-pytestmark = [*NEEDS_TRAINING, pytest.mark.extended]
+pytestmark = [*NEEDS_TRAINING, needs_te_standin, pytest.mark.extended]
+# Without Transformer Engine's Adam, Megatron's distributed optimizer loads no checkpoint into a new run.
+ENV = {"PATH": PATH, "AUTOTUNE_TE_STANDIN": "1"}
 FLAGS = (
     "--use-distributed-optimizer --overlap-grad-reduce --hidden-dropout 0 --attention-dropout 0 "
     "--train-iters 7 --save-interval 4 --lr 3e-3 --log-interval 1"
@@ -25,7 +27,7 @@ COMMAND = ["bash", "train.sh", *FLAGS.split()]
 
 
 def run(*arguments, cwd):
-    done = autotune(*arguments, cwd=cwd, env=os.environ | {"PATH": PATH}, timeout=1500)
+    done = autotune(*arguments, cwd=cwd, env=os.environ | ENV, timeout=1500)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
     return done.stdout
 
@@ -46,7 +48,8 @@ def trained(tmp_path_factory):
 
 def test_a_planted_bad_declaration_is_caught_and_the_baseline_wins(trained, tmp_path, monkeypatch):
     monkeypatch.setitem(KNOBS, "bucket_size", replace(KNOBS["bucket_size"], resumes=EVERY_FORMAT))
-    monkeypatch.setenv("PATH", PATH)
+    for name, value in ENV.items():
+        monkeypatch.setenv(name, value)
     monkeypatch.chdir(trained[0])
     faster = "micro_batch_size: [4]\n  recompute_granularity: [null]"
     (space := tmp_path / "space.yaml").write_text(

@@ -6,14 +6,20 @@ from support import autotune
 
 from autotune import load_best
 from autotune.errors import InputError
+from autotune.job.software import plain_torch
 from autotune.knobs.config import KNOBS, Config
 from autotune.options import Options
 from autotune.planning.plan import make_plan
+from autotune.records.best import Best
 from autotune.report import wording
+from autotune.request import resolve
+from autotune.search.problem import prepare
 from autotune.storage.choose import choose
 from autotune.study.plan import plan_study
+from autotune.study.recommendation import predicted_point
 from autotune.study.run import run_study
 from autotune.trainers.export import export
+from autotune.trainers.resume_notes import holding_notes
 
 MODEL = (
     "pretrain_gpt.py --num-layers 16 --hidden-size 2048 --num-attention-heads 16 --vocab-size 32768 --bf16 "
@@ -97,6 +103,7 @@ def test_the_format_decides_what_is_free(options, extra, free, held):
 
 def test_new_run_frees_every_knob(options):
     freed, never_held = plan_study(options(new_run=True)), plan_study(options(""))
+    assert "Use the answer from your run's first step" in holding_notes(freed.setup)[0]
     assert freed.setup.candidates == never_held.setup.candidates and not freed.setup.resume.held
 
 
@@ -160,6 +167,17 @@ def test_muon_is_not_moved_to_the_distributed_optimizer_under_a_checkpoint(optio
     with pytest.raises(InputError, match=r"Batched Muon needs the distributed optimizer.*pass --new-run"):
         plan_study(options(knobs="--optimizer muon"))
     assert plan_study(options(knobs="--optimizer muon --finetune")).problem.candidates.fits.any()
+
+
+def test_a_held_knob_that_trials_cannot_run_leaves_them_and_stays_in_the_export(options):
+    asked = options(f"{LOAD} --context-parallel-size 2")
+    request = resolve(asked).on(plain_torch("cpu"))
+    problem = prepare(request, asked)
+    assert set(problem.candidates.table.cp) == {1} and problem.users_baseline == problem.setup.saved_under
+    assert problem.setup.resume.held["tensor_model_parallel_size"] == "2"
+    faster = predicted_point(problem.setup, problem.users_baseline.but(micro_batch_size=2))
+    exported = export(Best.of(problem.setup, faster), "megatron-lm")
+    assert exported.diff == "- --micro-batch-size 1\n+ --micro-batch-size 2" and "DO NOT" not in exported.text
 
 
 def test_where_nothing_fits_the_advice_names_a_new_run(options):
