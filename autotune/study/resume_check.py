@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Literal
 
 from autotune.knobs.config import Config
-from autotune.records.result import Result
+from autotune.records.result import Failure, Result
 from autotune.records.study import Check, Setup, Trial
 from autotune.study.checkpoint import why_no_checkpoint
 from autotune.study.trial_plan import RESUMED_STEPS
@@ -104,7 +104,7 @@ def _verdict(
     """None while the check lacks a trial."""
     saved, own, control = _trials(setup, trials, subject)
     if saved and saved.result.failure:
-        return "not tried", f"Your own config did not save one. {saved.result.failure.message}"
+        return "not tried", f"Your own config did not save one. {_error(saved.result.failure)}"
     if saved is None or own is None:
         return None
     weights_only = bool(saved.saves and saved.saves.endswith("weights"))
@@ -115,15 +115,21 @@ def _verdict(
     if control is None:
         return None
     if control.result.failure:
-        return "not tried", f"Your own config did not load it either. {control.result.failure.message}"
+        return "not tried", f"Your own config did not load it either. {_error(control.result.failure)}"
     if own.result.failure:
         message = (
-            f"Your own config resumes its checkpoint, but this one does not. {own.result.failure.message}"
+            f"Your own config resumes its checkpoint, but this one does not. {_error(own.result.failure)}"
         )
         return "failed", message
     if weights_only or _agree(control.result, saved.result):
         return "failed", _compared(own.result, control)
     return "not tried", "Your own config does not repeat its losses after a load, so none can be compared."
+
+
+def _error(failure: Failure) -> str:
+    """PyTorch's checkpoint errors hold a whole traceback, which is better read in the log."""
+    message = failure.message.partition(" Traceback (")[0]
+    return f"{message} (see {failure.log})" if failure.log else message
 
 
 def _gaps(resumed: Result, expected: Result) -> tuple[float, float]:

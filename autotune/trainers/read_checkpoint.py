@@ -62,7 +62,8 @@ def checkpoint_of_script(captured: Captured, run: UserRun, in_container: bool) -
         values = {**values["optimizer"], **values["dist"], **values["checkpoint"]}
         values |= {f"no_{name}": not values.get(name, True) for name in ("load_optim", "save_optim")}
     given = as_flags({name: str(value) for name, value in values.items()})
-    view = View(cwd=Path(captured.cwd), blind=in_container or bool(captured.srun_options))
+    skipped = tuple(step.command for step in captured.skipped)
+    view = View(cwd=Path(captured.cwd), blind=in_container or bool(captured.srun_options), skipped=skipped)
     found = find_checkpoint(given, run.trainer, _saving_config(run), captured.gpus, view)
     redact = Redactor({**os.environ, **{k: v for k, v in captured.env.items() if v}}, captured.arguments)
     return found and found.but(folder=redact(found.folder, REDACTED))
@@ -106,6 +107,9 @@ def find_checkpoint(
         return found("--save", _format_on_disk(save, given, view), weights_only)
     if load and (view.has_run or not _has_none(load, view)):
         return found("--load", _format_on_disk(load, given, view), weights_only)
+    # A script may add --load only once a step that we skipped has put a checkpoint where it saves.
+    if save and not load and any(_may_fill(step, Path(save)) for step in view.skipped):
+        return found("--save", None, weights_only)
     if pretrained:
         return found("--pretrained-checkpoint", _format_on_disk(pretrained, given, view), True)
     return None

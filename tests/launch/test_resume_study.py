@@ -61,7 +61,8 @@ def test_a_planted_bad_declaration_is_caught_and_the_baseline_wins(trained, tmp_
 
     (check,) = [check for check in study.recommendation.checks if check.name == RESUME]
     assert (check.config.bucket_size, check.status) == (20_000, "failed")
-    assert "Global shape mismatch" in check.detail
+    log = re.search(r"\(see (\S+)\)", check.detail)[1]
+    assert "Global shape mismatch" in (tmp_path / "study" / log).read_text()
     assert study.recommendation.winner.config == study.recommendation.baseline.config
 
 

@@ -70,6 +70,7 @@ def test_so_may_one_that_only_looks_empty(tmp_path, monkeypatch):
 )
 def test_a_step_that_capture_skipped_may_fill_the_folder(tmp_path, step, fills):
     assert bool(found("--load stage/ckpt", cwd=tmp_path, skipped=(step,))) == fills
+    assert bool(found("--save stage/ckpt", cwd=tmp_path, skipped=(step,))) == fills
 
 
 def test_a_run_with_a_log_has_saved(tmp_path):
