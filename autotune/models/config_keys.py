@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+from autotune.redaction import REDACTED, is_secret_flag, redact_argument
+
 Json = dict[str, Any]
 
 # These keys are known to have no effect on pretraining. Every other key is read, or named in a refusal.
@@ -32,6 +34,13 @@ IRRELEVANT = {
     *("remove_invalid_values", "exponential_decay_length_penalty", "suppress_tokens"),
     "begin_suppress_tokens",
 }
+
+
+def _shown(key: str, value: Any) -> str:
+    """A study stores this text. Some tools save a token in the config, also inside a mapping of their own."""
+    if is_secret_flag("--" + str(key).replace("_", "-")):
+        return REDACTED
+    return "{...}" if isinstance(value, dict) else redact_argument(json.dumps(value, default=str))
 
 
 class ConfigKeys:
@@ -84,7 +93,7 @@ class ConfigKeys:
         """Each key that was rejected or never read, with the start of its value."""
         known = (self._read | (set() if self._prefix else IRRELEVANT)) - self._rejected
         own = [
-            f"{self._prefix}{key:.60}={json.dumps(value, default=str):.40}"
+            f"{self._prefix}{key:.60}={_shown(key, value):.40}"
             for key, value in self._values.items()
             if key not in known
         ]

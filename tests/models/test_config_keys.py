@@ -122,6 +122,12 @@ def test_keys_that_do_not_bear_on_training_change_nothing(tmp_path):
     assert job_of(tmp_path, LLAMA | harmless) == job_of(tmp_path, LLAMA)
 
 
+def test_a_secret_under_an_unknown_key_is_not_stored(tmp_path):
+    secrets = {"api_key": "opensesame", "hub": {"password": "opensesame"}, "db": "s3://me:opensesame@host/x"}
+    stored = to_yaml(best_of(job_of(tmp_path, LLAMA | secrets)))
+    assert "api_key" in stored and "opensesame" not in stored
+
+
 def test_an_absent_key_takes_the_classes_default_but_a_null_does_not(tmp_path):
     mistral = SHAPE | {"model_type": "mistral", "num_attention_heads": 16}
     absent = job_of(tmp_path, mistral, seq_length=8192).model
