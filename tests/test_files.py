@@ -2,8 +2,10 @@ import json
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from support import AUTOTUNE
 
 from autotune.errors import AutotuneError, InputError
 from autotune.files import MAX_FILE_BYTES, dump_yaml, parse_yaml, read_mapping, read_text, write_atomic
@@ -155,3 +157,11 @@ resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
     done = subprocess.run([sys.executable, "-P", "-c", code, tmp_path], capture_output=True, text=True)
     assert done.stderr.endswith(f"AutotuneError: Cannot write {tmp_path / name}: File too large.\n")
     assert not list(tmp_path.glob(".*.tmp"))
+
+
+def test_output_that_finds_no_room_says_so():
+    study = Path(__file__).with_name("stored") / "format-1"
+    with Path("/dev/full").open("w") as full:
+        command = [*AUTOTUNE, "export", study, "--to", "megatron-lm"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.stderr.startswith("Error: Cannot write the output")

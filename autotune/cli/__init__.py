@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, so that all of them start fast."""
 
+import errno
 import os
 import sys
 from importlib import import_module
@@ -60,5 +61,7 @@ def _run(arguments: list[str]) -> None:
         sys.exit(error.exit_status)
     except OSError as error:
         place = f"{os.fsdecode(error.filename)}: " if error.filename else ""
+        if not place and error.errno in (errno.ENOSPC, errno.EDQUOT):  # Python names no file for a write
+            place = f"Cannot write the output, or a temporary file in {os.environ.get('TMPDIR', '/tmp')}: "
         click.echo(f"Error: {place}{error.strerror or error}", err=True)
         sys.exit(1)
