@@ -16,17 +16,10 @@ from autotune.trials.script.capture import GPUS_VARIABLE, OFFLINE_VARIABLE, OUTP
 
 BASH_ENV = Path(__file__).with_name("bash_env.sh")
 _QUIET = {"PYTHONDONTWRITEBYTECODE": "1", "WANDB_MODE": "disabled"}  # Trials keep these too.
+# `uv run` would install packages, and `git status` would rewrite its index.
+_ONLY_ASKING = {"UV_NO_SYNC": "1", "GIT_OPTIONAL_LOCKS": "0"}
 # Each launch sets these for itself.
-_PER_LAUNCH = (
-    *RANK_VARIABLES,
-    "CUDA_VISIBLE_DEVICES",
-    "BASH_ENV",
-    "SHLVL",
-    "PWD",
-    "OLDPWD",
-    "_",
-    "UV_NO_SYNC",
-)
+_PER_LAUNCH = (*RANK_VARIABLES, "CUDA_VISIBLE_DEVICES", "BASH_ENV", "SHLVL", "PWD", "OLDPWD", "_")
 _PER_LAUNCH_PREFIXES = ("SLURM", "PET_", "TORCHELASTIC_", "AUTOTUNE_")
 
 
@@ -44,11 +37,11 @@ def capture_environment(folder: Path, python: str | None, gpus: int | None) -> d
         (folder / "bin" / name).touch(0o700)
     return os.environ | {
         **_QUIET,
+        **_ONLY_ASKING,
         GPUS_VARIABLE: str(gpus or ""),
         "PATH": _joined(python and Path(python).parent, os.environ.get("PATH"), folder / "bin"),
         "BASH_ENV": str(BASH_ENV),
         "AUTOTUNE_BASH_ENV": os.environ.get("BASH_ENV", ""),
-        "UV_NO_SYNC": "1",  # `uv run` would install packages first.
     }
 
 
@@ -74,7 +67,7 @@ def changes(env: Mapping[str, str], folder: Path) -> dict[str, str | None]:
     kept = {
         name: value
         for name, value in found.items()
-        if name not in _PER_LAUNCH and not name.startswith(_PER_LAUNCH_PREFIXES)
+        if name not in (*_PER_LAUNCH, *_ONLY_ASKING) and not name.startswith(_PER_LAUNCH_PREFIXES)
     }
     return kept | _QUIET
 

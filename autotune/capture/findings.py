@@ -75,16 +75,18 @@ def setup_steps(policy: CapturePolicy, status: int | None) -> SetupSteps | None:
     launcher = min(
         [*places, *(step.line.position for step in policy.steps if passes_training_on(step.words))]
     )
+    lines = frozenset(step.line for step in steps_before_launcher(policy))
     if not launch or launch.step.line.position != launcher:
-        return SetupSteps(launcher, frozenset(), frozenset(), frozenset())
+        return SetupSteps(launcher, lines)
     earlier = policy.steps[: launch.steps_before]
     on_its_line = {step.line for step in earlier if step.line.position == launcher and step.words}
     written = {file for step in earlier for file in step.written if is_before(step.line.position, launcher)}
     return SetupSteps(
         launcher,
+        lines,
         seen_before=frozenset(line for line in on_its_line if line.order < launch.step.line.order),
         finished_files=frozenset(written - launch.open_files),
-        training_scripts=frozenset([launch.command.script_and_flags[0]]),
+        training_script=launch.command.script_and_flags[0],
     )
 
 
@@ -155,11 +157,12 @@ def _lacks(captured: Captured, policy: CapturePolicy, steps: Sequence[Step]) -> 
                 yield value, made[path]
             elif _INPUT_FLAG.fullmatch(flag_name(flag)) and not glob.glob(glob.escape(path) + "*"):  # noqa: PTH207
                 yield from ((value, step) for step in steps if _may_make(step, value))
+                yield from ((value, step) for file, step in made.items() if file.startswith(path))
 
 
 def _differs_in_shadow(path: str, policy: CapturePolicy) -> bool:
     copy = Path(policy.shadow.visible(path))
-    if not copy.is_file() or path in policy.launches[-1].open_files:
+    if not (copy.is_file() and copy.stat().st_size) or path in policy.launches[-1].open_files:
         return False
     return not (Path(path).is_file() and filecmp.cmp(path, copy, shallow=False))
 

@@ -14,7 +14,7 @@ import psutil
 
 from autotune.capture import slurm
 from autotune.capture.environment import BASH_ENV, bash, has_probe, with_probe
-from autotune.capture.programs import Command, Kind
+from autotune.capture.programs import Command, Kind, passes_training_on
 from autotune.capture.setup_steps import SetupSteps
 from autotune.capture.steps import LINE_PREFIX, PLACEHOLDER, PLACEHOLDERS, Line, Position, Step
 from autotune.sandbox.call import Call
@@ -140,7 +140,11 @@ class CapturePolicy(Policy):
     def _is_setup_write(self, call: Call, process: Process) -> bool:
         if not (self._setup and self._may_be_real(process) and (file := self.shadow.file_to_write(call))):
             return False
-        return self._setup.may_overwrite(file)
+        if not self._setup.may_overwrite(file):
+            return False
+        if process.line in self._setup.step_lines and not file.startswith(("/dev/", "/proc/")):
+            self.real_steps.append(Step(process.line, [], written={file}))
+        return True
 
     def _note(self, change: Change | None, process: Process) -> None:
         if change is None:
@@ -219,7 +223,7 @@ class CapturePolicy(Policy):
         # `tee` is a redirect by another name, so each of its files is judged as a redirect's is.
         if kind is not Kind.WRAPPER and command.name != "tee" and self._may_be_real(process):
             process.is_real = True
-            if kind is not Kind.TOOL:
+            if kind is not Kind.TOOL or (self._setup and process.line in self._setup.step_lines):
                 self.real_steps.append(Step(process.line, list(command.words)))
             return None
         if command.name == "sleep":
@@ -236,14 +240,15 @@ class CapturePolicy(Policy):
         if process.launch or self.is_captured:
             return bool(process.launch) or self._is_launched_script(command)
         if self._setup and self._may_be_real(process):
-            return command.script_and_flags[0] in self._setup.training_scripts
+            return command.script_and_flags[0] == self._setup.training_script
         return self._tries_any_python
 
     def _is_launched_script(self, command: Command) -> bool:
         return command.script_and_flags[0] == self.launches[-1].command.script_and_flags[0]
 
     def _skip(self, process: Process, command: Command) -> str:
-        if process.launch or PLACEHOLDERS.search(command.path):
+        is_imports_own = process.launch and not passes_training_on(command.words)  # such as a compiler's test
+        if is_imports_own or PLACEHOLDERS.search(command.path):
             return "exit 0"
         step = self._step(process, tuple(command.words))
         output = PLACEHOLDER.format(self.steps.index(step)) if process.output_is_read else ""

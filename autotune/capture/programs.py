@@ -47,7 +47,7 @@ _QUESTIONS = {
     **dict.fromkeys(("conda", "mamba", "micromamba"), r"(shell|info)\b"),
     "spack": r"(load|location|env activate)\b",
 }
-_ENVIRONMENT_RUNNERS = ("conda", "mamba", "micromamba", "uv", "poetry", "pixi")  # when `run` follows
+_ENVIRONMENT_RUNNERS = ("conda", "mamba", "micromamba", "uv", "poetry", "pixi", "asdf", "mise")
 _TRAINING_FLAG = re.compile(r"--((micro|global)[-_]batch[-_]size|num[-_]layers)(=.*)?")
 _IMPORTS_MEGATRON = re.compile(r"\bmegatron\.(bridge\.)?training\b")
 _STARTS_LOOP = re.compile(r"\b(pretrain|finetune)\(")
@@ -116,7 +116,7 @@ class Command:
         name, asked = self.name, " ".join(self.arguments)
         if self.is_shell:
             return Kind.SHELL
-        if _WRAPPERS.fullmatch(name) or (name in _ENVIRONMENT_RUNNERS and asked.startswith("run ")):
+        if _WRAPPERS.fullmatch(name) or (name in _ENVIRONMENT_RUNNERS and re.match("(run|exec) ", asked)):
             return Kind.WRAPPER
         if name in _PROFILERS and self.python_at is not None:
             return Kind.PROFILER

@@ -69,7 +69,8 @@ def capture(
     attempt = _Attempt(command, cwd, python, gpus, timeout_s)
     with ExitStack() as folders:
         run = folders.enter_context(_finished(attempt))
-        if not run.report and not run.policy.launches and run.policy.skipped_python:
+        found_launch = run.report or any(launch.status != 0 for launch in run.policy.launches)
+        if not found_launch and run.policy.skipped_python:
             attempt = replace(attempt, tries_any_python=True)
             run = folders.enter_context(_finished(attempt))
         if run_setup and findings.steps_before_launcher(run.policy):

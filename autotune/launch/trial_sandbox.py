@@ -11,6 +11,7 @@ from autotune.sandbox import seccomp
 from autotune.sandbox.call import Call
 from autotune.sandbox.shadow import Shadow
 from autotune.sandbox.tracer import Policy, Tracer
+from autotune.trials.script.sandbox import FILTER_VARIABLE
 
 # Compiled kernels and downloads are kept where production keeps them: each variable, and its default.
 _CACHES = {
@@ -21,11 +22,12 @@ _CACHES = {
     "HF_HOME": "~/.cache/huggingface",
     "HF_HUB_CACHE": "",
 }
+_UNFILTERED = (*seccomp.HARMLESS, *seccomp.COMMUNICATING)
 _KERNEL_FOLDERS = ("/dev", "/proc", "/sys")  # for GPUs, network cards and shared memory
 
 
 class TrialPolicy(Policy):
-    unfiltered = (*seccomp.HARMLESS, *seccomp.COMMUNICATING)
+    unfiltered = (*_UNFILTERED, *seccomp.STATS)  # The rank itself adds a filter for these, after its imports.
 
     def __init__(self, shadow: Shadow) -> None:
         self._shadow, self.landlock_folders = shadow, shadow.writable
@@ -48,4 +50,5 @@ def sandboxed(
     writable = [*program.own_folders, temporary, *_KERNEL_FOLDERS, *program.build_folders]
     writable += [str(cache) for cache in caches if cache.is_absolute()]
     shadow = Shadow(f"{program.own_folders[0]}/shadow", writable)
-    return Tracer(TrialPolicy(shadow), command, env | {"TMPDIR": temporary}, program.cwd, output)
+    env |= {"TMPDIR": temporary, FILTER_VARIABLE: seccomp.describe_filter(_UNFILTERED)}
+    return Tracer(TrialPolicy(shadow), command, env, program.cwd, output)

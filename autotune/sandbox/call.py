@@ -45,6 +45,7 @@ class Call:
         self.name = _names().get(self._registers[self._places.number], "unknown")
         self.arguments: list[int] = [self._registers[place] for place in self._places.arguments]
         self.was_changed = False
+        self._texts: dict[int, str] = {}
         self._free = self._registers[self._places.stack] - _RED_ZONE
 
     def number(self, index: int) -> int:
@@ -52,12 +53,17 @@ class Call:
         return ctypes.c_int(self.arguments[index]).value
 
     def read(self, address: int, size: int) -> bytes:
-        with open(f"/proc/{self.pid}/mem", "rb", buffering=0) as memory:
-            return os.pread(memory.fileno(), size, address)
+        memory = os.open(f"/proc/{self.pid}/mem", os.O_RDONLY)
+        try:
+            return os.pread(memory, size, address)
+        finally:
+            os.close(memory)
 
     def text(self, index: int) -> str:
         """Returns the string that an argument points to. A null pointer gives an empty one."""
-        return self._text_at(self.arguments[index]) if self.arguments[index] else ""
+        if index not in self._texts:
+            self._texts[index] = self._text_at(self.arguments[index]) if self.arguments[index] else ""
+        return self._texts[index]
 
     def pointers(self, index: int) -> list[int]:
         """Returns the entries of an array such as `argv`, which a null pointer ends."""
@@ -65,7 +71,7 @@ class Call:
         address = self.arguments[index]
         while address and 0 not in found:
             page = self.read(address, _PAGE - address % _PAGE)
-            found += memoryview(page).cast("q")
+            found += memoryview(page).cast("q") or [0]
             address += len(page)
         return found[: found.index(0)] if found else []
 
@@ -106,7 +112,9 @@ class Call:
     def _text_at(self, address: int) -> str:
         data = b""
         while b"\0" not in data:
-            data += self.read(address + len(data), _PAGE - (address + len(data)) % _PAGE)
+            if not (page := self.read(address + len(data), _PAGE - (address + len(data)) % _PAGE)):
+                raise ProcessLookupError
+            data += page
         return os.fsdecode(data[: data.index(b"\0")])
 
     def _store(self, value: str | Sequence[str | int]) -> int:

@@ -1,6 +1,7 @@
 """The system calls that need no decision, and the filter that stops a process at all the others."""
 
 import ctypes
+import errno
 import platform
 import struct
 from collections.abc import Iterable
@@ -31,6 +32,8 @@ HARMLESS = """
     getpriority setpriority ioprio_get ioprio_set sched_getaffinity sched_setaffinity sched_getparam
     sched_setparam sched_getscheduler sched_setscheduler sched_getattr sched_setattr sched_get_priority_max
     sched_get_priority_min shmget shmat shmdt shmctl semget semop semtimedop semctl
+    sched_rr_get_interval futex_wait futex_wake futex_requeue vmsplice mseal map_shadow_stack
+    io_setup io_destroy io_submit io_cancel io_getevents setreuid setregid setfsuid setfsgid setgroups
 """.split()  # noqa: SIM905
 # These reach other processes or machines, but no file.
 COMMUNICATING = """
@@ -38,6 +41,7 @@ COMMUNICATING = """
     process_vm_readv process_vm_writev perf_event_open
 """.split()  # noqa: SIM905
 
+STATS = ("stat", "lstat", "newfstatat", "statx")
 # The C library asks about an open file through these, with a flag in this argument.
 _FLAGS_ARGUMENT = {"newfstatat": 3, "statx": 2}
 _AT_EMPTY_PATH = 0x1000
@@ -76,6 +80,16 @@ def compile_filter(allowed: Iterable[str]) -> bytes:
     return b"".join([*program, step(_RETURN, _TRACE)])
 
 
+def _filter_flags() -> int:
+    """A kernel that knows the flag goes on to complain about the missing program."""
+    try:
+        syscall("seccomp", _SET_MODE_FILTER, _SPEC_ALLOW, None)
+    except OSError as error:
+        if error.errno == errno.EFAULT:
+            return _SPEC_ALLOW
+    return 0
+
+
 def install_filter(program: bytes) -> None:
     """Filters this process and all that it starts. Nothing can take the filter off again."""
     buffer = ctypes.create_string_buffer(program)
@@ -83,6 +97,11 @@ def install_filter(program: bytes) -> None:
     syscall(
         "seccomp",
         _SET_MODE_FILTER,
-        _SPEC_ALLOW,
+        _filter_flags(),
         struct.pack("HP", len(program) // 8, ctypes.addressof(buffer)),
     )
+
+
+def describe_filter(allowed: Iterable[str]) -> str:
+    """Returns what a process without this module needs to add a filter to those that it has."""
+    return f"{numbers()['seccomp']} {_SET_MODE_FILTER} {_filter_flags()} {compile_filter(allowed).hex()}"

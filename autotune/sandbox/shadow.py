@@ -106,11 +106,9 @@ class Shadow:
 
     def visible(self, path: str) -> str:
         """Returns the file that a process reads under this absolute path."""
-        try:
-            is_folder = stat.S_ISDIR(os.lstat(self.folder + path).st_mode)
-        except OSError:
-            return path
-        return path if is_folder and os.path.exists(path) else self.folder + path
+        copy = self.folder + path
+        is_hidden = os.access(copy, os.F_OK, follow_symlinks=False)
+        return copy if is_hidden and not (os.path.isdir(copy) and os.path.exists(path)) else path
 
     def original(self, path: str) -> str:
         """Returns the path outside the sandbox of one that may be in the shadow."""
@@ -120,8 +118,8 @@ class Shadow:
         return self._joined(self.original(os.readlink(f"/proc/{pid}/cwd")), path)
 
     def _joined(self, base: str, path: str) -> str:
-        folder, name = os.path.split(os.path.join(base, path).rstrip("/") or "/")
-        return self.original(os.path.normpath(os.path.join(self._real_folder(folder), name)))
+        folder, _, name = os.path.join(base, path).rstrip("/").rpartition("/")
+        return self.original(os.path.normpath(f"{self._real_folder(folder or '/').rstrip('/')}/{name}"))
 
     def _name(self, call: Call, where: _Where) -> _Name:
         path = "" if where.path is None else call.text(where.path)

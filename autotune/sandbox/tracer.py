@@ -29,7 +29,7 @@ _OPTIONS = _TRACESYSGOOD | _EXITKILL | sum(1 << event for event in (*_FORKS, _EX
 # `__WALL` includes threads, and `__WNOTHREAD` leaves the children of this program's other threads alone.
 _OWN_TRACEES = 0x40000000 | 0x20000000
 _NO_SANDBOX = (
-    "autotune runs your script only in its sandbox, which needs Linux 4.17 or later on x86-64 or Arm64, with "
+    "autotune runs your script only in its sandbox, which needs Linux 4.8 or later on x86-64 or Arm64, with "
     "ptrace and seccomp allowed. {} Without a sandbox, pass the script or its log to --from."
 )
 
@@ -84,7 +84,7 @@ class Tracer:
 
     def __exit__(self, *_: object) -> None:
         self._ending = True  # From here on no stopped process continues, so no script reaches its next line.
-        for pid in list(self._live):
+        for pid in [*self._live, *self._unannounced]:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         self._thread.join(30)
@@ -170,6 +170,10 @@ class Tracer:
             self._decide(pid)
         elif event in _FORKS:
             self._note_child(pid)
+        elif event == _EXEC:
+            if (thread := _event_message(pid)) != pid:  # A thread that runs `exec` takes its process's id.
+                self._note_end(thread, 0)
+            _resume(pid)
         elif event == _STOP and stop_signal != signal.SIGTRAP:  # SIGSTOP keeps its usual meaning.
             syscall("ptrace", _LISTEN, pid, 0, 0)
         elif stop_signal == _RETURNED:
@@ -194,17 +198,17 @@ class Tracer:
             _resume(pid)
 
     def _note_child(self, parent: int) -> None:
-        child = ctypes.c_ulong()
-        syscall("ptrace", _GETEVENTMSG, parent, 0, ctypes.byref(child))
-        self._live.add(child.value)
-        self._policy.started(child.value, parent)
+        child = _event_message(parent)
+        self._live.add(child)
+        self._policy.started(child, parent)
         _resume(parent)
-        if child.value in self._unannounced:
-            self._unannounced.remove(child.value)
-            _resume(child.value)
+        if child in self._unannounced:
+            self._unannounced.remove(child)
+            _resume(child)
 
     def _note_end(self, pid: int, returncode: int) -> None:
         self._live.discard(pid)
+        self._unannounced.discard(pid)
         self._policy.ended(pid, returncode)
         if pid == self.pid:
             self.returncode = returncode
@@ -212,6 +216,12 @@ class Tracer:
         for other in waiting if not self._ending else ():
             with suppress(ProcessLookupError):
                 self._decide(other)
+
+
+def _event_message(pid: int) -> int:
+    message = ctypes.c_ulong()
+    syscall("ptrace", _GETEVENTMSG, pid, 0, ctypes.byref(message))
+    return message.value
 
 
 def _resume(pid: int, pending_signal: int = 0) -> None:

@@ -22,7 +22,11 @@ from autotune.trials.script import TRIAL_VARIABLE
 UNKNOWN_WRITES = """
     import json, os, pathlib, shutil, sqlite3, subprocess, tempfile
 
+    from autotune.trials.script.sandbox import finish_importing
+
+    finish_importing()
     os.makedirs("ckpt/iter_2")
+    assert os.path.isdir("ckpt/iter_2")
     pathlib.Path("ckpt/iter_2/weights").write_text("a trial's")
     with open("train.log", "a") as log:
         log.write("A trial's line.")

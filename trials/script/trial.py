@@ -14,7 +14,7 @@ from .. import runtime
 from ..hooks import around, before_import
 from ..plan import Plan
 from ..progress import Heartbeat
-from . import SIMULATE_VARIABLE
+from . import SIMULATE_VARIABLE, sandbox
 
 if TYPE_CHECKING:
     import torch
@@ -69,6 +69,7 @@ class ScriptTrial:
         if self.heartbeat.phase == "start":
             self.heartbeat.enter("build")
             forget_existing_objects()
+            sandbox.finish_importing()
 
     def note_exit(self, original: Callable[[Any], NoReturn], status: Any = None) -> NoReturn:
         if isinstance(status, str):
