@@ -48,6 +48,7 @@ def steps_before_launcher(policy: CapturePolicy) -> list[Step]:
         step
         for step in policy.steps
         if step is not job
+        and (step.line.position or not policy.last_line.position)  # Others are a login shell's profile's.
         and (step.job in (None, job) or not launch)
         and not (launch and (step is launch.step or step.line.position > launch.step.line.position))
         and (not step.was_started or step.is_destructive or _lasting_files(step, policy))

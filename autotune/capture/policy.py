@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from autotune.capture import slurm
-from autotune.capture.environment import BASH_ENV, bash, has_probe, with_probe
+from autotune.capture.environment import BASH_ENV, bash, has_probe, with_line_numbers, with_probe
 from autotune.capture.programs import Command, Kind, passes_training_on
 from autotune.capture.setup_steps import SetupSteps
 from autotune.capture.steps import LINE_PREFIX, PLACEHOLDER, PLACEHOLDERS, Line, Position, Step
@@ -213,13 +213,13 @@ class CapturePolicy(Policy):
             return self._slurm(pid, process, command)
         if is_python:
             return self._launch(pid, process, command, kind, exists)
+        if kind is Kind.PROFILER:
+            return f'shift {command.python_at}; exec "$@"'
         if not exists:
             return self._skip(process, command) if kind is Kind.OTHER else _not_found(command)
         if kind is Kind.SHELL:
             process.shell = process.line.position
-            return _through_bash(command)
-        if kind is Kind.PROFILER:
-            return f'shift {command.python_at}; exec "$@"'
+            return None if process.launch else with_line_numbers(command)
         # `tee` is a redirect by another name, so each of its files is judged as a redirect's is.
         if kind is not Kind.WRAPPER and command.name != "tee" and self._may_be_real(process):
             process.is_real = True
@@ -315,11 +315,3 @@ def _is_named_in_full(command: Command) -> bool:
 
 def _not_found(command: Command) -> str:
     return f"echo {shlex.quote(command.words[0].removeprefix(MISSING_PREFIX))}: not found >&2; exit 127"
-
-
-def _through_bash(command: Command) -> str | None:
-    """Bash runs the scripts of `sh` too, since only Bash reports its lines."""
-    shell, *options = [command.name] if command.is_shell else command.interpreter
-    if Path(shell).name not in ("sh", "dash", "bash") or command.name == "bash":
-        return None
-    return f'exec "$BASH" {shlex.join(options)} ' + ('"$@"' if command.is_shell else '"$0" "$@"')

@@ -26,7 +26,7 @@ class Kind(enum.Enum):
 _SHELLS = re.compile(r"(ba|da|z|k|c|tc)?sh")
 _PYTHONS = re.compile(r"python[\d.]*|torchrun")
 _WRAPPERS = re.compile(
-    r"env|timeout|nohup|nice|ionice|setsid|stdbuf|time|taskset|xargs|flock|pyenv(-[\w-]+)?"
+    r"env|timeout|nohup|nice|ionice|setsid|stdbuf|time|taskset|xargs|make|flock|pyenv(-[\w-]+)?"
 )
 _PROFILERS = ("nsys", "ncu", "numactl", "bindpcie", "py-spy")
 _TOOLS = """
@@ -36,6 +36,7 @@ _TOOLS = """
     netstat nl nproc nvcc od paste printenv printf ps ptxas pwd readlink realpath rev sed seq sha1sum
     sha256sum shuf sort ss stat tac tail tee test touch tput tr true tty uname uniq uuidgen wc which whoami
     xxd yes yq lmod lua luajit manpath modulecmd modulecmd.tcl ml_cmd tclsh
+    addto stty
 """.split()  # noqa: SIM905
 # These programs run only with arguments that ask a question.
 _QUESTIONS = {

@@ -213,4 +213,4 @@ class _Run:
         ]
         words = [word for step in self.policy.steps for word in step.words]
         redact = Redactor({**os.environ, **self.policy.environment}, [*self._attempt.command, *words])
-        return InputError("\n".join(redact(redact_argument(part)) for part in parts))
+        return InputError("\n".join(redact.printed(redact_argument(part)) for part in parts))

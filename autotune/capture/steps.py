@@ -25,7 +25,7 @@ class Line:
     def next(self, message: str, shell: Position) -> tuple[Self, str]:
         """Reads a message of bash_env.sh from a shell that was started at `shell`. Also returns the file."""
         numbers, file, text = message.removeprefix(LINE_PREFIX).split("|", 2)
-        lines = [int(number) for number in numbers.split() if number != "0"]
+        lines = [int(number) for number in re.findall(r"\d+", numbers) if number != "0"]
         place = f"{file}:{lines[0]}" if file and lines else self.place  # `bash -c` has no file.
         return type(self)((*shell, *reversed(lines)), place, text, self.order + 1), file
 

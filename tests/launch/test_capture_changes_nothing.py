@@ -1,6 +1,8 @@
 """Whatever a script does, capture leaves its folder as it was and submits nothing."""
 
+import os
 import re
+import shlex
 import socket
 import subprocess
 from contextlib import nullcontext, suppress
@@ -152,6 +154,20 @@ def test_an_ordinary_script_is_captured_as_it_is_and_its_skipped_steps_are_liste
     ):
         assert line in listing
     assert "launch.sh:12: wandb login ..." in listing and "finished" not in listing and not captured.lacks
+
+
+@pytest.mark.parametrize(
+    "start",
+    ["bash -l inner.sh", "BASH_ENV=/dev/null bash inner.sh", "IFS=:; f() { . ./inner.sh; }; f", "make -s"],
+)
+def test_lines_are_named_however_a_script_is_started(folder, monkeypatch, start):
+    monkeypatch.setenv("HOME", str(folder))
+    (folder / ".bash_profile").write_text(f"export BASH_ENV=/dev/null PATH={shlex.quote(os.environ['PATH'])}")
+    (folder / "inner.sh").write_text(f"\nrm -rf ckpt\nnumactl -N 0 {TRAIN}")
+    (folder / "Makefile").write_text("all:\n\tbash inner.sh\n")
+    captured = harmlessly(folder, start)
+    assert [step.place.lstrip("./") for step in captured.skipped if "ckpt" in step.command] == ["inner.sh:2"]
+    assert "HF_HUB_OFFLINE" not in captured.env
 
 
 def test_a_batch_script_that_the_script_writes_is_followed(folder):

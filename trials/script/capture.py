@@ -24,15 +24,12 @@ SOCKET, OUTPUT = "socket", "output"  # in the capture's folder
 # What the launcher would start, where it says.
 NODES_VARIABLE, PER_NODE_VARIABLE = "AUTOTUNE_NODES", "AUTOTUNE_RANKS_PER_NODE"
 GPUS_VARIABLE = "AUTOTUNE_GPUS"  # from --gpus, for a command that does not say
-OFFLINE_VARIABLE = "AUTOTUNE_OFFLINE"  # set where the sandbox allows no download
 
 
 def arm(folder: Path) -> None:
     from . import bridge_capture, megatron_lm_capture
 
     capture = Capture(folder)
-    if os.environ.get(OFFLINE_VARIABLE):  # Hugging Face then reads its cache at once, without retrying.
-        os.environ["HF_HUB_OFFLINE"] = "1"
     after_import("torch.distributed.launcher.api", capture.replace_launcher)
     before_import("megatron", capture.prepare)
     after_import("megatron.training.arguments", lambda module: megatron_lm_capture.hook(module, capture))
@@ -81,8 +78,6 @@ class Capture:
             env = os.environ | {NODES_VARIABLE: str(config.max_nodes), PER_NODE_VARIABLE: str(per_node)}
             env |= {"RANK": "0", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
             env.pop("WORLD_SIZE", None)
-            if "HF_HUB_OFFLINE" not in self.env:  # The rank reports its environment, which is the script's.
-                env.pop("HF_HUB_OFFLINE", None)
             if ranks := config.max_nodes * int(per_node) or os.environ.get(GPUS_VARIABLE):
                 env["WORLD_SIZE"] = str(ranks)
             words = [word for word in arguments if "${local_rank}" not in word]  # ranks have LOCAL_RANK
