@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from autotune.capture.policy import CapturePolicy, Launch
+from autotune.capture.policy import CapturePolicy
+from autotune.capture.processes import Launch
 from autotune.capture.programs import LAUNCHER, passes_training_on
 from autotune.capture.setup_steps import SetupSteps
 from autotune.capture.steps import PLACEHOLDERS, Position, Step, is_before
@@ -149,16 +150,17 @@ def _lacks(captured: Captured, policy: CapturePolicy, steps: Sequence[Step]) -> 
         if found := PLACEHOLDERS.search(value or ""):
             yield f"the value of {name}", policy.steps[int(found[1])]
     made = {file: step for step in steps for file in _lasting_files(step, policy)}
+    files = {file: step for file, step in made.items() if _differs_in_shadow(file, policy)}
     if not Path(captured.cwd).is_dir() and captured.cwd in made:
         yield f"its working folder {captured.cwd}", made[captured.cwd]
     for flag in Arguments(captured.arguments).flags:
         for value in flag_values(flag) if flag[0].startswith("--") else flag:
             path = os.path.realpath(Path(captured.cwd, value[:1000]))
-            if path in made and _differs_in_shadow(path, policy):
+            if path in files:
                 yield value, made[path]
             elif _INPUT_FLAG.fullmatch(flag_name(flag)) and not glob.glob(glob.escape(path) + "*"):  # noqa: PTH207
                 yield from ((value, step) for step in steps if _may_make(step, value))
-                yield from ((value, step) for file, step in made.items() if file.startswith(path))
+                yield from ((value, step) for file, step in files.items() if file.startswith(path))
 
 
 def _differs_in_shadow(path: str, policy: CapturePolicy) -> bool:

@@ -1,19 +1,18 @@
 """Follows a launch command process by process: what runs, what is skipped, and which launch is tuned."""
 
 import errno
-import os
 import re
 import resource
 import shlex
-import socket
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
-from autotune.capture import slurm
+from autotune.capture import network, slurm
 from autotune.capture.environment import BASH_ENV, bash, has_probe, with_line_numbers, with_probe
+from autotune.capture.processes import Launch, Process
 from autotune.capture.programs import Command, Kind, passes_training_on
 from autotune.capture.setup_steps import SetupSteps
 from autotune.capture.steps import LINE_PREFIX, PLACEHOLDER, PLACEHOLDERS, Line, Position, Step
@@ -27,35 +26,11 @@ MOST_LAUNCHES = 20
 LARGEST_FILE = 2**28  # It keeps a step such as `cat shard* > all` from filling the disk with its shadow.
 _SHORT_SLEEP = "0.05"
 _SUBSTITUTION = re.compile(r"\$\((?!\()|`|<\(")
-# The C library asks these services for the names of users and hosts.
-_NAME_SERVICES = re.compile(r"(/var)?/(run/nscd|lib/sss/pipes/nss|run/systemd/(userdb|resolve)|run/nslcd)")
-
-
-@dataclass
-class Launch:
-    step: Step
-    command: Command
-    pid: int
-    is_certain: bool  # It looks like training, and is not merely the next Python to try.
-    open_files: set[str]  # those that the script had open for writing as it began
-    steps_before: int
-    status: int | None = None
-
-
-@dataclass
-class Process:
-    line: Line = field(default_factory=Line)
-    shell: Position = ()  # where its shell was started
-    words: tuple[str, ...] = ()  # of its program, unless that is a shell
-    is_subshell: bool = False
-    output_is_read: bool = False  # It runs within `$(...)`.
-    job: Step | None = None
-    tasks: int = 1  # of the `srun` that it is the first task of
-    launch: Launch | None = None
-    is_real: bool = False  # It is a step of `--run-setup`, or was started by one.
 
 
 class CapturePolicy(Policy):
+    """`in_job` says that the command is a batch script. The steps that `setup` includes really run."""
+
     def __init__(
         self, folder: Path, *, in_job: bool, tries_any_python: bool, setup: SetupSteps | None
     ) -> None:
@@ -164,22 +139,16 @@ class CapturePolicy(Policy):
         return step
 
     def _use_network(self, call: Call, process: Process) -> None:
-        """A script may find a free port and look a name up. It may connect to no server but the driver."""
-        address = call.read(call.arguments[1], min(call.number(2), 128))
-        is_unix = int.from_bytes(address[:2], "little") == socket.AF_UNIX
-        path = os.fsdecode(address[2:].partition(b"\0")[0]) if is_unix else ""
+        path = network.unix_path(call)
         if call.name == "bind":
             if path:
                 raise OSError(errno.EROFS, "Binding would make a file.")
             return
-        is_datagram = (
-            os.getxattr(f"/proc/{call.pid}/fd/{call.number(0)}", "system.sockprotoname")[:3] == b"UDP"
-        )
-        if is_datagram or path == str(self._folder / SOCKET) or _NAME_SERVICES.match(path):
+        if path == str(self._folder / SOCKET) or network.is_lookup(call):
             return
         if process.launch and self._setup:  # The training script may download its tokenizer.
             return
-        if process.launch or is_unix or not process.words:
+        if process.launch or path is not None or not process.words:
             raise OSError(errno.ENETUNREACH, "The sandbox has no network.")
         self._step(process, process.words, was_started=True).is_destructive = True
         if process.output_is_read:
@@ -303,7 +272,7 @@ class CapturePolicy(Policy):
             return 'exec "$0" "$@" --wrap="$(< /dev/stdin)"'
         task = slurm.sbatch(command, cwd)
         step = self._step(process, tuple(word.partition("\n")[0] for word in command.words))
-        if process.job or (self._in_job and task.starts_later):  # A job queues its own successors.
+        if process.job or (self._in_job and task.is_successor):  # A job queues its own successors.
             return "echo 0" if "--parsable" in command.arguments else "echo Submitted batch job 0"
         process.job, process.output_is_read = step, False
         return task.code if pid == self._first_pid else f"{task.code}; exit 0"

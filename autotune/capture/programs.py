@@ -36,7 +36,7 @@ _TOOLS = """
     netstat nl nproc nvcc od paste printenv printf ps ptxas pwd readlink realpath rev sed seq sha1sum
     sha256sum shuf sort ss stat tac tail tee test touch tput tr true tty uname uniq uuidgen wc which whoami
     xxd yes yq lmod lua luajit manpath modulecmd modulecmd.tcl ml_cmd tclsh
-    addto stty
+    addto stty ld-linux-x86-64.so ld-linux-aarch64.so
 """.split()  # noqa: SIM905
 # These programs run only with arguments that ask a question.
 _QUESTIONS = {

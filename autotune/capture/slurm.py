@@ -80,7 +80,7 @@ class Task(NamedTuple):
     code: str  # Bash runs this in the command's place, with the command's arguments.
     tasks: int = 1
     container_options: Sequence[str] = ()
-    starts_later: bool = False  # It is a job that waits for another job, a time or a release.
+    is_successor: bool = False  # It is a batch file that waits for another job, a time or a release.
 
 
 def srun(command: Command, cwd: str) -> Task:
@@ -112,7 +112,8 @@ def sbatch(command: Command, cwd: str) -> Task:
     return Task(
         f"{_enter(job_environment(words, command.env, cwd), {})} echo {answer}; "
         f'shift {len(command.arguments) - len(rest)}; "$BASH" {run} >&2',
-        starts_later=bool(_LATER & options.keys()),
+        # The #SBATCH lines of a script that submits a here-document are that document's, and not its own.
+        is_successor=bool(rest and _LATER & options.keys()),
     )
 
 

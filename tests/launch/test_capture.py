@@ -49,6 +49,7 @@ SCRIPTS = {
         sbatch <<END
         #!/bin/bash
         #SBATCH -N 2 --ntasks-per-node 8
+        #SBATCH --dependency=singleton
         srun python pretrain_tiny.py $FLAGS 2>&1 | tee train.log
         END
         """,

@@ -241,7 +241,9 @@ def test_a_skipped_step_that_trials_need_is_named(folder, step, flags):
 
 
 def test_a_file_that_the_script_would_write_unchanged_is_not_lacking(folder):
-    assert not harmlessly(folder, f"echo old > notes.txt\n{TRAIN} --notes notes.txt").lacks
+    assert not harmlessly(
+        folder, f"mkdir data-cache\necho old > notes.txt\n{TRAIN} --notes notes.txt --data-path data"
+    ).lacks
 
 
 @needs_training
