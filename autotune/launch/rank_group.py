@@ -61,7 +61,7 @@ class RankGroup:
             nodes=self.nodes,
             ranks_per_node=gpus // self.nodes,
             devices=slot.devices,
-            program=program,
+            program=replace(program, env={**dict.fromkeys(resources.unset_variables), **program.env}),
         )
         python = resources.allocation.step(slot.nodes, folders) if resources.allocation else [sys.executable]
         self._process = subprocess.Popen(

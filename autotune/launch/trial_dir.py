@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import click
 from pydantic import ValidationError
 
-from autotune.records.protocol import LOG_FILE, Progress, RankReport
+from autotune.records.protocol import LOG_FILE, Progress, RankError, RankReport
 from autotune.records.result import Failure
 from autotune.redaction import Redactor
 from autotune.schema import Record
@@ -47,12 +47,20 @@ def read_reports(folder: Path, ranks: int, redact: Redactor) -> tuple[RankReport
     """Every rank's, or none. It first cleans the ranks' files, where an error may quote a secret."""
     for path in (*folder.glob("rank*.json"), folder / "rehearsal.error"):
         with suppress(OSError):
-            if (clean := redact(text := path.read_text())) != text:
+            if (clean := _cleaned(path, text := path.read_text(), redact)) != text:
                 path.write_text(clean)
     reports = [
         report for rank in range(ranks) if (report := read_record(RankReport, report_path(folder, rank)))
     ]
     return tuple(reports) if len(reports) == ranks else ()
+
+
+def _cleaned(path: Path, text: str, redact: Redactor) -> str:
+    """An error is the program's output. A report is read again, so it loses only likely secrets."""
+    if path.name.endswith(".error.json") and (error := read_record(RankError, path)):
+        hidden = {name: redact.printed(getattr(error, name)) for name in ("message", "traceback")}
+        return error.but(**hidden).model_dump_json()
+    return redact(text) if path.suffix == ".json" else redact.printed(text)
 
 
 def read_record(kind: type[R], path: Path) -> R | None:
@@ -104,7 +112,7 @@ class Log:
         self._append(f"=== {heading}\n")
 
     def write(self, line: str) -> None:
-        line = self._redact(click.unstyle(line))
+        line = self._redact.printed(click.unstyle(line))
         self._size += len(line)
         if self._size <= MAX_LOG_BYTES:
             self._append(line)
