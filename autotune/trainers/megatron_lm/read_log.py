@@ -56,6 +56,10 @@ def read_dump(text: str) -> tuple[Command, int]:
     starts = [match.end() for match in _START.finditer(text, 0, ends[-1])] if ends else []
     if not starts:
         raise InputError("Its argument dump is cut short: the `end of arguments` line is missing.")
+    if "\0" in text[starts[-1] : ends[-1]]:
+        raise InputError(
+            "Its argument dump has NUL bytes in it, so some settings may be lost. Use another log."
+        )
     first_line = text.rfind("\n", 0, starts[-1]) + 1
     lines = click.unstyle(text[first_line : ends[-1]]).split("\n")[:-1]
     values = {name: value.strip() for name, value in _ENTRY.findall("\n".join(_whole_lines(lines)))}

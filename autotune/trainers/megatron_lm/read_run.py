@@ -56,7 +56,9 @@ def read_user_run(path: str | Path, gpus: int | None = None, vocab_size: int | N
     """Reads the file as Megatron would, and never runs it. `gpus` and `vocab_size` replace the file's."""
     path = Path(path).expanduser()
     is_large = path.is_file() and path.stat().st_size > MAX_FILE_BYTES
-    text = excerpt(read_lines(path)) if is_large else read_text(path)
+    text = excerpt(read_lines(path)) if is_large else read_text(path, allow_nul=True)
+    if "\0" in text and not has_dump(text):
+        raise InputError(f"{path} is not a text file, or is a damaged log without its argument dump.")
 
     def sized(command: Command) -> Command:
         return command._replace(vocab_size=vocab_size or command.vocab_size)
