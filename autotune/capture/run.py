@@ -199,18 +199,19 @@ class _Run:
         return findings.with_findings(Captured.parse(report), self.policy)
 
     def error(self, reason: str = "") -> InputError:
-        lines = click.unstyle(self._printed.decode(errors="replace")).splitlines()
+        words = [word for step in self.policy.steps for word in step.words]
+        redact = Redactor({**os.environ, **self.policy.environment}, [*self._attempt.command, *words])
+        # Secrets are hidden before a line is shortened, since half of one would not be recognised.
+        lines = redact.printed(click.unstyle(self._printed.decode(errors="replace"))).splitlines()
         tail = [f"  {line[:300]}" for line in lines if line.strip() and not _NOISE.match(line)][
             -OUTPUT_LINES:
         ]
         launched = [launch.command for launch in self.policy.launches]
         clues = "\n".join([*tail, *(word for command in launched for word in command.words)])
-        command = shlex.join(self._attempt.command)[:200]
+        command = redact(shlex.join(self._attempt.command))[:200]
         parts = [
             " ".join(filter(None, [f"`{command}` was not captured.", self._failure, reason])),
             *(["Its last output:", *tail] if tail and not self.report else []),
             *findings.after_failure(self.policy, "\n".join(tail), clues),
         ]
-        words = [word for step in self.policy.steps for word in step.words]
-        redact = Redactor({**os.environ, **self.policy.environment}, [*self._attempt.command, *words])
         return InputError("\n".join(redact.printed(redact_argument(part)) for part in parts))

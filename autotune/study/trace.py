@@ -118,7 +118,7 @@ def _run(trial: TrialRequest, script: Program | None) -> RankReport:
         if report := read_record(RankReport, report_path(folder, rank)):
             return report
         error = read_record(RankError, error_path(folder, rank))
-    said = program.redactor(error.traceback if error else printed).strip().splitlines()[-4:]
+    said = program.redactor.printed(error.traceback if error else printed).strip().splitlines()[-4:]
     raise AutotuneError(
         "The code does not run on meta tensors, which have no values. A study still measures it.\n"
         + "\n".join(f"  {line[:300]}" for line in said)
