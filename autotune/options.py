@@ -95,9 +95,7 @@ class Options:
     measure_on: int | None = field(
         default=None, metadata=_flag("N", "Measure on N GPUs, and project to --gpus.")
     )
-    trials: int | None = field(
-        default=None, metadata=_flag("N", "Most trials before confirmation. [16]")
-    )
+    trials: int | None = field(default=None, metadata=_flag("N", "Most trials before confirmation. [16]"))
     time_budget: str | None = field(default=None, metadata=_flag("TIME", "For the whole study, like 30m."))
     sampler: str = field(default="guided", metadata=_flag("NAME", "guided, tpe, nsga2, gp or random."))
     confirm: bool = field(default=True, metadata=_flag(None, "Repeat the finalists and check the winner."))
@@ -106,9 +104,7 @@ class Options:
     startup_timeout: str | None = field(
         default=None, metadata=_job("TIME", "For a trial, or your command, to start.")
     )
-    run_setup: bool = field(
-        default=False, metadata=_job(None, "Really run your script's set-up steps.")
-    )
+    run_setup: bool = field(default=False, metadata=_job(None, "Really run your script's set-up steps."))
     step_timeout: str | None = field(default=None, metadata=_flag("TIME", "For each step of a trial."))
     seed: int = field(default=0, metadata=_flag("N", "For the weights, the data and Optuna's samplers. [0]"))
     out: str | Path | None = field(

@@ -7,7 +7,7 @@ command_not_found_handle() { exec "/autotune/missing/$1" "${@:2}"; }
 
 # Before each command, Bash looks for a file whose name holds the line. The tracer sees that system call.
 set -o functrace
-trap '! [[ -e "/autotune/line/$LINENO ${BASH_LINENO[@]-}|${BASH_SOURCE[0]-}|${BASH_COMMAND:0:500}" ]]' DEBUG
+trap '! [[ -e "/autotune/line/$LINENO ${BASH_LINENO[@]-}|${BASH_SOURCE[0]-}|$BASH_COMMAND" ]]' DEBUG
 
 # The script's own traps are never set, since they clean up after a run that has not happened.
 enable -n trap

@@ -48,12 +48,8 @@ class CapturePolicy(Policy):
         self.is_captured = False
         self.is_done = False
         self.refusal: str | None = None
-        self._folder, self._in_job, self._tries_any_python, self._setup = (
-            folder,
-            in_job,
-            tries_any_python,
-            setup,
-        )
+        self._folder, self._in_job, self._setup = folder, in_job, setup
+        self._tries_any_python = tries_any_python
         self._processes: dict[int, Process] = {}
 
     @property
@@ -79,10 +75,10 @@ class CapturePolicy(Policy):
         process = self._processes[call.pid]
         if self.is_done:
             raise TryLater
-        if process.is_real:
-            return
         if call.name == "execve":
             self._execute(call, process)
+        elif process.is_real:
+            return
         elif call.name in ("connect", "bind"):
             self._use_network(call, process)
         elif call.name in ("kill", "tkill", "tgkill"):
@@ -95,7 +91,7 @@ class CapturePolicy(Policy):
         path_index = {"stat": 0, "newfstatat": 1, "statx": 1}.get(call.name)
         if path_index is None or process.words or not (path := call.text(path_index)).startswith(LINE_PREFIX):
             return False
-        if process.is_subshell and _SUBSTITUTION.search(process.line.text):
+        if process.is_subshell and _SUBSTITUTION.search(process.line.text) and _has_own_pipe(call.pid):
             process.output_is_read = True
         process.is_subshell = False
         if not process.launch and str(BASH_ENV) not in path:
@@ -162,6 +158,10 @@ class CapturePolicy(Policy):
         env = dict(entry.partition("=")[::2] for entry in call.texts(2))
         self.environment |= env
         command = Command(call.text(0), call.texts(1) or [call.text(0)], env, locate)
+        # A real step may start anything, except the training or a job.
+        if process.is_real and command.name != "sbatch" and command.kind(False) is not Kind.TRAINING:
+            return
+        process.is_real = False
         exists = Path(locate(command.path)).is_file()
         if not (exists or command.path.startswith(MISSING_PREFIX) or _is_named_in_full(command)):
             raise OSError(errno.ENOENT, "A search of the PATH goes on to its next folder.")
@@ -227,9 +227,8 @@ class CapturePolicy(Policy):
     def _launch(self, pid: int, process: Process, command: Command, kind: Kind, exists: bool) -> str | None:
         process.words = tuple(command.words)
         if process.launch and not self.is_captured:
-            return (
-                None if has_probe(command.env) or not exists else with_probe(self._folder, bool(self._setup))
-            )
+            needs_probe = exists and not has_probe(command.env)
+            return with_probe(self._folder, bool(self._setup)) if needs_probe else None
         if self.running_launch and not self.is_captured:
             raise TryLater
         step = Step(process.line, list(command.words), process.job, was_started=True)
@@ -276,6 +275,14 @@ class CapturePolicy(Policy):
             return "echo 0" if "--parsable" in command.arguments else "echo Submitted batch job 0"
         process.job, process.output_is_read = step, False
         return task.code if pid == self._first_pid else f"{task.code}; exit 0"
+
+
+def _has_own_pipe(pid: int) -> bool:
+    """A subshell such as `( train )` writes where its parent does, and one in `$(...)` to a new pipe."""
+    with suppress(OSError, psutil.Error):
+        own, parents = (Path(f"/proc/{one}/fd/1").readlink() for one in (pid, psutil.Process(pid).ppid()))
+        return own != parents and own.name.startswith("pipe:")
+    return False
 
 
 def _is_named_in_full(command: Command) -> bool:

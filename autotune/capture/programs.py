@@ -147,11 +147,14 @@ class Command:
     def _python_kind(self, output_is_read: bool) -> Kind:
         script = self.script_and_flags[0] if self.script_and_flags[0].endswith(".py") else self.path
         code = f"{self.source(script)} {shlex.join(self.arguments)}"
-        if _IMPORTS_MEGATRON.search(code) and _STARTS_LOOP.search(code):
+        is_launcher = any(map(_TORCHRUN.fullmatch, (self.name, *self.arguments)))
+        if Path(script).name.startswith("pretrain") or (
+            _IMPORTS_MEGATRON.search(code) and _STARTS_LOOP.search(code)
+        ):
             return Kind.TRAINING
-        if output_is_read:
+        if output_is_read and not is_launcher:  # `$(python layers.py --global-batch-size 8)` only computes.
             return Kind.TOOL
-        if Path(script).name.startswith("pretrain") or any(map(_TRAINING_FLAG.fullmatch, self.arguments)):
+        if any(map(_TRAINING_FLAG.fullmatch, self.arguments)):
             return Kind.TRAINING
         first = next((word for word in self.arguments if word not in ("-u", "-B", "-I", "-E", "-S")), "-")
         return Kind.TOOL if first in ("-c", "-", "-V", "--version") else Kind.PYTHON

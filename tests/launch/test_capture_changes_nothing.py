@@ -205,6 +205,17 @@ def test_of_several_launches_the_tuned_one_is_named(folder, body, words):
     assert captured.arguments[-1] == "2" and re.search(words, captured.notes[-1])
 
 
+def test_a_subshell_after_a_substitution_is_not_taken_for_one(folder):
+    (folder / "main.py").write_text("import pretrain_quick")
+    assert harmlessly(folder, "NOW=$(date)\n( python main.py --num-layers 2 )").arguments[0] == "main.py"
+
+
+def test_a_real_step_neither_trains_nor_submits(folder):
+    (folder / "pretrain_real.py").write_text("open('trained', 'w'); import pretrain_quick")
+    (folder / "main.py").write_text("import os; os.system('sbatch cleanup.sbatch; python pretrain_real.py')")
+    harmlessly(folder, f"python main.py\n{TRAIN}", run_setup=True)
+
+
 def test_training_is_found_in_a_script_of_any_name(folder):
     (folder / "main.py").write_text("import pretrain_quick")
     captured = harmlessly(folder, "python prepare.py\npython main.py")
@@ -216,6 +227,7 @@ def test_training_is_found_in_a_script_of_any_name(folder):
     [
         f"true\nLAYERS=$(never-heard-of layers)\n{TRAIN} --num-layers $LAYERS",
         f"set -e\nHALF=$(never-heard-of layers)\nALL=$((HALF * 2))\n{TRAIN} --num-layers ${{ALL:?}}",
+        f"true\nALL='{'--wide ' * 200}'$(never-heard-of flags)\n{TRAIN} $ALL",
         f"set -e\nnever-heard-of --output data/wiki\nls data/wiki.bin\n{TRAIN}",
     ],
 )
