@@ -150,7 +150,7 @@ def resolve(options: Options, default_gpus: int | None = None) -> Request:
         user_arguments=run.arguments if run else (),
         rules=run.rules if run else {},
         checkpoint=checkpoint,
-        warnings=run.warnings if run else (),
+        warnings=run.warnings if run else _model_warnings(job.model),
     )
     # A prediction is for other machines than this one, so only what a script sets itself counts.
     inherited: Mapping[str, str] = {} if resources.backend == "predict" else os.environ
@@ -169,6 +169,15 @@ def resolve(options: Options, default_gpus: int | None = None) -> Request:
         inherited = {**BRIDGE_SETTINGS, **inherited}
     env = performance_settings({**inherited, **(script.program.env if script else {})})
     return replace(request, env=env).on(resources.software)
+
+
+def _model_warnings(model: Model) -> tuple[str, ...]:
+    if not model.unexpressed:
+        return ()
+    return (
+        f"Predictions and trials leave out {model.name}'s {model.unexpressed}. "
+        "Only an export that overrides your own recipe, such as Bridge's, can keep that.",
+    )
 
 
 def _capture(options: Options) -> "tuple[UserScript, Captured] | tuple[None, None]":

@@ -100,7 +100,8 @@ def command(
     for name, why in left_out.items():
         click.echo(f"Note: it trains without {name}. {why}", err=True)
     check_config(job, software, config)
-    if Stack.of(job, software, config) != best.stack:
+    # Most configs do not depend on it, and a prediction or an earlier release does not know it.
+    if Stack.of(job, software, config).but(bf16_moments_kernel=best.stack.bf16_moments_kernel) != best.stack:
         click.echo("Note: best.yaml was tuned for other software, so speed and memory may differ.", err=True)
 
     click.echo(f"Training {job}\nConfig: {config}\nData: {corpus}")

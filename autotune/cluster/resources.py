@@ -47,7 +47,12 @@ class Resources:
         if self.backend == "predict":
             return Software()
         if self.backend == "cuda" and "transformer-engine" in self.versions:
-            return Software(gradient_accumulation_fusion=self.fusion, deep_ep="deep-ep" in self.versions)
+            release = re.findall(r"\d+", self.versions["transformer-engine"])[:2]
+            return Software(
+                gradient_accumulation_fusion=self.fusion,
+                deep_ep="deep-ep" in self.versions,
+                bf16_moments_kernel=tuple(map(int, release)) >= (2, 13),
+            )
         return Software(device="cpu") if self.standin_kernels else plain_torch(self.backend)
 
     @property

@@ -42,6 +42,7 @@ class Stack(Software):
             transformer_engine=kernels.transformer_engine,
             gradient_accumulation_fusion=kernels.accumulation_fusion,
             deep_ep=software.deep_ep,
+            bf16_moments_kernel=software.bf16_moments_kernel,
             attention=kernels.attention,
             apex=kernels.fused and not kernels.transformer_engine,
             cross_entropy_fusion=kernels.loss_fusion,
@@ -66,6 +67,7 @@ class Stack(Software):
             transformer_engine=self.fused_kernels,
             gradient_accumulation_fusion=self.gradient_accumulation_fusion,
             deep_ep=self.deep_ep,
+            bf16_moments_kernel=self.bf16_moments_kernel,
         )
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from autotune.errors import InputError
 from autotune.files import read_text, write_atomic
+from autotune.job.job import Job
 from autotune.records.best import BEST_FILE, FRONT_FILE
 from autotune.records.study import STUDY_FORMAT, Setup, Study
 from autotune.schema import check_format
@@ -101,11 +102,19 @@ def _stored_study(folder: Path, setup: Setup) -> Study | None:
     except DamagedStudyError:
         trials = read_trials(folder / journal_file(setup))
         runs = {(trial.job, trial.result.backend) for trial in trials if trial.searched}
-        if runs == {(setup.job, setup.backend)}:
+        if runs and all(
+            job and _is_same_job(job, setup) and backend == setup.backend for job, backend in runs
+        ):
             return Study(setup=setup, trials=tuple(trials))
         if (folder / STUDY_FILE).exists():
             raise
         return None
+
+
+def _is_same_job(job: Job, setup: Setup) -> bool:
+    """An earlier release recorded fewer of the model's settings, none of which bears on a measurement."""
+    same_rest = job.but(model=setup.job.model) == setup.job and job.model.name == setup.job.model.name
+    return same_rest and study_identity(setup.but(job=job)) == study_identity(setup)
 
 
 def whole_journal(folder: Path, setup: Setup) -> Journal:

@@ -96,7 +96,8 @@ def _modelled_part(command: Command, captured: Captured) -> tuple[Command, list[
 
 def _own_settings(captured: Captured, typed: Arguments) -> Iterator[str]:
     """The flags that the script added to Megatron's, but for those that only name a file or give a secret."""
-    own = {flag_name((flag,)) for flag in captured.own_flags}
+    # The model has a field for this flag of our own pretrain_esm2.py, and it costs nothing.
+    own = {flag_name((flag,)) for flag in captured.own_flags} - {"--token-dropout"}
     for flag in typed.flags:
         names_file = any(
             "/" in value or Path(captured.cwd, value[:200]).is_file() for value in flag_values(flag)

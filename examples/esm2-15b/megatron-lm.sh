@@ -8,6 +8,7 @@
 #   bash megatron-lm.sh --data-path proteins.fasta --train-iters 100000 --lr 1e-4 \
 #     --lr-warmup-iters 2000 --eval-interval 1000 --save ckpt --load ckpt --save-interval 1000
 # Sourcing it only sets the two arrays, for a launcher of your own.
+# Pass --token-dropout there too, as the last lines do.
 
 export CUDA_DEVICE_MAX_CONNECTIONS=1
 TORCHRUN_ARGS=(--nnodes 1 --nproc-per-node 8)
@@ -42,8 +43,8 @@ MEGATRON_ARGS=(
 )
 
 # What no flag says, for `autotune --from`:
-# autotune: {"name": "esm2-15b", "family": "esm2", "num_tokentypes": 0, "max_position_embeddings": null, "gpu_type": "h100-80gb"}
+# autotune: {"name": "esm2-15b", "family": "esm2", "num_tokentypes": 0, "max_position_embeddings": null, "gpu_type": "h100-80gb", "token_dropout": true}
 
 if [[ ${BASH_SOURCE[0]:-} == "$0" ]]; then
-  torchrun "${TORCHRUN_ARGS[@]}" "$(dirname "$0")/pretrain_esm2.py" "${MEGATRON_ARGS[@]}" "$@"
+  torchrun "${TORCHRUN_ARGS[@]}" "$(dirname "$0")/pretrain_esm2.py" "${MEGATRON_ARGS[@]}" --token-dropout "$@"
 fi

@@ -1,6 +1,8 @@
 """Every key of a config is carried into the exports, known to be irrelevant, or named in a refusal."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 from export_cases import best_of, read, sourced
@@ -8,14 +10,18 @@ from model_cases import DEEPSEEK, ESM, GPT2, GPT_OSS, LENGTH, LLAMA, LLAMA3, MIX
 from support import autotune
 
 from autotune.api import megatron_configs
+from autotune.cluster.resources import Resources
 from autotune.errors import InputError
+from autotune.job.gpus import load_gpu
 from autotune.job.loading import make_job
 from autotune.job.software import Software
 from autotune.knobs.config import Config
 from autotune.predictor.predict import predict_config
 from autotune.records.best import to_yaml
+from autotune.records.stack import Stack
 from autotune.records.study import Setup
 from autotune.storage.identity import default_folder
+from autotune.storage.study_dir import check_folder, load_study
 from autotune.trainers.export import export, target_rules
 
 
@@ -214,3 +220,39 @@ def test_a_job_stored_without_details_is_not_taken_for_one_that_has_none(tmp_pat
     del stored["model"]["details"]
     earlier = type(job).parse(stored)
     assert not type(job).parse(earlier.model_dump()).model.details.recorded
+    assert "did not record" in export(best_of(earlier), "megatron-lm").text
+    assert not export(best_of(job), "megatron-lm").warnings
+
+
+def test_an_earlier_releases_journal_rebuilds_a_lost_study_file(tmp_path):
+    stored = Path(__file__).parents[1] / "stored" / "960d984"
+    folder = shutil.copytree(stored / "autotune-tiny-1xcpu-beaa5d", tmp_path / "study")
+    study = load_study(folder)
+    (folder / "study.json").unlink()
+    job = study.setup.job.but(model=make_job(str(stored / "tiny.json"), 1).model)
+    assert job != study.setup.job
+    assert len(check_folder(folder, study.setup.but(job=job)).trials) == len(study.trials)
+
+
+@pytest.mark.parametrize("drops", [True, False])
+def test_the_esm_script_is_given_token_dropout_as_the_config_says(tmp_path, drops):
+    job = job_of(tmp_path, ESM | {"token_dropout": drops})
+    text = export(best_of(job), "megatron-lm").text
+    assert ('--token-dropout "$@"' in text) == drops
+    assert read(tmp_path, text).model.details == job.model.details
+
+
+def test_a_prediction_names_what_it_leaves_out(tmp_path):
+    job_of(tmp_path, LLAMA | {"residual_gain": 0.5})
+    done = autotune("predict", "--model", "small.json", "--gpus", 2, cwd=tmp_path)
+    assert (done.returncode, "residual_gain=0.5" in done.stdout + done.stderr) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("release", "known"), [("2.9.0+abc", False), ("unknown", False), ("2.13.0.dev0", True)]
+)
+def test_the_installed_transformer_engine_decides_how_bf16_moments_are_priced(release, known):
+    software = Resources(
+        backend="cuda", gpu=load_gpu("h100"), versions={"transformer-engine": release}
+    ).software
+    assert Stack.of(make_job("gpt2", 8), software, Config()).software.bf16_moments_kernel == known

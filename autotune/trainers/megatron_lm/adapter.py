@@ -3,14 +3,17 @@
 import json
 from pathlib import Path
 
+from autotune.errors import InputError
 from autotune.job.job import Job
 from autotune.job.software import MUON_NEEDS
 from autotune.knobs.config import KNOBS, Config
 from autotune.knobs.knob import Knob
+from autotune.models.details import UNRECORDED
 from autotune.records.best import Best
 from autotune.trainers.adapter import Adapter
 from autotune.trainers.draft import Draft, Words, shell_array, shell_exports
 from autotune.trainers.megatron_lm.arguments import Arguments
+from autotune.trainers.megatron_lm.detail_flags import NEEDS_RECENT, release_guard
 from autotune.trainers.megatron_lm.knob_flags import (
     MUON_FLAGS,
     flag_of,
@@ -19,7 +22,7 @@ from autotune.trainers.megatron_lm.knob_flags import (
     read_knobs,
 )
 from autotune.trainers.megatron_lm.model_flags import UNSPELLED, model_flags, unspelled_part
-from autotune.trainers.megatron_lm.read_command import FACTS, LAUNCH_ESM2, read_command
+from autotune.trainers.megatron_lm.read_command import FACTS, launch_esm2, read_command
 from autotune.trainers.megatron_lm.rewrite import rewrite
 from autotune.trainers.megatron_lm.shell import looks_unexpanded
 from autotune.trials import ESM2_FOLDER
@@ -49,6 +52,8 @@ class MegatronLm(Adapter):
 
     def render(self, best: Best) -> Draft:
         job, config = best.job, best.config
+        if best.script and best.script.trainer != self.name and best.script.unmodelled:
+            raise InputError(f"{self.title} flags cannot express {'; '.join(best.script.unmodelled)}.")
         lacks_flag = config.optimizer_cpu_offload and not config.use_precision_aware_optimizer
         if lacks_flag:
             best = best.but(config=config.but(use_precision_aware_optimizer=True))
@@ -58,6 +63,7 @@ class MegatronLm(Adapter):
             groups, warnings, diff = _groups(best), [], ""
         if not best.script:  # the shell has expanded a captured command
             warnings += _unexpanded_warnings(Arguments(best.user_arguments))
+        warnings += _model_warnings(best)
         if lacks_flag:
             warnings.append(
                 "Megatron-LM offloads the optimizer only with "
@@ -71,6 +77,8 @@ class MegatronLm(Adapter):
                 "attention matrix, which the trials did not."
             )
         facts = {name: getattr(job.model, name) for name in UNSPELLED} | {"gpu_type": job.gpu_type}
+        if job.model.family == "esm2":
+            facts["token_dropout"] = job.model.details.token_dropout
         lines = [
             *shell_exports(best),
             f"TORCHRUN_ARGS=(--nnodes {job.nodes} --nproc-per-node {job.gpus_per_node})",
@@ -79,7 +87,12 @@ class MegatronLm(Adapter):
             FACTS + json.dumps(facts),
         ]
         if job.model.family == "esm2" and not best.user_arguments:
-            return Draft("\n".join([*lines, "", LAUNCH_ESM2]), _ESM2_USAGE, warnings, companions=_ESM2_FILES)
+            drops = job.model.details.token_dropout
+            usage = [
+                *_ESM2_USAGE,
+                *(["Pass --token-dropout there too, as the last lines do."] if drops else []),
+            ]
+            return Draft("\n".join([*lines, "", launch_esm2(drops)]), usage, warnings, companions=_ESM2_FILES)
         script = "pretrain_bert.py" if job.model.masked_lm else "pretrain_gpt.py"
         script = Path(best.script.path).name if best.script else script
         rest = "" if best.user_arguments else " and add your own data, tokenizer and schedule"
@@ -92,6 +105,17 @@ class MegatronLm(Adapter):
         if script == "pretrain_bert.py":
             usage.append("From Megatron-LM 0.18 on, that script is examples/bert/pretrain_bert.py.")
         return Draft("\n".join(lines) + "\n", usage, warnings, diff)
+
+
+def _model_warnings(best: Best) -> list[str]:
+    # Flags that the user typed hold their whole model. Those rebuilt from a log never have the run's length.
+    given = Arguments(best.user_arguments)
+    was_typed = "--train-iters" in given or "--train-samples" in given
+    if best.script:
+        was_typed = best.script.trainer == MegatronLm.name
+    if not (best.job.model.details.recorded or was_typed):
+        return [UNRECORDED]
+    return [NEEDS_RECENT] if release_guard(best.job.model) and not best.user_arguments else []
 
 
 def _unexpanded_warnings(given: Arguments) -> list[str]:

@@ -14,8 +14,7 @@ from autotune.trainers.megatron_lm.shell import Assignment, Word, split, stateme
 
 MAX_WORDS = 100_000
 FACTS = "# autotune: "  # starts a line of JSON in our own export, with what no flag says
-# Ends our own export of an ESM-2.
-LAUNCH_ESM2 = """if [[ ${BASH_SOURCE[0]:-} == "$0" ]]; then
+_LAUNCH_ESM2 = """if [[ ${BASH_SOURCE[0]:-} == "$0" ]]; then
   torchrun "${TORCHRUN_ARGS[@]}" "$(dirname "$0")/pretrain_esm2.py" "${MEGATRON_ARGS[@]}" "$@"
 fi
 """
@@ -49,8 +48,15 @@ class Command(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
+def launch_esm2(token_dropout: bool) -> str:
+    """Ends our own export of an ESM-2. Only its script knows the flag, so that is not among Megatron's."""
+    return _LAUNCH_ESM2.replace('"$@"', '--token-dropout "$@"') if token_dropout else _LAUNCH_ESM2
+
+
 def read_command(text: str) -> Command:
-    text = _LONG_DASH.sub("--", text.replace(LAUNCH_ESM2.strip(), ""))
+    for token_dropout in (False, True):
+        text = text.replace(launch_esm2(token_dropout).strip(), "")
+    text = _LONG_DASH.sub("--", text)
     before, script, after = _around_script(_command(text))
     notes = list(_check_words(after))
     launcher = Arguments(word.text for word in before + after)
