@@ -37,12 +37,13 @@ def tune(options: Options) -> Best:
     The arguments are the command line's flags. `result.evidence` says whether the answer was measured.
     Raises `InputError` for a bad argument, `NothingFitsError`, or `AutotuneError` when trials cannot run.
     """
+    from autotune.study.outputs import best_of
     from autotune.study.plan import plan_study
     from autotune.study.run import require_winner, run_study
 
     study = run_study(plan_study(options))
     require_winner(study)
-    return Best.of_winner(study)
+    return best_of(study)
 
 
 def predict(model: str | Path | None = None, gpus: int | None = None, **flags: Any) -> dict[str, Any]:

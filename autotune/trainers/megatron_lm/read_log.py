@@ -41,6 +41,8 @@ _WHEN_FALSE = {
     "bert_binary_head": "--bert-no-binary-head",
     "muon_split_qkv": "--muon-no-split-qkv",
     "token_dropout": "--no-token-dropout",
+    "load_optim": "--no-load-optim",
+    "save_optim": "--no-save-optim",
     "fp8_wgrad": "--no-fp8-wgrad",
     "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",
 }

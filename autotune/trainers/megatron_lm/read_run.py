@@ -31,6 +31,8 @@ from autotune.trainers.read_bridge import MODEL_FIELDS, bridge_command, find_run
 _KEPT_FROM_DUMP = (
     *("--load", "--save", "--save-interval", "--ckpt-format", "--dist-ckpt-optim-fully-reshardable"),
     *("--pretrained-checkpoint", "--finetune", "--no-load-optim", "--no-save-optim"),
+    *("--ckpt-step", "--auto-detect-ckpt-format"),
+    *("--non-persistent-global-ckpt-dir", "--non-persistent-local-ckpt-dir"),
     *("--rampup-batch-size", "--fp8-format", *UPDATE_FLAGS),
 )
 
