@@ -1,5 +1,6 @@
 """The checkpoint that a study's answer has to resume, and what the study holds for its sake."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import numpy as np
@@ -31,6 +32,7 @@ class Checkpoint(Record):
     config: ShortConfig  # the user's, which saved it
     gpus: int | None = None  # of the run that saved it, where that is known
     optimizer: str = "adam"
+    precision: str = "bf16"
 
     def needs(self, job: Job) -> dict[str, Any]:
         """The value that each knob must have in this job, if the checkpoint cannot follow its change."""
@@ -46,9 +48,16 @@ class Checkpoint(Record):
         broken = [name for name, value in self.needs(job).items() if not _has(job, config, name, value)]
         table = ConfigTable.of(job, Software(), [config])
         broken += [shape.what for shape in self.shapes.values() if self.changes_shape(shape, table)[0]]
-        if job.optimizer != self.optimizer and not self.format.endswith("weights"):
-            broken.append("the optimizer")
-        return broken
+        return broken if self.format.endswith("weights") else [*broken, *self._other_state(job)]
+
+    def _other_state(self, job: Job) -> Iterator[str]:
+        """The flags of the job that give the optimizer another state than the saved one."""
+        if job.optimizer != self.optimizer:
+            yield "the optimizer"
+        # The precision-aware optimizer picks the type of its master weights by the fp8 recipe.
+        by_recipe = self.config.use_precision_aware_optimizer or self.config.fp8_param_gather
+        if job.precision_name != self.precision and (by_recipe or "fp16" in (job.precision, self.precision)):
+            yield "the precision"
 
     @property
     def shapes(self) -> dict[str, SavedShape]:

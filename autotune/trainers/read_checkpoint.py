@@ -15,7 +15,7 @@ from autotune.records.resume import Checkpoint
 from autotune.redaction import REDACTED, Redactor, redact_argument
 from autotune.trainers.captured import Captured
 from autotune.trainers.megatron_lm.arguments import Arguments
-from autotune.trainers.megatron_lm.knob_flags import optimizer_of
+from autotune.trainers.megatron_lm.knob_flags import optimizer_of, precision_of
 from autotune.trainers.megatron_lm.read_log import as_flags, has_dump
 from autotune.trainers.megatron_lm.read_run import UserRun, read_user_run
 
@@ -66,7 +66,7 @@ def checkpoint_of_script(captured: Captured, run: UserRun, in_container: bool) -
     view = View(cwd=Path(captured.cwd), blind=in_container or bool(captured.srun_options), skipped=skipped)
     found = find_checkpoint(given, run.trainer, _saving_config(run), captured.gpus, view)
     redact = Redactor({**os.environ, **{k: v for k, v in captured.env.items() if v}}, captured.arguments)
-    return found and found.but(folder=redact(found.folder, REDACTED))
+    return found and found.but(folder=redact(found.folder, REDACTED), precision=run.precision)
 
 
 def _saving_config(run: UserRun) -> Config:
@@ -92,6 +92,7 @@ def find_checkpoint(
             config=config,
             gpus=gpus,
             optimizer=optimizer_of(given),
+            precision=precision_of(given),
         )
 
     load, save, pretrained = (_value(given, flag) for flag in ("--load", "--save", "--pretrained-checkpoint"))
@@ -204,8 +205,10 @@ def _format_of_files(path: Path, given: Arguments) -> CheckpointFormat | None:
     names = {entry.name for entry in path.iterdir()}
     if any(name.startswith("mp_rank_") for name in names):
         return "torch"
-    if "metadata.json" not in names:
-        return None
+    if "metadata.json" not in names:  # PyTorch's own format has only an index, whichever FSDP wrote it
+        if ".metadata" not in names:
+            return None
+        return "fsdp_dtensor" if _value(given, "--ckpt-format") == "fsdp_dtensor" else "unknown"
     if ".metadata" not in names:  # such as zarr
         return "unknown"
     # This index is a pickle, in which each tensor's name is plain text.

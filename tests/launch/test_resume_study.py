@@ -46,6 +46,15 @@ def trained(tmp_path_factory):
     return project, {step: whole[step] for step in (5, 6, 7)}
 
 
+def test_a_folder_that_a_skipped_step_fills_is_not_taken_for_empty(tmp_path):
+    project = copy_project(tmp_path)
+    flags = ("--dry-run", "--backend=predict", "--", *COMMAND)
+    assert "No checkpoint has to resume" in run(*flags, cwd=project)
+    script = (project / "train.sh").read_text()
+    (project / "train.sh").write_text(script.replace("ARGS=(", "fetch-run latest checkpoints\nARGS=(", 1))
+    assert "Your run may load a checkpoint from checkpoints" in run(*flags, cwd=project)
+
+
 def test_a_planted_bad_declaration_is_caught_and_the_baseline_wins(trained, tmp_path, monkeypatch):
     monkeypatch.setitem(KNOBS, "bucket_size", replace(KNOBS["bucket_size"], resumes=EVERY_FORMAT))
     for name, value in ENV.items():

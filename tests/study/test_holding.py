@@ -180,6 +180,15 @@ def test_a_held_knob_that_trials_cannot_run_leaves_them_and_stays_in_the_export(
     assert exported.diff == "- --micro-batch-size 1\n+ --micro-batch-size 2" and "DO NOT" not in exported.text
 
 
+@pytest.mark.parametrize(
+    ("flag", "change"), [({"precision": "fp8"}, "the precision"), ({"optimizer": "muon"}, "the optimizer")]
+)
+def test_a_job_with_other_optimizer_state_gets_the_warning(options, flag, change):
+    knobs = KNOB_FLAGS if "precision" in flag else "--use-distributed-optimizer"
+    study = run_study(plan_study(options(knobs=knobs, **flag)))
+    assert f"which changes {change}. The checkpoint will not resume" in wording.caveats(study)[0]
+
+
 def test_where_nothing_fits_the_advice_names_a_new_run(options):
     study = run_study(plan_study(options(memory_budget="6GiB", knobs="--use-distributed-optimizer")))
     assert study.recommendation.winner is None

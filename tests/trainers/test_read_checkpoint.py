@@ -3,6 +3,8 @@
 import pytest
 
 from autotune.knobs.config import Config
+from autotune.options import Options
+from autotune.request import resolve
 from autotune.trainers.megatron_lm.arguments import Arguments
 from autotune.trainers.read_checkpoint import View, find_checkpoint
 
@@ -99,6 +101,24 @@ def test_the_flags_give_the_format_of_one_out_of_sight(flags, format):
     assert found(f"--load $CKPT {flags}") == format
 
 
+def test_a_log_that_only_saves_has_a_checkpoint_of_its_own_gpus_and_a_command_has_none(tmp_path):
+    values = {"num_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "vocab_size": 256}
+    values |= {"seq_length": 32, "micro_batch_size": 1, "global_batch_size": 16, "save": "/far/away"}
+    values["max_position_embeddings"] = 32
+    dump = [f"  {name} ...... {value}" for name, value in (values | {"bf16": True, "world_size": 8}).items()]
+    (tmp_path / "log").write_text(
+        "\n".join(["-------- arguments --------", *dump, "-------- end of arguments --------\n"])
+    )
+    flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in values.items())
+    (tmp_path / "command").write_text(f"pretrain_gpt.py --bf16 {flags}")
+
+    def checkpoint(name):
+        return resolve(Options(gpus=16, from_file=tmp_path / name, backend="predict")).checkpoint
+
+    assert checkpoint("command") is None
+    assert (checkpoint("log").folder, checkpoint("log").gpus) == ("/far/away", 8)
+
+
 def test_bridge_sets_finetune_by_itself_beside_pretrained_weights():
     assert found("--load c --finetune --pretrained-checkpoint p", "bridge") == "torch_dist"
     assert found("--load c --finetune", "bridge") == "torch_dist weights"
@@ -111,6 +131,9 @@ def test_the_files_beat_the_flags(tmp_path):
     assert found(f"--load {saved(tmp_path / 'd', None, 'release')}") == "torch weights"
     assert found(f"--load {saved(tmp_path / 'e', b'')}") == "torch_dist weights"
     assert found(f"--load {saved(tmp_path / 'f', b'optimizer.of.a.fork')}") == "unknown"
+    (saved(tmp_path / "fsdp") / "iter_0000007/metadata.json").unlink()
+    assert found(f"--load {tmp_path}/fsdp --ckpt-format fsdp_dtensor") == "fsdp_dtensor"
+    assert found(f"--load {tmp_path}/fsdp") == "unknown"
     both = saved(saved(tmp_path / "g", step="3"), RESHARDABLE, step="9")
     assert found(f"--load {both} --ckpt-step 3") == "torch_dist"
     (both / "latest_checkpointed_iteration.txt").write_text("damaged")
