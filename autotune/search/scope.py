@@ -17,7 +17,8 @@ from autotune.space.script_limits import safe_part, script_rules
 from autotune.space.space import Space, load_space
 from autotune.trainers.builtin import trial_rules
 from autotune.trainers.export import TARGETS, target_rules
-from autotune.trainers.megatron_lm.knob_flags import flag_of
+from autotune.trainers.megatron_lm.arguments import Arguments
+from autotune.trainers.megatron_lm.knob_flags import flag_of, has_unbatched_muon
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +49,7 @@ def scope_of(request: Request, options: Options) -> Scope:
         trial_rules() if measured and not request.script else {},
         target_rules(target, job) if target else {},
         _chosen_precision(request, space),
+        _chosen_muon(request),
         holding.checkpoint_rules(request),
     )
     rules = {name: [rule for source in sources for rule in source.get(name, ())] for name in KNOBS}
@@ -98,6 +100,14 @@ def _chosen_precision(request: Request, space: Space) -> ExtraRules:
         return [Rule(reason, lambda t: ~t.equals(knob.name, knob.default))]
 
     return {name: keep(knob) for name, knob in KNOBS.items() if knob.numerics == "lower precision"}
+
+
+def _chosen_muon(request: Request) -> ExtraRules:
+    name = "muon_ns_batch_size"
+    if name in request.fixed or not has_unbatched_muon(Arguments(request.user_arguments)):
+        return {}
+    reason = "Batching Muon's matrices needs --muon-tp-mode layer_sharded, which would change your update."
+    return {name: [Rule(reason, lambda t: t[name] > 1)]}
 
 
 def _usual_layout(request: Request, rules: ExtraRules) -> Config:

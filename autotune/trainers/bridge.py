@@ -18,8 +18,8 @@ from autotune.trainers.adapter import (
 from autotune.trainers.bridge_recipe import for_recipe, merge_lines
 from autotune.trainers.draft import Draft, environment, flattened, nested
 from autotune.trainers.megatron_lm.arguments import Arguments
-from autotune.trainers.megatron_lm.knob_flags import read_knobs
-from autotune.trainers.megatron_lm.rewrite import same_overlap_shapes
+from autotune.trainers.megatron_lm.knob_flags import optimizer_of, read_knobs
+from autotune.trainers.megatron_lm.rewrite import same_overlap_shapes, switches_to_batched_muon
 from autotune.trainers.spelling import OMIT, Derived
 
 _BACKENDS = "megatron.core.transformer.enums.AttnBackend."
@@ -143,7 +143,8 @@ class Bridge(KeyedAdapter):
 
         warnings = []
         if job.optimizer == "muon":
-            keys |= _MUON
+            if optimizer_of(given) != "muon" or switches_to_batched_muon(given, best.config):
+                keys |= _MUON  # Otherwise the user's own Muon settings stay.
             warnings.append(
                 f"{MUON_NEEDS} On an older core, Bridge skips muon_ns_batch_size with only a line in its log."
             )

@@ -27,6 +27,11 @@ _TRACKER = "latest_checkpointed_iteration.txt"
 _NO_CHECKPOINT = re.compile(
     r"(?!latest_).*\.(log|out|err|txt|md|sh|sbatch)|tensorboard.*|wandb|logs?|events\..*"
 )
+# These steps write no checkpoint, or only where their arguments say. "writing" stands for a redirect.
+_PLAIN_STEPS = (
+    *("mkdir", "rm", "rmdir", "echo", "tee", "writing", "touch", "chmod", "cp", "mv", "ln", "sed", "find"),
+    *("module", "ml", "conda", "pip", "pip3", "uv", "wandb", "nvidia-smi", "scontrol", "mktemp"),
+)
 _NOT_A_LOCAL_PATH = re.compile(rf"[$`*?{{]|://|{REDACTED}")
 _WEIGHTS: dict[CheckpointFormat, CheckpointFormat] = {
     "torch": "torch weights",
@@ -150,7 +155,7 @@ def _visible(folder: str, view: View) -> Path | None:
 
 def _has_none(folder: str, view: View) -> bool:
     path = _visible(folder, view)
-    if path is None or any(_may_fill(step, path) for step in view.skipped):
+    if path is None or any(_may_fill(step, path) or _is_opaque(step) for step in view.skipped):
         return False
     try:
         return all(_NO_CHECKPOINT.fullmatch(entry.name) or _is_empty(entry) for entry in path.iterdir())
@@ -173,6 +178,11 @@ def _would_be_made(path: Path, cwd: Path) -> bool:
         return True
     # An empty parent may be a mount point with nothing mounted.
     return len(path.parents) > 2 and path.parent.is_dir() and not _is_empty(path.parent)
+
+
+def _is_opaque(step: str) -> bool:
+    """A program such as `python fetch.py` may fill a folder that its arguments do not name."""
+    return Path(step.split()[0]).name not in _PLAIN_STEPS
 
 
 def _may_fill(step: str, path: Path) -> bool:

@@ -101,6 +101,12 @@ def test_the_format_decides_what_is_free(options, extra, free, held):
     assert free <= names and not held & names
 
 
+@pytest.mark.parametrize("flags", ["", "--muon-tp-mode layer_sharded --muon-no-split-qkv"])
+def test_muons_batch_size_is_searched_only_where_that_keeps_the_update(options, flags):
+    plan = plan_study(options(f"--optimizer muon {flags}", new_run=True))
+    assert ("muon_ns_batch_size" in varied(plan)) == bool(flags)
+
+
 def test_new_run_frees_every_knob(options):
     freed, never_held = plan_study(options(new_run=True)), plan_study(options(""))
     assert "Use the answer from your run's first step" in holding_notes(freed.setup)[0]

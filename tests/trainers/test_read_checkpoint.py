@@ -75,6 +75,10 @@ def test_a_step_that_capture_skipped_may_fill_the_folder(tmp_path, step, fills):
     assert bool(found("--save stage/ckpt", cwd=tmp_path, skipped=(step,))) == fills
 
 
+def test_a_program_that_names_no_folder_may_still_fill_the_one_that_is_loaded(tmp_path):
+    assert found("--load stage/ckpt", cwd=tmp_path, skipped=("python fetch.py",))
+
+
 def test_a_run_with_a_log_has_saved(tmp_path):
     assert found("--save c", has_run=True) == found(f"--load {tmp_path}", has_run=True) == "torch_dist"
     assert found("--save c --no-save-optim", has_run=True) == "torch_dist weights"

@@ -124,10 +124,13 @@ def test_lengths_that_a_script_takes_from_its_checkpoint_get_no_flag():
     assert added(LLAMA.but(seq_length=1024)) == {"--micro-batch-size", "--global-batch-size", "--seq-length"}
 
 
-def test_a_change_to_muons_update_is_announced(rewritten):
-    exported = rewritten("--optimizer muon --use-distributed-optimizer", LLAMA.but(optimizer="muon"))
+@pytest.mark.parametrize("flags", ["--optimizer muon --use-distributed-optimizer", "--optimizer dist_muon"])
+def test_muons_update_changes_only_for_a_batch_size_and_that_is_announced(rewritten, flags):
+    job = LLAMA.but(optimizer="muon")
+    assert rewritten(flags, job).diff == "No flag changes."
+    exported = rewritten(flags, job, muon_ns_batch_size=2)
     assert "can change the update itself" in exported.warnings[0]
-    assert exported.diff.splitlines() == ["+ --muon-no-split-qkv", "+ --muon-tp-mode layer_sharded"]
+    assert {"+ --muon-no-split-qkv", "+ --muon-tp-mode layer_sharded"} < set(exported.diff.splitlines())
 
 
 def test_the_users_other_flags_limit_the_search_and_the_export(rewritten, tmp_path):

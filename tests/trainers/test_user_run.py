@@ -197,7 +197,7 @@ def test_a_missing_file_is_named(tmp_path):
             USER_FLAGS + "--optimizer muon --muon-tp-mode layer_sharded --muon-no-split-qkv",
             "batched Muon needs",
         ),
-        (USER_FLAGS + "--optimizer muon --use-distributed-optimizer", "adds --muon-tp-mode"),
+        (USER_FLAGS + "--optimizer muon --use-distributed-optimizer", "Your Muon flags stay"),
     ],
     ids=lambda value: value[-30:],
 )

@@ -151,6 +151,12 @@ def optimizer_of(arguments: Arguments) -> str:
     return (arguments.text("--optimizer") or "adam").lower().removeprefix("dist_")
 
 
+def has_unbatched_muon(arguments: Arguments) -> bool:
+    """Says whether the run uses Muon without the flags that batching its matrices needs."""
+    is_batched = all(arguments.values(flag) == tuple(values) for flag, *values in MUON_FLAGS)
+    return optimizer_of(arguments) == "muon" and not is_batched
+
+
 def read_knobs(arguments: Arguments, model: Model) -> Config:
     """The config that Megatron would run: after its own overrides, and without what it ignores."""
     arguments = _with_one_cp_comm_type(arguments)

@@ -15,6 +15,7 @@ from autotune.trainers.megatron_lm.arguments import Arguments, flag_name
 from autotune.trainers.megatron_lm.knob_flags import (
     MUON_FLAGS,
     UPDATE_FLAGS,
+    has_unbatched_muon,
     knob_flags,
     optimizer_of,
     precision_flags,
@@ -144,8 +145,11 @@ def interpret(command: Command, name: str, gpus: int | None) -> UserRun:
     if optimizer == "muon" and not config.use_distributed_optimizer:
         config = config.but(use_distributed_optimizer=True)
         warnings.append("The baseline runs with --use-distributed-optimizer, which batched Muon needs.")
-    if optimizer == "muon" and (missing := [flag for flag, *_ in MUON_FLAGS if flag not in arguments]):
-        warnings.append(f"Predictions and trials use batched Muon, which adds {' and '.join(missing)}.")
+    if has_unbatched_muon(arguments):
+        warnings.append(
+            "Your Muon flags stay, since batched Muon would change the update. Predictions and the built-in "
+            "trainer use --muon-tp-mode layer_sharded, so your optimizer step may take another time."
+        )
     warnings += other_flags.caveats(arguments)
     if batches := other_flags.scheduled_batches(arguments):
         warnings.append(

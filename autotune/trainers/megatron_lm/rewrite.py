@@ -20,6 +20,7 @@ from autotune.trainers.megatron_lm.knob_flags import (
     NO_MASK,
     PRECISION_FLAGS,
     flag_of,
+    has_unbatched_muon,
     knob_flags,
     optimizer_of,
     precision_flags,
@@ -58,12 +59,14 @@ def flag_changes(
     old, unasked = read_knobs(given, job.model), unasked_knobs(job.model, job.precision_name)
     replaced = {*other_flags.dropped(given), *_outdated(given, job, old, new)}
     added: list[Words] = []
-    for names, flags in _job_flags(given, job, script):
+    for names, flags in _job_flags(given, job, new, script):
         replaced.update(names)
         added += flags
     for name, words in knob_flags(new, job.model, job.optimizer, job.precision_name).items():
         value, names = getattr(new, name), flag_of(KNOBS[name]).flags
         if value == getattr(old, name) and _keeps_spelling(KNOBS[name], old, new):
+            continue
+        if name == "use_distributed_optimizer" and _keeps_dist_muon(given, replaced):
             continue
         replaced.update(names)  # all of the knob's flags, since appending one cannot undo a switch
         flags = Arguments(words).flags
@@ -71,6 +74,11 @@ def flag_changes(
             added += flags
             replaced.update(map(flag_name, flags))
     return replaced, added
+
+
+def _keeps_dist_muon(given: Arguments, replaced: set[str]) -> bool:
+    """That optimizer's name already turns the distributed optimizer on."""
+    return given.text("--optimizer") == "dist_muon" and "--optimizer" not in replaced
 
 
 def _keeps_spelling(knob: Knob, old: Config, new: Config) -> bool:
@@ -103,7 +111,14 @@ def same_overlap_shapes(given: Arguments, job: Job, new: Config) -> bool:
     return shapes(read_knobs(given, job.model), old_length) == shapes(new, job.seq_length)
 
 
-def _job_flags(given: Arguments, job: Job, script: Script | None) -> Iterator[tuple[Words, list[Words]]]:
+def switches_to_batched_muon(given: Arguments, new: Config) -> bool:
+    """That changes the update, so a search never does it. Only --fix or an older study asks for it."""
+    return has_unbatched_muon(given) and new.muon_ns_batch_size > 1
+
+
+def _job_flags(
+    given: Arguments, job: Job, new: Config, script: Script | None
+) -> Iterator[tuple[Words, list[Words]]]:
     """The flags to replace, and by what, where the job is no longer as the arguments say."""
     # Left out, the global batch would follow the micro batch and the layout.
     batch = given.count("--global-batch-size") or next(reversed(other_flags.scheduled_batches(given)), None)
@@ -119,7 +134,7 @@ def _job_flags(given: Arguments, job: Job, script: Script | None) -> Iterator[tu
     positions = given.count("--max-position-embeddings")
     if positions and positions < job.seq_length and own_length != job.seq_length:
         yield ("--max-position-embeddings",), [("--max-position-embeddings", str(job.seq_length))]
-    if job.optimizer == "muon" or optimizer_of(given) != job.optimizer:
+    if optimizer_of(given) != job.optimizer or switches_to_batched_muon(given, new):
         flags = [("--optimizer", job.optimizer), *(MUON_FLAGS if job.optimizer == "muon" else ())]
         yield ("--optimizer", *map(flag_name, MUON_FLAGS)), flags
     if precision_of(given) != job.precision_name:
@@ -138,8 +153,7 @@ def _warnings(given: Arguments, best: Best, new: Config) -> Iterator[str]:
         yield f"Secrets are not stored. Put yours back in place of {REDACTED} in {', '.join(secret)}."
     if "--tp-comm-overlap-cfg" in given and not same_overlap_shapes(given, best.job, new):
         yield "Your --tp-comm-overlap-cfg was made for products of other shapes, so it is left out."
-    was_layer_sharded = given.text("--muon-tp-mode") == "layer_sharded"
-    if best.job.optimizer == optimizer_of(given) == "muon" and not was_layer_sharded:
+    if switches_to_batched_muon(given, new):
         yield (
             "Batched Muon orthogonalises whole matrices, with Q, K and V as one. Your run did not use "
             "--muon-tp-mode layer_sharded, so this can change the update itself and not only its rounding."
