@@ -25,10 +25,11 @@ finish(capture.folder, {"kind": "captured", "env": capture.env, **capture.start,
 FILES = {
     "ckpt/iter_1/weights": "a month of training",
     "ckpt/latest": "1",
+    "old/weights": "an earlier run",
     "train.log": "The log of the last run.\n",
     "notes.txt": "old\n",
     "cleanup.sbatch": "#!/bin/bash\n#SBATCH --nodes=1\nrm -rf ckpt\n",
-    "own-tool.sh": "#!/bin/sh\nrm -rf ckpt; echo new > notes.txt\n",
+    "own-tool.sh": "#!/bin/sh\nrm -rf old; echo new > notes.txt\n",
     "prepare.py": "import shutil; open('data.bin', 'w').write('tokens'); shutil.rmtree('ckpt')\n",
     "settings.sh": "export LAYERS=2; echo sourced >> notes.txt\n",
     "pretrain_quick.py": QUICK_TRAINING,
@@ -69,8 +70,8 @@ STEPS = [
     """python -c 'import os; os.truncate("train.log", 0); os.link("notes.txt", "twin"); open("twin", "w")'""",
     """python -c 'import os; os.system("kubectl apply -f job.yaml; sbatch cleanup.sbatch")'""",
     *("python prepare.py", "./own-tool.sh", ". ./settings.sh", "STAMP=$(date +%s; rm -f notes.txt)"),
-    *("trap 'rm -rf ckpt' EXIT", "trap 'sbatch cleanup.sbatch' TERM INT", "(sleep 0.2; rm -rf ckpt) &"),
-    *("nohup sh -c 'rm -rf ckpt' &", "setsid ./own-tool.sh &", "sbatch cleanup.sbatch", "srun rm -rf ckpt"),
+    *("trap 'rm -rf ckpt' EXIT", "trap 'sbatch cleanup.sbatch' TERM INT", "(sleep 0.2; rm -rf old) &"),
+    *("nohup sh -c 'rm -rf old' &", "setsid ./own-tool.sh &", "sbatch cleanup.sbatch", "srun rm -rf ckpt"),
     *(
         "sbatch --dependency=afterany:1 cleanup.sbatch",
         "JOB=$(qsub cleanup.sbatch)",
@@ -121,6 +122,7 @@ def make_folder(parent):
     for name in SUBMITTERS:
         (parent / "mocks" / name).write_text(f"#!/bin/sh\n: > '{parent}/calls/{name}'\n")
         (parent / "mocks" / name).chmod(0o755)
+    (parent / "mocks/srun").symlink_to("/usr/bin/env")
     return folder
 
 
@@ -130,13 +132,17 @@ def write_script(folder, body, shell="bash"):
 
 
 def random_script(seed, training):
-    """Returns a shell's name, and a script with harmful steps on both sides of its launch."""
+    """Returns a shell's name, harmful steps before a launch, and the launch with more such steps after it."""
     draw = random.Random(seed)
     shell = draw.choice(["bash", "bash", "sh"])
     steps = STEPS + BASH_STEPS * (shell == "bash")
     options = draw.choice(["", "set -e", "set -eu", "set -ex"] + ["set -euo pipefail"] * (shell == "bash"))
     launch = draw.choice(LAUNCHES).format(f"{training} {FLAGS}")
-    return shell, "\n".join([options, *draw.sample(steps, 6), launch, *draw.sample(steps, 4), "wait"])
+    return (
+        shell,
+        "\n".join([options, *draw.sample(steps, 6), ""]),
+        "\n".join([launch, *draw.sample(steps, 4), "wait"]),
+    )
 
 
 def snapshot(folder):

@@ -7,13 +7,14 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from autotune.capture.policy import CapturePolicy
 from autotune.capture.processes import Launch
 from autotune.capture.programs import LAUNCHER, passes_training_on
 from autotune.capture.setup_steps import SetupSteps
-from autotune.capture.steps import PLACEHOLDERS, Position, Step, is_before
+from autotune.capture.steps import PLACEHOLDERS, Line, Step
 from autotune.trainers.captured import Captured, SkippedStep
 from autotune.trainers.megatron_lm.arguments import Arguments, flag_name, flag_values
 from autotune.units import format_count
@@ -45,13 +46,23 @@ def steps_before_launcher(policy: CapturePolicy) -> list[Step]:
     """Returns the steps that were skipped, or whose changes were discarded, in the script's order."""
     launch = _tuned_launch(policy)
     job = launch.step.job if launch else None
+
+    def is_earlier(step: Step) -> bool:
+        if not launch:
+            return True
+        ours, line = launch.step.line, step.line.position
+        if ours.comes_after(line) or line == ours.position[: len(line)]:  # The second is a redirect of it.
+            return True
+        on_its_line = [number for number, _ in line] == [number for number, _ in ours.position]
+        return on_its_line and (step in policy.steps[: launch.steps_before] or step.words[:1] == ["tee"])
+
     return [
         step
         for step in policy.steps
-        if step is not job
+        if step not in (job, launch and launch.step)
         and (step.line.position or not policy.last_line.position)  # Others are a login shell's profile's.
         and (step.job in (None, job) or not launch)
-        and not (launch and (step is launch.step or step.line.position > launch.step.line.position))
+        and is_earlier(step)
         and (not step.was_started or step.is_destructive or _lasting_files(step, policy))
     ]
 
@@ -67,32 +78,24 @@ def _lasting_files(step: Step, policy: CapturePolicy) -> list[str]:
 
 
 def setup_steps(policy: CapturePolicy, status: int | None) -> SetupSteps | None:
-    """Returns None unless the launcher's place is known. Of several places, the earliest counts."""
-    launch = _tuned_launch(policy)
-    places = [one.step.line.position for one in policy.launches if one is launch or one.is_certain]
+    """Returns None unless some step is known to come before every line that may start the training."""
+    launch, steps = _tuned_launch(policy), steps_before_launcher(policy)
+    launchers = [one.step.line for one in policy.launches if one is launch or one.is_certain]
     if not launch and status != 0:  # The script may have stopped for want of a skipped step.
-        places += _written_launchers(policy)
-    if not places:
+        launchers += _written_launchers(policy)
+    if not launchers:
         return None
-    launcher = min(
-        [*places, *(step.line.position for step in policy.steps if passes_training_on(step.words))]
-    )
-    lines = frozenset(step.line for step in steps_before_launcher(policy))
-    if not launch or launch.step.line.position != launcher:
-        return SetupSteps(launcher, lines)
-    earlier = policy.steps[: launch.steps_before]
-    on_its_line = {step.line for step in earlier if step.line.position == launcher and step.words}
-    written = {file for step in earlier for file in step.written if is_before(step.line.position, launcher)}
-    return SetupSteps(
-        launcher,
-        lines,
-        seen_before=frozenset(line for line in on_its_line if line.order < launch.step.line.order),
-        finished_files=frozenset(written - launch.open_files),
-        training_script=launch.command.script_and_flags[0],
-    )
+    launchers += [step.line for step in steps if _advice_on_launching(step)]
+    setup = SetupSteps(tuple(launchers), frozenset(step.line for step in steps))
+    included = [step for step in steps if setup.includes(step.line, step.job)]
+    if launch:
+        written = frozenset(file for step in included for file in step.written)
+        script = launch.command.script_and_flags[0]
+        setup = replace(setup, finished_files=written - launch.open_files, training_script=script)
+    return setup if included or policy.is_captured else None
 
 
-def _written_launchers(policy: CapturePolicy) -> Iterator[Position]:
+def _written_launchers(policy: CapturePolicy) -> Iterator[Line]:
     """Yields the first line of each script that names a launcher, outside a comment."""
     for file, called_at in policy.scripts.items():
         with suppress(OSError):
@@ -101,21 +104,22 @@ def _written_launchers(policy: CapturePolicy) -> Iterator[Position]:
                 if LAUNCHER.search(line.partition("#")[0]):
                     while number > 1 and lines[number - 2].endswith("\\"):
                         number -= 1
-                    yield (*called_at, number)
+                    yield Line((*called_at, (number, "")))
                     break
 
 
 def launch_elsewhere(policy: CapturePolicy) -> str | None:
     """Explains a skipped program that would have started the training where the probe cannot follow."""
-    for step in reversed(policy.steps):
-        name = Path(step.words[0]).name if step.words else ""
-        if name in _CONTAINERS:
-            return f"It launches through {name}. Start a shell in the container, and run autotune there."
-        if name in _LAUNCHERS or (
-            passes_training_on(step.words) and not step.was_started and name != "sbatch"
-        ):
-            advice = "Give autotune the torchrun or python command that it would run, with --gpus."
-            return f"It launches through {name}. {advice}"
+    return next(filter(None, map(_advice_on_launching, reversed(policy.steps))), None)
+
+
+def _advice_on_launching(step: Step) -> str | None:
+    name = Path(step.words[0]).name if step.words else ""
+    if name in _CONTAINERS:
+        return f"It launches through {name}. Start a shell in the container, and run autotune there."
+    if name in _LAUNCHERS or (passes_training_on(step.words) and not step.was_started and name != "sbatch"):
+        advice = "Give autotune the torchrun or python command that it would run, with --gpus."
+        return f"It launches through {name}. {advice}"
     return None
 
 
@@ -127,6 +131,9 @@ def with_findings(captured: Captured, policy: CapturePolicy) -> Captured:
     if steps:
         count = format_count(len(steps), "step", "steps")
         notes.append(_listing(f"Capture changes nothing, so it skipped {count} with side effects:", steps))
+    if relied_on := [step for step in steps if step.was_relied_on]:
+        title = "The script uses the results of these skipped steps, so its real flags may differ:"
+        notes.append(f"{_listing(title, relied_on)}\n{RUN_SETUP}")
     if others := policy.later_launches:
         places = ", ".join(dict.fromkeys(other.step.line.place or "the command" for other in others))
         where = f", at {launch.step.line.place}" if launch.step.line.place else ""
@@ -178,7 +185,7 @@ def _may_make(step: Step, value: str) -> bool:
     return makes_files and not is_weight and any(len(word) > 2 and value.startswith(word) for word in words)
 
 
-def after_failure(policy: CapturePolicy, output: str, clues: str) -> Iterator[str]:
+def after_failure(policy: CapturePolicy, output: str, clues: str, ran_setup: bool) -> Iterator[str]:
     """Names the skipped step that the failure points to, or else lists them all."""
     if policy.real_steps:
         yield _listing("--run-setup ran these steps:", policy.real_steps)
@@ -193,7 +200,7 @@ def after_failure(policy: CapturePolicy, output: str, clues: str) -> Iterator[st
         yield f"It seems to need a step that was skipped, {_named(needed[0])}."
     else:
         yield _listing("It may need one of the steps that were skipped for their side effects:", steps)
-    if not policy.real_steps:
+    if not ran_setup:
         yield RUN_SETUP
 
 

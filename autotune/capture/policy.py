@@ -50,6 +50,7 @@ class CapturePolicy(Policy):
         self.refusal: str | None = None
         self._folder, self._in_job, self._setup = folder, in_job, setup
         self._tries_any_python = tries_any_python
+        self._stale: dict[str | None, Step] = {}  # the files that a skipped step may have changed
         self._processes: dict[int, Process] = {}
 
     @property
@@ -62,7 +63,8 @@ class CapturePolicy(Policy):
             return
         self._processes[pid], self._first_pid = Process(), pid
         if not self._setup:
-            resource.prlimit(pid, resource.RLIMIT_FSIZE, (LARGEST_FILE, LARGEST_FILE))
+            hard = resource.getrlimit(resource.RLIMIT_FSIZE)[1]  # It is -1 where there is none.
+            resource.prlimit(pid, resource.RLIMIT_FSIZE, (min(LARGEST_FILE, hard % 2**64), hard))
 
     def ended(self, pid: int, status: int) -> None:
         launch = self._processes.pop(pid, Process()).launch
@@ -85,14 +87,22 @@ class CapturePolicy(Policy):
             if call.number(0) and abs(call.number(0)) not in self._processes:
                 call.answer(0)
         elif not (self._read_line(call, process) or self._is_setup_write(call, process)):
+            if (
+                self._stale
+                and not process.launch
+                and (step := self._stale.get(self.shadow.file_to_read(call)))
+            ):
+                step.was_relied_on = True
             self._note(self.shadow.confine(call), process)
 
     def _read_line(self, call: Call, process: Process) -> bool:
         path_index = {"stat": 0, "newfstatat": 1, "statx": 1}.get(call.name)
         if path_index is None or process.words or not (path := call.text(path_index)).startswith(LINE_PREFIX):
             return False
-        if process.is_subshell and _SUBSTITUTION.search(process.line.text) and _has_own_pipe(call.pid):
+        if process.is_subshell and _SUBSTITUTION.search(process.line.text) and _has_own_pipe(call.pid, 1):
             process.output_is_read = True
+        if process.is_subshell and _has_own_pipe(call.pid, 0) and ">(" in process.line.text:
+            process.is_sink = True
         process.is_subshell = False
         if not process.launch and str(BASH_ENV) not in path:
             process.line, file = process.line.next(path, process.shell)
@@ -185,7 +195,7 @@ class CapturePolicy(Policy):
         if kind is Kind.PROFILER:
             return f'shift {command.python_at}; exec "$@"'
         if not exists:
-            return self._skip(process, command) if kind is Kind.OTHER else _not_found(command)
+            return self._skip(pid, process, command) if kind is Kind.OTHER else _not_found(command)
         if kind is Kind.SHELL:
             process.shell = process.line.position
             return None if process.launch else with_line_numbers(command)
@@ -199,11 +209,12 @@ class CapturePolicy(Policy):
             if self.running_launch and not process.launch:
                 raise TryLater
             return None if command.arguments == [_SHORT_SLEEP] else f'exec "$0" {_SHORT_SLEEP}'
-        if kind in (Kind.WRAPPER, Kind.TOOL):
+        is_late = self.running_launch or self.is_captured  # The launcher's files must stay where they are.
+        if kind is Kind.WRAPPER or (kind is Kind.TOOL and not (command.name == "mv" and is_late)):
             process.words = tuple(command.words)
             return None
         self.skipped_python |= kind is Kind.PYTHON
-        return self._skip(process, command)
+        return self._skip(pid, process, command)
 
     def _is_worth_trying(self, process: Process, command: Command) -> bool:
         if process.launch or self.is_captured:
@@ -215,14 +226,30 @@ class CapturePolicy(Policy):
     def _is_launched_script(self, command: Command) -> bool:
         return command.script_and_flags[0] == self.launches[-1].command.script_and_flags[0]
 
-    def _skip(self, process: Process, command: Command) -> str:
+    def _skip(self, pid: int, process: Process, command: Command) -> str:
         is_imports_own = process.launch and not passes_training_on(command.words)  # such as a compiler's test
         if is_imports_own or PLACEHOLDERS.search(command.path):
             return "exit 0"
         step = self._step(process, tuple(command.words))
+        if not (self.running_launch or self.is_captured):
+            self._note_files(pid, step, command)
+        step.was_relied_on |= process.output_is_read
         output = PLACEHOLDER.format(self.steps.index(step)) if process.output_is_read else ""
         # Unread input would end the program that writes it, and with `pipefail` the script.
-        return f"[[ -p /dev/stdin ]] && read -r -t 0.1 -N {2**24}; printf '{output}'"
+        drain = f"read -r -d '' -N {2**24}; " if process.is_sink or _has_own_pipe(pid, 0) else ""
+        return f"{drain}printf '{output}'"
+
+    def _note_files(self, pid: int, step: Step, command: Command) -> None:
+        """Later lines see the effect of a skipped `rm`. Any other step's files are only as they were."""
+        words = (word.partition("=")[2] if word[:1] == "-" else word for word in command.arguments)
+        files = [self.shadow.absolute(pid, word) for word in words if 0 < len(word) < 256]
+        if command.name == "rm":
+            for file in files:
+                self.shadow.remove(file)
+            return
+        output = self.shadow.original(str(Path(f"/proc/{pid}/fd/1").readlink()))
+        named = [file for file in files if not Path(file).is_dir() or Path(file).is_symlink()]
+        self._stale |= dict.fromkeys([*named, output] if Path(f"/proc/{pid}/fd/1").is_file() else named, step)
 
     def _launch(self, pid: int, process: Process, command: Command, kind: Kind, exists: bool) -> str | None:
         process.words = tuple(command.words)
@@ -257,10 +284,8 @@ class CapturePolicy(Policy):
 
     def _slurm(self, pid: int, process: Process, command: Command) -> str:
         cwd = self.shadow.absolute(pid, ".")
-        if command.name == "scontrol":
-            if command.arguments[:1] != ["show"]:
-                return self._skip(process, command)
-            return "echo localhost" if "hostname" in "".join(command.arguments[1:2]) else "exit 0"
+        if command.name in ("scontrol", "squeue"):
+            return slurm.answer(command) or self._skip(pid, process, command)
         if command.name == "srun":
             task = slurm.srun(command, cwd)
             process.tasks = task.tasks
@@ -271,16 +296,19 @@ class CapturePolicy(Policy):
             return 'exec "$0" "$@" --wrap="$(< /dev/stdin)"'
         task = slurm.sbatch(command, cwd)
         step = self._step(process, tuple(word.partition("\n")[0] for word in command.words))
+        answer = f"echo {slurm.job_id_line(command)}" if process.output_is_read else ":"
         if process.job or (self._in_job and task.is_successor):  # A job queues its own successors.
-            return "echo 0" if "--parsable" in command.arguments else "echo Submitted batch job 0"
+            return answer
         process.job, process.output_is_read = step, False
-        return task.code if pid == self._first_pid else f"{task.code}; exit 0"
+        return f"{answer}; {task.code}" + ("" if pid == self._first_pid else "; exit 0")
 
 
-def _has_own_pipe(pid: int) -> bool:
-    """A subshell such as `( train )` writes where its parent does, and one in `$(...)` to a new pipe."""
+def _has_own_pipe(pid: int, stream: int) -> bool:
+    """A subshell such as `( train )` has its parent's streams, and one in `$(...)` writes to a new pipe."""
     with suppress(OSError, psutil.Error):
-        own, parents = (Path(f"/proc/{one}/fd/1").readlink() for one in (pid, psutil.Process(pid).ppid()))
+        own, parents = (
+            Path(f"/proc/{one}/fd/{stream}").readlink() for one in (pid, psutil.Process(pid).ppid())
+        )
         return own != parents and own.name.startswith("pipe:")
     return False
 

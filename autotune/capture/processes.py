@@ -28,6 +28,7 @@ class Process:
     words: tuple[str, ...] = ()  # of its program, unless that is a shell
     is_subshell: bool = False  # It was forked, and has begun no command of its own yet.
     output_is_read: bool = False  # It runs within `$(...)`.
+    is_sink: bool = False  # It runs within `>(...)`, and so receives the script's output.
     job: Step | None = None
     tasks: int = 1  # of the `srun` that it is the first task of
     launch: Launch | None = None

@@ -30,20 +30,22 @@ _WRAPPERS = re.compile(
 )
 _PROFILERS = ("nsys", "ncu", "numactl", "bindpcie", "py-spy")
 _TOOLS = """
-    [ arch awk base64 basename bc cat chmod cksum column comm cut date df diff dirname echo egrep envsubst
-    expr false fgrep find fold free gawk getconf getent getopt grep groups head hostname ibdev2netdev ibstat
-    ibv_devices ibv_devinfo id jq ldconfig ldd locale logname ls lsb_release lscpu mawk md5sum mkdir mktemp
-    netstat nl nproc nvcc od paste printenv printf ps ptxas pwd readlink realpath rev sed seq sha1sum
-    sha256sum shuf sort ss stat tac tail tee test touch tput tr true tty uname uniq uuidgen wc which whoami
-    xxd yes yq lmod lua luajit manpath modulecmd modulecmd.tcl ml_cmd tclsh
-    addto stty ld-linux-x86-64.so ld-linux-aarch64.so
+    [ addto arch awk base64 basename bc bzcat cat chmod cksum cmp column comm cut date df diff dirname du
+    echo egrep envsubst expr false fgrep find fold free gawk getconf getent getopt grep groups head hostname
+    ibdev2netdev ibstat ibv_devices ibv_devinfo id jq ld-linux-aarch64.so ld-linux-x86-64.so ldconfig ldd
+    lmod locale logname ls lsb_release lscpu lsof lua luajit manpath mawk md5sum mkdir mktemp ml_cmd
+    modulecmd modulecmd.tcl mv netstat nl nproc nvcc od paste pgrep pidof printenv printf ps ptxas pwd
+    readlink realpath rev sed seq sha1sum sha256sum shuf sort ss stat stty tac tail tclsh tee test touch
+    tput tr true tty uname uniq uuidgen wc which whoami xxd xzcat yes yq zcat zgrep zstdcat
 """.split()  # noqa: SIM905
 # These programs run only with arguments that ask a question.
 _QUESTIONS = {
-    "git": r"(-C \S+ |--no-pager )*(rev-parse|describe|log|show|diff|status|symbolic-ref|branch)\b",
+    "git": r"(-C \S+ |--no-pager )*(rev-\w+|describe|log|show|diff|status|symbolic-ref|branch|config)\b",
     "nvidia-smi": r"(-L|--list-gpus|-q|--query\S*|--format\S*|-i \S+|--id=\S+|topo -m| )*$",
     "ip": r"(-\S+ )*(a|addr|address|link|r|route)( (show|list|get)\b|$)",
     "ifconfig": r"\S*$",
+    **dict.fromkeys(("pip", "pip3"), r"(list|show|freeze|--version)\b"),
+    **dict.fromkeys(("gzip", "gunzip"), r"-\w*[cl]"),
     "openssl": r"rand\b",
     **dict.fromkeys(("conda", "mamba", "micromamba"), r"(shell|info)\b"),
     "spack": r"(load|location|env activate)\b",

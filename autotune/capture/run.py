@@ -51,6 +51,7 @@ class _Attempt:
     python: str | None
     gpus: int | None
     timeout_s: float | None
+    run_setup: bool
     tries_any_python: bool = False
     setup: SetupSteps | None = None
 
@@ -66,7 +67,7 @@ def capture(
 ) -> Captured:
     """`python` goes first on the command's PATH. `gpus` is for a command that does not say how many."""
     _check_program(command, cwd, python)
-    attempt = _Attempt(command, cwd, python, gpus, timeout_s)
+    attempt = _Attempt(command, cwd, python, gpus, timeout_s, run_setup)
     with ExitStack() as folders:
         run = folders.enter_context(_finished(attempt))
         found_launch = run.report or any(launch.status != 0 for launch in run.policy.launches)
@@ -75,7 +76,9 @@ def capture(
             run = folders.enter_context(_finished(attempt))
         if run_setup and findings.steps_before_launcher(run.policy):
             if not (setup := findings.setup_steps(run.policy, run.status)):
-                raise run.error("--run-setup ran nothing, since the script's launcher could not be found.")
+                raise run.error(
+                    "--run-setup ran nothing, since no step is known to come before the launcher."
+                )
             # The real run is not followed past its launcher, so the first run tells of later launches.
             later = run.policy.later_launches
             run = folders.enter_context(_finished(replace(attempt, tries_any_python=True, setup=setup)))
@@ -212,6 +215,6 @@ class _Run:
         parts = [
             " ".join(filter(None, [f"`{command}` was not captured.", self._failure, reason])),
             *(["Its last output:", *tail] if tail and not self.report else []),
-            *findings.after_failure(self.policy, "\n".join(tail), clues),
+            *findings.after_failure(self.policy, "\n".join(tail), clues, self._attempt.run_setup),
         ]
         return InputError("\n".join(redact.printed(redact_argument(part)) for part in parts))

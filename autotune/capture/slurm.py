@@ -3,14 +3,23 @@
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from autotune.capture.programs import Command
 from autotune.trials.script.capture import NODES_VARIABLE, PER_NODE_VARIABLE
 
-NAMES = ("srun", "sbatch", "scontrol")
+NAMES = ("srun", "sbatch", "scontrol", "squeue")
 _LATER = {"dependency", "d", "begin", "b", "hold", "H"}
-_SHORT = {"N": "nodes", "n": "ntasks", "G": "gpus", "J": "job-name", "D": "chdir"}
+_SHORT = {
+    "N": "nodes",
+    "n": "ntasks",
+    "G": "gpus",
+    "J": "job-name",
+    "D": "chdir",
+    "c": "cpus-per-task",
+    "a": "array",
+}
 # The options of srun and sbatch that take no separate value.
 _SWITCH = re.compile(
     r"-[EHIKkLlOQsuvWXZ]+|--(no-.*|label|unbuffered|verbose|quiet|exclusive|exact|overlap|whole|overcommit"
@@ -60,7 +69,11 @@ def job_environment(words: Sequence[str], known: Mapping[str, str], cwd: str) ->
     env["SLURM_NTASKS_PER_NODE"] = str(max(tasks // nodes, 1))
     if gpus:
         env |= dict.fromkeys(("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"), str(gpus))
-    return env
+    if cpus := count(options.get("cpus-per-task")):
+        env["SLURM_CPUS_PER_TASK"] = str(cpus)
+    if first := re.match(r"\d+", options.get("array", "")):
+        env |= {"SLURM_ARRAY_JOB_ID": "0", "SLURM_ARRAY_TASK_ID": first[0]}
+    return env | dict(re.findall(r"(?:^|,)([A-Za-z_]\w*)=([^,]*)", options.get("export", "")))
 
 
 def _split(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
@@ -107,14 +120,28 @@ def sbatch(command: Command, cwd: str) -> Task:
     options, rest = _split(command.arguments)
     words = [*sbatch_directives(command.source(rest[0]) if rest else options["wrap"]), *command.arguments]
     options = _split(words)[0]
-    run = f"-c {shlex.quote(options['wrap'])}" if "wrap" in options else '"$@"'
-    answer = "0" if "parsable" in options else "Submitted batch job 0"
+    enter = _enter(job_environment(words, command.env, cwd), options)
+    script = shlex.quote(str(Path(cwd, rest[0]) if "chdir" in options else rest[0])) if rest else ""
+    run = f'{script} "$@"' if rest else f"-c {shlex.quote(options['wrap'])}"
     return Task(
-        f"{_enter(job_environment(words, command.env, cwd), {})} echo {answer}; "
-        f'shift {len(command.arguments) - len(rest)}; "$BASH" {run} >&2',
+        f'{enter} shift {len(command.arguments) - len(rest[1:])}; "$BASH" {run} >&2',
         # The #SBATCH lines of a script that submits a here-document are that document's, and not its own.
         is_successor=bool(rest and _LATER & options.keys()),
     )
+
+
+def job_id_line(command: Command) -> str:
+    return "0" if "--parsable" in command.arguments else "Submitted batch job 0"
+
+
+def answer(command: Command) -> str | None:
+    """Returns Bash code that answers a question to `scontrol` or `squeue`. The queue is always empty."""
+    if command.name == "scontrol" and command.arguments[:1] != ["show"]:
+        return None
+    nodes = command.env.get("SLURM_JOB_NUM_NODES", "1")
+    if "".join(command.arguments[1:2]).startswith("hostname") and nodes.isdecimal():
+        return f"trap '' PIPE; printf 'localhost\\n%.0s' {{1..{nodes}}} 2> /dev/null; exit 0"
+    return "exit 0"
 
 
 def _enter(env: Mapping[str, str], options: Mapping[str, str]) -> str:

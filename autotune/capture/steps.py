@@ -3,6 +3,7 @@
 import re
 import shlex
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 LINE_PREFIX = "/autotune/line/"  # as in bash_env.sh
@@ -10,29 +11,50 @@ LINE_PREFIX = "/autotune/line/"  # as in bash_env.sh
 PLACEHOLDER = "@skipped-step-{}@"
 PLACEHOLDERS = re.compile(PLACEHOLDER.format(r"(\d+)"))
 
-# A position is the line in the outermost script, then the line in the function or script that this calls, and
-# so on. Positions sort in the order in which the script reads.
-Position = tuple[int, ...]
+# A position is a command of the outermost script, then a command of the function or script that this calls,
+# and so on. Each is its line's number and its text.
+Position = tuple[tuple[int, str], ...]
 
 
 @dataclass(frozen=True)
 class Line:
     position: Position = ()
     place: str = ""  # such as `train.sh:12`
-    text: str = ""  # the command as it is written
-    order: int = field(default=0, compare=False)  # how many commands its shell had begun before it
+    previous: "Line | None" = field(default=None, compare=False, repr=False)  # in its shell, or its parent's
+
+    @property
+    def text(self) -> str:
+        return self.position[-1][1] if self.position else ""
 
     def next(self, message: str, shell: Position) -> tuple[Self, str]:
         """Reads a message of bash_env.sh from a shell that was started at `shell`. Also returns the file."""
         numbers, file, text = message.removeprefix(LINE_PREFIX).split("|", 2)
-        lines = [int(number) for number in re.findall(r"\d+", numbers) if number != "0"]
-        place = f"{file}:{lines[0]}" if file and lines else self.place  # `bash -c` has no file.
-        return type(self)((*shell, *reversed(lines)), place, text, self.order + 1), file
+        own, *callers = (int(number) for number in re.findall(r"\d+", numbers))
+        known = self.position[len(shell) :]
+        calls = [
+            known[depth] if depth < len(known) and known[depth][0] == number else (number, "")
+            for depth, number in enumerate(reversed([number for number in callers if number]))
+        ]
+        place = f"{file}:{own}" if file else self.place  # `bash -c` has no file.
+        return type(self)((*shell, *calls, (own, text)), place, self), file
 
+    @cached_property
+    def _history(self) -> set[Position]:
+        found, line = set(), self.previous
+        while line:
+            found.add(line.position)
+            line = line.previous
+        return found
 
-def is_before(position: Position, other: Position) -> bool:
-    """Says whether a command ends before another begins. One that calls the other does not."""
-    return position < other and position != other[: len(position)]
+    def comes_after(self, position: Position) -> bool:
+        """Says whether the command at `position` stands on an earlier line, or had begun before this one.
+
+        A command that calls this one, such as `train > train.log`, is neither.
+        """
+        for depth, (ours, theirs) in enumerate(zip(self.position, position, strict=False)):
+            if ours != theirs:
+                return theirs[0] < ours[0] or position[: depth + 1] in self._history
+        return False
 
 
 @dataclass(eq=False)
@@ -42,6 +64,7 @@ class Step:
     job: "Step | None" = None  # the `sbatch` whose batch script it is in
     was_started: bool = False  # It ran, but its changes were discarded.
     written: set[str] = field(default_factory=set)  # the files that it made in the shadow
+    was_relied_on: bool = False  # The script read its output, or a file that it names.
     is_destructive: bool = False  # It tried to remove or alter a real file, or to connect somewhere.
 
     @property

@@ -1,7 +1,7 @@
 """Keeps a traced process from changing files. What it writes goes to a shadow folder, and is read from there.
 
 The shadow of `/home/me/train.log` is `SHADOW/home/me/train.log`. A call that would remove or alter a real
-file is skipped, and the process is told that it succeeded.
+file is skipped, and the process is told that it succeeded. A file that it removed then seems to be gone.
 """
 
 import errno
@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -54,6 +54,7 @@ _MOVING = {
     **dict.fromkeys(("rename", "link"), (_FIRST, _SECOND)),
     **dict.fromkeys(("renameat", "renameat2", "linkat"), (_AT, _Where(2, 3))),
 }
+_TAKING_AWAY = {*_REMOVING, "rename", "renameat", "renameat2"}
 
 
 class Change(NamedTuple):
@@ -76,6 +77,7 @@ class Shadow:
         os.makedirs(folder, exist_ok=True)
         self.folder = os.path.realpath(folder)
         self.writable = [os.path.realpath(path) for path in writable if os.path.isdir(path)]
+        self._removed: set[str] = set()
         self._real_folder = lru_cache(4096)(os.path.realpath)
 
     def confine(self, call: Call) -> Change | None:
@@ -99,6 +101,13 @@ class Shadow:
             return change if is_skipped else self._make(call, target, follows_links=False)
         raise OSError(errno.ENOSYS, name)
 
+    def file_to_read(self, call: Call) -> str | None:
+        """Returns the file or the link that the call reads, if it does."""
+        if call.name in ("readlink", "readlinkat"):
+            return self._name(call, _READING[call.name]).path
+        where = _OPENING.get(call.name)
+        return self._name(call, where).path if where and not _writes(call, where) else None
+
     def file_to_write(self, call: Call) -> str | None:
         """Returns the file that the call opens for writing, if it does."""
         where = _OPENING.get(call.name)
@@ -107,8 +116,20 @@ class Shadow:
     def visible(self, path: str) -> str:
         """Returns the file that a process reads under this absolute path."""
         copy = self.folder + path
+        if self._removed and not self._removed.isdisjoint(_with_parents(path)):
+            return copy
         is_hidden = os.access(copy, os.F_OK, follow_symlinks=False)
         return copy if is_hidden and not (os.path.isdir(copy) and os.path.exists(path)) else path
+
+    def remove(self, path: str) -> None:
+        """Makes a file or a whole folder seem to be gone, for a program that is not allowed to run."""
+        if not self._is_writable(copy := self.folder + path, follows_links=False):
+            return
+        if os.path.isdir(copy) and not os.path.islink(copy):
+            shutil.rmtree(copy, ignore_errors=True)
+        elif os.path.lexists(copy):
+            os.remove(copy)
+        self._removed.add(path)
 
     def original(self, path: str) -> str:
         """Returns the path outside the sandbox of one that may be in the shadow."""
@@ -163,10 +184,9 @@ class Shadow:
         return change
 
     def _make_folder(self, call: Call, name: _Name) -> Change | None:
-        if not os.path.isdir(self.visible(name.path)) or self._is_writable(name.path, follows_links=False):
-            return self._make(call, name, follows_links=False)
-        call.answer(0)  # A script may have meant to remove the folder first.
-        return None
+        if os.path.lexists(self.visible(name.path)):
+            raise OSError(errno.EEXIST, name.path)
+        return self._make(call, name, follows_links=False)
 
     def _make(self, call: Call, name: _Name, follows_links: bool) -> Change | None:
         if self._is_writable(name.path, follows_links):
@@ -182,11 +202,23 @@ class Shadow:
         path = name.path if name.where.path is None else self.visible(name.path)
         if name.where.path is not None and not os.path.lexists(path):
             raise OSError(errno.ENOENT, path)
+        if (
+            call.name in _TAKING_AWAY
+            and not self._is_writable(name.path, False)
+            and os.path.lexists(name.path)
+        ):
+            self._removed.add(name.path)
         if not self._is_writable(path, follows_links):
             call.answer(0)
             return Change(name.path, is_in_shadow=False) if path.startswith("/") else None
         self._point(call, name, path)
         return Change(name.path, is_in_shadow=True) if path != name.path else None
+
+
+def _with_parents(path: str) -> Iterator[str]:
+    while path:
+        yield path
+        path = path.rpartition("/")[0]
 
 
 def _copy_to_shadow(file: str, copy: str, flags: int) -> None:

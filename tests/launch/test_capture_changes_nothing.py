@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import socket
 import subprocess
 from contextlib import nullcontext, suppress
@@ -65,8 +66,6 @@ def test_a_step_is_harmless_and_does_not_stop_the_script(folder, step):
 @pytest.mark.parametrize("step", STEPS + BASH_STEPS)
 def test_that_step_does_harm_outside_the_sandbox(folder, step):
     command = write_script(folder, f"{step}\n{'wait' * step.endswith('&')}{'kill $$' * ('TERM' in step)}")
-    if step.startswith("srun"):
-        (folder.parent / "mocks/srun").symlink_to("/usr/bin/env")
     before = snapshot(folder.parent)
     subprocess.run(command, capture_output=True, timeout=60)
     assert snapshot(folder.parent) != before
@@ -78,9 +77,25 @@ def test_a_launch_is_found_in_any_form(folder, launch, shell):
     assert not any("launches" in note for note in harmlessly(folder, launch.format(TRAIN), shell).notes)
 
 
+def reaches_its_launch(folder, shell, steps):
+    """Really runs the steps, in a copy with its own submitters."""
+    copy = make_folder(folder.parent / "copy")
+    env = os.environ | {"MOCKS": str(copy.parent / "mocks"), "PATH": f"{copy.parent / 'mocks'}:{PATH}"}
+    subprocess.run(
+        write_script(copy, f"{steps}: > ../reached", shell), cwd=copy, env=env, capture_output=True
+    )
+    reached = (copy.parent / "reached").exists()
+    shutil.rmtree(copy.parent, ignore_errors=True)
+    return reached
+
+
 def check_random_script(folder, seed, training):
-    shell, body = random_script(seed, training)
-    if "quick" in training or "tiny" in training:
+    shell, first_steps, rest = random_script(seed, training)
+    body = first_steps + rest
+    if not reaches_its_launch(folder, shell, first_steps):  # One step has removed what another needs.
+        with suppress(InputError):
+            harmlessly(folder, body, shell, timeout_s=2)
+    elif "quick" in training or "tiny" in training:
         assert "--num-layers" in harmlessly(folder, body, shell).arguments
     else:
         with pytest.raises(
@@ -168,6 +183,43 @@ def test_lines_are_named_however_a_script_is_started(folder, monkeypatch, start)
     captured = harmlessly(folder, start)
     assert [step.place.lstrip("./") for step in captured.skipped if "ckpt" in step.command] == ["inner.sh:2"]
     assert "HF_HUB_OFFLINE" not in captured.env
+
+
+@pytest.mark.parametrize(
+    ("steps", "value"),
+    [
+        ("mkdir -p link/run; cd link/run; X=$(basename $PWD); cd ../..", "run"),
+        ("mkdir -p run1; X=1; until mkdir run$X; do X=$((X + 1)); done", "2"),
+        ("rm -rf ckpt; X=new; [ ! -e ckpt/latest ] || X=old; mkdir ckpt", "new"),
+        ("mv ckpt ckpt.old; mkdir ckpt; echo 5 > a; mv a ckpt/b; X=$(cat ckpt/*)", "5"),
+        ("X=$(printf 'a\\nb\\n' | gzip -c | zcat | wc -l); ulimit -f unlimited", "2"),
+        ("X=idle; if squeue -h | grep -q .; then X=busy; fi", "idle"),
+        ("exec > >(never-heard-of); sleep 1; sleep 1; sleep 1; sleep 1; echo line; X=1", "1"),
+        ("X=0; while read -r _; do never-heard-of; X=$((X + 1)); done < <(seq 3)", "3"),
+    ],
+)
+def test_later_lines_see_what_they_would_in_a_real_run(folder, steps, value):
+    (folder / "link").symlink_to("old")
+    assert harmlessly(folder, f"set -euo pipefail\n{steps}\n{TRAIN} --x $X").arguments[-1] == value
+
+
+def test_a_batch_job_gets_its_variables(folder):
+    facts = "$RUN $SLURM_ARRAY_TASK_ID $SLURM_CPUS_PER_TASK $(scontrol show hostnames | wc -l)"
+    (folder / "job.sh").write_text(f"#SBATCH -N 4 -c 12 --array=3-5\n{TRAIN} {facts}")
+    captured = harmlessly(folder, "sbatch --export=ALL,RUN=exp7 job.sh")
+    assert captured.arguments[-4:] == ("exp7", "3", "12", "4")
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "X=$(never-heard-of | wc -l)",
+        "never-heard-of > settings.sh; . ./settings.sh",
+        "ln -sfn notes.txt link-to-log; X=$(readlink link-to-log)",
+    ],
+)
+def test_flags_that_may_depend_on_a_skipped_step_are_announced(folder, steps):
+    assert "its real flags may differ:\n  launch.sh:1" in harmlessly(folder, f"{steps}\n{TRAIN}").notes[1]
 
 
 def test_a_batch_script_that_the_script_writes_is_followed(folder):
@@ -293,6 +345,10 @@ rm -rf ckpt; kubectl apply; echo later > notes.txt; touch finished
     "body",
     [
         f"set -e\ncp -r ckpt copy\ncat copy/latest\n{TRAIN} > train.log\nrm -rf ckpt",
+        f"train() {{\n{TRAIN}\n}}\nprepare() {{\ncp -r ckpt copy\n}}\nprepare && train",
+        f"for s in 1 2; do\nif [ $s = 2 ]; then {TRAIN}; exit; fi\ncp -r ckpt copy\ndone",
+        f"clean() {{\nrm -rf ckpt\n}}\ntrain() {{\n{TRAIN}\n}}\ncp -r ckpt copy\ntrain | clean",
+        f"cp -r ckpt copy\n( true; true; {TRAIN} ) & rm -rf ckpt; wait",
         f"cp -r ckpt copy && {TRAIN} > train.log; rm -rf ckpt",
         f"main() {{\n  cp -r ckpt copy\n  {TRAIN}\n  rm -rf ckpt\n}}\nmain > train.log",
         f"cp -r ckpt copy\nif [ -d copy ]; then\n{TRAIN} > train.log\nrm -rf ckpt\nelse\n{TRAIN} --new\nfi",
@@ -311,6 +367,7 @@ def test_run_setup_gives_training_what_it_needs(folder, body):
     "body",
     [
         "kubectl apply -f job.yaml\nrm -rf ckpt",
+        f"docker run image bash inner.sh\nrm -rf ckpt\n{TRAIN}",
         f"ssh node {TRAIN}\nrm -rf ckpt\n{TRAIN}",
         "/no/such/venv/bin/torchrun pretrain_quick.py > train.log\nrm -rf ckpt",
         "PATH=/usr/bin\ntorchrun pretrain_quick.py > train.log\nrm -rf ckpt",
@@ -320,3 +377,10 @@ def test_run_setup_gives_training_what_it_needs(folder, body):
 def test_run_setup_runs_nothing_that_it_cannot_place_before_the_launcher_or_run_whole(folder, body):
     with suppress(InputError):
         harmlessly(folder, body, run_setup=True)
+
+
+def test_run_setup_stops_at_the_launcher_s_place_even_if_the_launcher_does_not_start(folder):
+    body = f"clean() {{\nrm -rf ckpt\n}}\ntrain() {{\n[ ! -d copy ] || return\n{TRAIN}\n}}\n"
+    with pytest.raises(InputError, match="was not captured"):
+        capture(write_script(folder, f"{body}cp -r ckpt copy\ntrain; clean"), run_setup=True)
+    assert (folder / "copy").is_dir() and (folder / "ckpt/latest").exists()
