@@ -12,7 +12,7 @@ from pathlib import Path
 
 from autotune.capture.policy import CapturePolicy
 from autotune.capture.processes import Launch
-from autotune.capture.programs import LAUNCHER, passes_training_on
+from autotune.capture.programs import LAUNCHER, launches_elsewhere
 from autotune.capture.setup_steps import SetupSteps
 from autotune.capture.steps import PLACEHOLDERS, Line, Step
 from autotune.trainers.captured import Captured, SkippedStep
@@ -21,20 +21,6 @@ from autotune.units import format_count
 
 MOST_LISTED = 15
 RUN_SETUP = "--run-setup really runs the steps before the launcher, and never those after it."
-_CONTAINERS = ("docker", "podman", "apptainer", "singularity", "enroot")
-_LAUNCHERS = (
-    "ssh",
-    "pdsh",
-    "mpirun",
-    "mpiexec",
-    "deepspeed",
-    "salloc",
-    "qsub",
-    "bsub",
-    "kubectl",
-    "sky",
-    "ray",
-)
 _FILE_TOOLS = ("rm", "rmdir", "mkdir", "cp", "mv", "ln", "tee", "touch", "chmod", "find", "tar", "truncate")
 _SCRIPT, _VERB = re.compile(r"[\w./-]+\.(py|sh|sbatch|slurm)"), re.compile(r"[a-z]{2,12}")
 _INPUT_FLAG = re.compile(
@@ -85,7 +71,7 @@ def setup_steps(policy: CapturePolicy, status: int | None) -> SetupSteps | None:
         launchers += _written_launchers(policy)
     if not launchers:
         return None
-    launchers += [step.line for step in steps if _advice_on_launching(step)]
+    launchers += [step.line for step in steps if launches_elsewhere(step.words)]
     setup = SetupSteps(tuple(launchers), frozenset(step.line for step in steps))
     included = [step for step in steps if setup.includes(step.line, step.job)]
     if launch:
@@ -110,17 +96,7 @@ def _written_launchers(policy: CapturePolicy) -> Iterator[Line]:
 
 def launch_elsewhere(policy: CapturePolicy) -> str | None:
     """Explains a skipped program that would have started the training where the probe cannot follow."""
-    return next(filter(None, map(_advice_on_launching, reversed(policy.steps))), None)
-
-
-def _advice_on_launching(step: Step) -> str | None:
-    name = Path(step.words[0]).name if step.words else ""
-    if name in _CONTAINERS:
-        return f"It launches through {name}. Start a shell in the container, and run autotune there."
-    if name in _LAUNCHERS or (passes_training_on(step.words) and not step.was_started and name != "sbatch"):
-        advice = "Give autotune the torchrun or python command that it would run, with --gpus."
-        return f"It launches through {name}. {advice}"
-    return None
+    return next(filter(None, (launches_elsewhere(step.words) for step in reversed(policy.steps))), None)
 
 
 def with_findings(captured: Captured, policy: CapturePolicy) -> Captured:

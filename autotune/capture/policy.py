@@ -13,7 +13,7 @@ import psutil
 from autotune.capture import network, slurm
 from autotune.capture.environment import BASH_ENV, bash, has_probe, with_line_numbers, with_probe
 from autotune.capture.processes import Launch, Process
-from autotune.capture.programs import Command, Kind, passes_training_on
+from autotune.capture.programs import Command, Kind, launches_elsewhere
 from autotune.capture.setup_steps import SetupSteps
 from autotune.capture.steps import LINE_PREFIX, PLACEHOLDER, PLACEHOLDERS, Line, Position, Step
 from autotune.sandbox.call import Call
@@ -50,6 +50,7 @@ class CapturePolicy(Policy):
         self.refusal: str | None = None
         self._folder, self._in_job, self._setup = folder, in_job, setup
         self._tries_any_python = tries_any_python
+        self._has_launched_elsewhere = False
         self._stale: dict[str | None, Step] = {}  # the files that a skipped step may have changed
         self._processes: dict[int, Process] = {}
 
@@ -114,7 +115,7 @@ class CapturePolicy(Policy):
 
     def _may_be_real(self, process: Process) -> bool:
         """The first task of a step with several would do only its share of the work, so it does none."""
-        if not self._setup or self.launches or process.tasks > 1:
+        if not self._setup or self.launches or self._has_launched_elsewhere or process.tasks > 1:
             return False
         return self._setup.includes(process.line, process.job)
 
@@ -199,6 +200,8 @@ class CapturePolicy(Policy):
         if kind is Kind.SHELL:
             process.shell = process.line.position
             return None if process.launch else with_line_numbers(command)
+        if kind is Kind.OTHER and launches_elsewhere(command.words):
+            self._has_launched_elsewhere = True
         # `tee` is a redirect by another name, so each of its files is judged as a redirect's is.
         if kind is not Kind.WRAPPER and command.name != "tee" and self._may_be_real(process):
             process.is_real = True
@@ -227,7 +230,7 @@ class CapturePolicy(Policy):
         return command.script_and_flags[0] == self.launches[-1].command.script_and_flags[0]
 
     def _skip(self, pid: int, process: Process, command: Command) -> str:
-        is_imports_own = process.launch and not passes_training_on(command.words)  # such as a compiler's test
+        is_imports_own = process.launch and not launches_elsewhere(command.words)  # such as a compiler's test
         if is_imports_own or PLACEHOLDERS.search(command.path):
             return "exit 0"
         step = self._step(process, tuple(command.words))

@@ -51,6 +51,20 @@ _QUESTIONS = {
     "spack": r"(load|location|env activate)\b",
 }
 _ENVIRONMENT_RUNNERS = ("conda", "mamba", "micromamba", "uv", "poetry", "pixi", "asdf", "mise")
+_CONTAINERS = ("docker", "podman", "apptainer", "singularity", "enroot")
+_LAUNCHERS = (
+    "ssh",
+    "pdsh",
+    "mpirun",
+    "mpiexec",
+    "deepspeed",
+    "salloc",
+    "qsub",
+    "bsub",
+    "kubectl",
+    "sky",
+    "ray",
+)
 _TRAINING_FLAG = re.compile(r"--((micro|global)[-_]batch[-_]size|num[-_]layers)(=.*)?")
 _IMPORTS_MEGATRON = re.compile(r"\bmegatron\.(bridge\.)?training\b")
 _STARTS_LOOP = re.compile(r"\b(pretrain|finetune)\(")
@@ -58,12 +72,18 @@ _TORCHRUN = re.compile(r"(.*/)?torchrun|torch\.distributed\.(run|launch)")
 LAUNCHER = re.compile(r"torchrun|torch\.distributed\.(run|launch)|(train|finetun)\w*\.py")
 
 
-def passes_training_on(words: Sequence[str]) -> bool:
-    """Says whether a program other than Python is handed a training command, as `ssh` or `docker` can be."""
-    if not words or _PYTHONS.fullmatch(Path(words[0]).name):
-        return False
+def launches_elsewhere(words: Sequence[str]) -> str | None:
+    """Returns advice if the command may start the training where the probe cannot follow."""
+    name = Path(words[0]).name if words else ""
+    if name in _CONTAINERS:
+        return f"It launches through {name}. Start a shell in the container, and run autotune there."
+    is_followed = name in ("sbatch", *_TOOLS) or _PYTHONS.fullmatch(name) or name in _ENVIRONMENT_RUNNERS
     handed = " ".join(words[1:]).split()
-    return any(_TRAINING_FLAG.fullmatch(word) or _TORCHRUN.fullmatch(word) for word in handed)
+    is_handed_training = any(_TRAINING_FLAG.fullmatch(word) or _TORCHRUN.fullmatch(word) for word in handed)
+    if name in _LAUNCHERS or (is_handed_training and not is_followed):
+        advice = "Give autotune the torchrun or python command that it would run, with --gpus."
+        return f"It launches through {name}. {advice}"
+    return None
 
 
 @dataclass(frozen=True)

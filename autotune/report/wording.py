@@ -215,7 +215,7 @@ def caveats(study: Study) -> list[str]:
     lines = [f"The winner failed its {c.name}. {c.detail}" for c in own if c.status == "failed"]
     lines += recommendation.warnings
     if notes := holding_notes(study.setup):  # as one, since the terminal shows these lines in reverse
-        lines.append(" ".join(notes))
+        lines.append("\n".join(notes))
     if study.setup.script and (weak := study.setup.script.weak_prior_warning):
         lines.append(weak)
     if study.setup.backend == "predict":

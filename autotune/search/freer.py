@@ -8,6 +8,7 @@ from autotune.records.resume import Checkpoint, Gain, Resume
 from autotune.request import Request
 from autotune.search.scope import Scope, scope_of
 from autotune.space.candidates import Candidates
+from autotune.space.precision import LEAST_GAIN
 from autotune.space.quick import quick_candidates
 
 
@@ -20,7 +21,7 @@ def resume_of(request: Request, options: Options, scope: Scope, candidates: Cand
     # The predictor's figures say nothing about a script whose model it does not know.
     if checkpoint is None or not scope.held or (request.script and request.script.unmodelled):
         return resume
-    row = candidates.fastest(candidates.fits)
+    row = _likely_winner(candidates)
 
     def gain(other: Checkpoint | None) -> Gain | None:
         try:
@@ -30,10 +31,20 @@ def resume_of(request: Request, options: Options, scope: Scope, candidates: Cand
             )
         except InputError:
             return None
-        if (best := found.fastest(found.fits)) is None:
+        found = replace(found, budget=candidates.budget).without_marginal_gains()  # under the same margin
+        if (best := _likely_winner(found)) is None:
             return None
         speed = None if row is None else max(float(found.speed[best] / candidates.speed[row]) - 1, 0.0)
         return Gain(config=found.table.config(best), speed=speed)
 
     resaved = checkpoint.resaved()
     return resume.but(as_new_run=gain(None), if_resaved=resaved and gain(resaved))
+
+
+def _likely_winner(candidates: Candidates) -> int | None:
+    """As in a study, a config that lowers precision wins only if it gains enough."""
+    fastest = candidates.fastest(candidates.fits)
+    exact = candidates.fastest(candidates.fits & candidates.table.full_precision)
+    if fastest is None or exact is None:
+        return fastest
+    return fastest if candidates.speed[fastest] >= (1 + LEAST_GAIN) * candidates.speed[exact] else exact

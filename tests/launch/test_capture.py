@@ -168,7 +168,9 @@ def test_the_command_ends_with_a_driver_that_gets_a_signal(project, own_processe
             p for p in own_processes() if "time.sleep" in " ".join(p.as_dict(["cmdline"])["cmdline"] or ())
         ]
 
-    with subprocess.Popen([*AUTOTUNE, "--dry-run", "--", *command], start_new_session=True) as driver:
+    # A test run in the background ignores SIGINT, and so would the driver.
+    as_in_a_terminal = ["env", "--default-signal=INT", *AUTOTUNE]
+    with subprocess.Popen([*as_in_a_terminal, "--dry-run", "--", *command], start_new_session=True) as driver:
         wait_until(lambda: len(sleepers()) == 2, "the command", 60)
         (folder,) = {Path(name) for one in sleepers() if (name := one.environ().get(CAPTURE_VARIABLE))}
         kill(driver.pid, number)

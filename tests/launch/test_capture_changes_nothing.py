@@ -384,3 +384,11 @@ def test_run_setup_stops_at_the_launcher_s_place_even_if_the_launcher_does_not_s
     with pytest.raises(InputError, match="was not captured"):
         capture(write_script(folder, f"{body}cp -r ckpt copy\ntrain; clean"), run_setup=True)
     assert (folder / "copy").is_dir() and (folder / "ckpt/latest").exists()
+
+
+def test_run_setup_stops_at_a_container_that_the_first_run_did_not_reach(folder):
+    body = "set -e\ncp -r ckpt copy\nls copy\ndocker run image bash inner.sh\nrm -rf ckpt\nfalse torchrun"
+    with pytest.raises(InputError, match="was not captured"):
+        capture(write_script(folder, body), run_setup=True)
+    assert (folder / "copy").is_dir() and (folder / "ckpt/latest").exists()
+    assert not (folder.parent / "calls/docker").exists()
