@@ -102,7 +102,7 @@ class Redactor:
         ]
 
     def __call__(self, text: str, marker: str = MASK) -> str:
-        """For text that is read again, such as arguments and JSON. It loses only likely secrets."""
+        """Masks only likely secrets, since the text is read again, as arguments and JSON are."""
         for secret in self._secrets:
             text = text.replace(secret, marker)
         text = self._random.sub(marker, text)
@@ -111,7 +111,7 @@ class Redactor:
         return _SERVICE_KEY.sub(marker, text)
 
     def printed(self, text: str) -> str:
-        """For a program's output. It also loses each variable's value that is not known to be harmless."""
+        """Masks a program's output, including each variable's value that is not known to be harmless."""
         for name, pattern in self._beside_names:
             if name in text:
                 text = pattern.sub(rf"\g<1>{MASK}", text)
@@ -174,7 +174,7 @@ def _secret_spans(word: str) -> Iterator[tuple[int, int]]:
 
 
 def _url_spans(text: str) -> Iterator[tuple[int, int]]:
-    """Of each URL in the text: its login, the values in its query, and a path that is itself the key."""
+    """Yields each URL's login, the values in its query, and its path if that is itself a key."""
     for scheme in _SCHEME.finditer(text):
         start, names_files = scheme.end(), scheme[1].lower() in _FILE_SCHEMES
         if login := _login(text[start : start + _LONGEST_URL], names_files):
@@ -188,7 +188,7 @@ def _url_spans(text: str) -> Iterator[tuple[int, int]]:
 
 
 def _login(rest: str, names_files: bool) -> str:
-    """From what follows `://`. A password may hold any character, so the login ends at the last `@`."""
+    """Reads what follows `://`. A password may hold any character, so the login ends at the last `@`."""
     if re.match(r"[^\s/]*:(?!\d{1,5}\s)", rest):  # `user:`, and not a port at the end of a URL
         return rest.partition("\n")[0].rpartition("@")[0]
     token = re.split(r"\s", rest, maxsplit=1)[0].rpartition("@")[0]

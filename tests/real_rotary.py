@@ -24,7 +24,7 @@ def _start():
 
 
 def from_flags(words):
-    """By the route that pretrain_gpt.py takes."""
+    """Builds the model by the route that pretrain_gpt.py takes."""
     arguments = _start()
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.training import argument_utils
@@ -37,7 +37,7 @@ def from_flags(words):
 
 
 def from_settings(settings):
-    """As the built-in trainer builds it."""
+    """Builds the model as the built-in trainer does."""
     _start()
     import torch
 

@@ -11,7 +11,7 @@ from autotune.models.model import Model
 
 
 def first_reading(config: Json, kind: str, model: Model) -> tuple[tuple[str, Any], ...]:
-    """By dotted name, the earlier value of each field that `model` has otherwise. `config` has no nulls."""
+    """Returns the fields that earlier releases read otherwise, by dotted name. `config` has no nulls."""
     if model.family != "llama":
         return ()
     rope = config | config.get("rope_parameters", {})

@@ -17,7 +17,7 @@ _RED_ZONE = 128  # A function may keep its variables in this many bytes below th
 
 
 class _Registers(NamedTuple):
-    """Where an architecture keeps each part of a call, as places in its `user_regs_struct`."""
+    """These are the places in an architecture's `user_regs_struct` that hold each part of a call."""
 
     size: int
     number: int

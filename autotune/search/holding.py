@@ -92,7 +92,7 @@ def _fix_regroups(request: Request) -> bool:
 
 
 def worth_naming(request: Request, space: Space, values: Mapping[str, Any]) -> dict[str, str]:
-    """Of these held knobs, those that the space would have varied by themselves."""
+    """Returns those of the held knobs that the space would have varied by themselves."""
     table = ConfigTable.of(request.job, request.software, [Config(**values)])
 
     def varies(name: str) -> bool:

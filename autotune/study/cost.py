@@ -35,7 +35,7 @@ def predicted_cost_s(plan: StudyPlan, startup_s: float | None = None) -> tuple[f
 
 
 def predicted_resume_s(setup: Setup, config: Config, launch_s: float | None = None) -> float:
-    """Of the check that the config resumes the baseline's checkpoint. Each of its trials is a launch."""
+    """Returns the seconds of the resume check, each of whose trials starts new processes."""
     specs = resume_check.planned(setup, config)
     return sum(predicted_wall_s(request_for(setup, spec), launch_s) for spec in specs)
 

@@ -92,7 +92,7 @@ def checkpoint_of(best: Best) -> Checkpoint | None:
 
 
 def as_launched(best: Best) -> Config:
-    """With the user's own value of each knob that the checkpoint needs and that trials had to go without."""
+    """Returns the config with the user's values back in the held knobs that trials could not follow."""
     checkpoint = checkpoint_of(best)
     needed = checkpoint.needs(best.job) if checkpoint else {}
     # A script's trials may have set a knob that its export leaves alone.

@@ -46,7 +46,7 @@ class Case(NamedTuple):
 
     @property
     def formats(self):
-        """Those in which all its knobs may change. A load of the weights alone is a part of a whole load."""
+        """Returns the formats in which all its knobs may change. A whole load covers one of weights."""
         saved = Checkpoint(format="unknown", folder="", config=self.one, optimizer=self.job.optimizer)
         formats = {f for f in KNOWN_FORMATS if not saved.but(format=f).broken_by(self.job, self.other)}
         return formats if self.fsdp_gpus else formats - FSDP_FORMATS

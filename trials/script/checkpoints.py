@@ -1,4 +1,4 @@
-"""Where a script's trial saves and loads. It is always a folder of the study, and never the user's."""
+"""A script's trial saves and loads in a folder of the study, and never in the user's."""
 
 import threading
 import time
@@ -12,8 +12,10 @@ from .trial import ScriptTrial
 
 
 def checkpoint_values(trial: ScriptTrial) -> dict[str, Any]:
-    """By their names in Megatron-LM's arguments and Bridge's config. To test a resume, the script's own loop
-    saves and its own set-up loads, as they do in production."""
+    """Returns the checkpoint settings, under their names in Megatron-LM's arguments and Bridge's config.
+
+    To test a resume, the script's own loop saves and its own set-up loads, as they do in production.
+    """
     plan, folder = trial.plan, trial.heartbeat.folder
     if plan.rehearse:
         return dict.fromkeys(("save", "load"), str(folder / CHECKPOINT_FOLDER))

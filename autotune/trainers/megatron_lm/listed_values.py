@@ -87,7 +87,7 @@ _IRRELEVANT = re.compile(f"--({'|'.join(_IRRELEVANT_FAMILIES)})")
 
 
 def read_settings(arguments: Arguments, skipped: Collection[str] = ()) -> dict[str, Any]:
-    """Those of `SETTINGS` that the arguments change, except with the `skipped` flags."""
+    """Returns the `SETTINGS` that the arguments change, ignoring the `skipped` flags."""
     values: dict[str, Any] = {}
     for name, default in SETTINGS.items():
         if (flag := _FLAG[name]) not in arguments or flag in skipped:

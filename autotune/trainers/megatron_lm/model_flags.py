@@ -55,7 +55,7 @@ _PRESET_SHAPE = (
 
 
 def model_flags(model: Model, seq_length: int) -> list[Words]:
-    """For a new run, on a release of Megatron-LM that is unknown."""
+    """Returns the model's flags for a new run, whose release of Megatron-LM is not known."""
     return shape_flags(model, seq_length) + release_guard(model)
 
 
