@@ -3,6 +3,7 @@
 The probe turns off the outputs that it knows. This guard works without the probe, and knows no flag.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -50,5 +51,6 @@ def sandboxed(
     writable = [*program.own_folders, temporary, *_KERNEL_FOLDERS, *program.build_folders]
     writable += [str(cache) for cache in caches if cache.is_absolute()]
     shadow = Shadow(f"{program.own_folders[0]}/shadow", writable)
-    env |= {"TMPDIR": temporary, FILTER_VARIABLE: seccomp.describe_filter(_UNFILTERED)}
+    stat_filter = seccomp.describe_filter(_UNFILTERED) | {"writable": shadow.writable}
+    env |= {"TMPDIR": temporary, FILTER_VARIABLE: json.dumps(stat_filter)}
     return Tracer(TrialPolicy(shadow), command, env, program.cwd, output)

@@ -102,6 +102,7 @@ def install_filter(program: bytes) -> None:
     )
 
 
-def describe_filter(allowed: Iterable[str]) -> str:
+def describe_filter(allowed: Iterable[str]) -> dict[str, object]:
     """Returns what a process without this module needs to add a filter to those that it has."""
-    return f"{numbers()['seccomp']} {_SET_MODE_FILTER} {_filter_flags()} {compile_filter(allowed).hex()}"
+    call = [numbers()["seccomp"], _SET_MODE_FILTER, _filter_flags()]
+    return {"call": call, "program": compile_filter(allowed).hex()}

@@ -26,7 +26,8 @@ role = (
     else None
 )
 rank = int(os.environ.get("RANK", 0))
-folder = Path(os.environ.get("AUTOTUNE_TRIAL", arguments[-1]))
+following = dict(zip(arguments, arguments[1:]))
+folder = Path(os.environ.get("AUTOTUNE_TRIAL", following.get("autotune_trials.script.rank", arguments[-1])))
 
 def attempt():
     return (folder / "trial.log").read_text().count("=== Attempt")

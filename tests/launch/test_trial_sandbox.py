@@ -22,9 +22,9 @@ from autotune.trials.script import TRIAL_VARIABLE
 UNKNOWN_WRITES = """
     import json, os, pathlib, shutil, sqlite3, subprocess, tempfile
 
-    from autotune.trials.script.sandbox import finish_importing
+    from autotune.trials.script.sandbox import see_shadow_from_first_write
 
-    finish_importing()
+    see_shadow_from_first_write()
     os.makedirs("ckpt/iter_2")
     assert os.path.isdir("ckpt/iter_2")
     pathlib.Path("ckpt/iter_2/weights").write_text("a trial's")
@@ -93,8 +93,9 @@ def test_torchrun_inherits_no_other_launch_s_place(monkeypatch):
 def test_a_study_under_an_inherited_rank_with_unknown_outputs_changes_nothing(tmp_path):
     project = copy_project(tmp_path)
     (project / "fork.py").write_text(
-        "import os, torch, pretrain_tiny\n"
+        "import os, shutil, torch, pretrain_tiny\n"
         "os.makedirs('checkpoints/fork', exist_ok=True)\n"
+        "shutil.copy(__file__, 'checkpoints/fork')\n"
         "torch.save(torch.ones(1), 'checkpoints/fork/state.pt')\n"
         "pretrain_tiny.main()\n"
     )

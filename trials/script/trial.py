@@ -25,6 +25,7 @@ _SLURM_PLACE = {"SLURM_PROCID": "RANK", "SLURM_LOCALID": "LOCAL_RANK", "SLURM_NT
 def arm(folder: Path) -> None:
     # A script that srun starts may ask Slurm for its rank.
     os.environ.update({slurm: os.environ[ours] for slurm, ours in _SLURM_PLACE.items()})
+    sandbox.see_shadow_from_first_write()
     trial = ScriptTrial(folder)
     sys.excepthook = lambda _, error, __: trial.on_uncaught(error)
     around(sys, "exit", trial.note_exit)
@@ -69,7 +70,7 @@ class ScriptTrial:
         if self.heartbeat.phase == "start":
             self.heartbeat.enter("build")
             forget_existing_objects()
-            sandbox.finish_importing()
+            sandbox.see_shadow()
 
     def note_exit(self, original: Callable[[Any], NoReturn], status: Any = None) -> NoReturn:
         if isinstance(status, str):
