@@ -51,6 +51,7 @@ class CapturePolicy(Policy):
         self._folder, self._in_job, self._setup = folder, in_job, setup
         self._tries_any_python = tries_any_python
         self._has_launched_elsewhere = False
+        self._removed_before_job: dict[int, set[str]] = {}
         self._stale: dict[str | None, Step] = {}  # the files that a skipped step may have changed
         self._processes: dict[int, Process] = {}
 
@@ -68,6 +69,9 @@ class CapturePolicy(Policy):
             resource.prlimit(pid, resource.RLIMIT_FSIZE, (min(LARGEST_FILE, hard % 2**64), hard))
 
     def ended(self, pid: int, status: int) -> None:
+        # A job starts after the script that submits it, so that script still finds what the job removes.
+        if (removed := self._removed_before_job.pop(pid, None)) is not None:
+            self.shadow.removed = removed
         launch = self._processes.pop(pid, Process()).launch
         if launch and launch.pid == pid:
             launch.status = status
@@ -303,6 +307,7 @@ class CapturePolicy(Policy):
         if process.job or (self._in_job and task.is_successor):  # A job queues its own successors.
             return answer
         process.job, process.output_is_read = step, False
+        self._removed_before_job[pid] = set(self.shadow.removed)
         return f"{answer}; {task.code}" + ("" if pid == self._first_pid else "; exit 0")
 
 

@@ -4,7 +4,8 @@ import ctypes
 import os
 import platform
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
@@ -45,6 +46,7 @@ class Call:
         self.name = _names().get(self._registers[self._places.number], "unknown")
         self.arguments: list[int] = [self._registers[place] for place in self._places.arguments]
         self.was_changed = False
+        self.on_return: Callable[[int], int] | None = None  # It may give the process another result.
         self._texts: dict[int, str] = {}
         self._free = self._registers[self._places.stack] - _RED_ZONE
 
@@ -58,6 +60,11 @@ class Call:
             return os.pread(memory, size, address)
         finally:
             os.close(memory)
+
+    def write(self, address: int, data: bytes) -> None:
+        with open(f"/proc/{self.pid}/mem", "r+b", buffering=0) as memory:
+            if os.pwrite(memory.fileno(), data, address) < len(data):
+                raise OSError("The process has no memory there.")
 
     def text(self, index: int) -> str:
         """Returns the string that an argument points to. A null pointer gives an empty one."""
@@ -94,9 +101,12 @@ class Call:
         self._registers[self._places.arguments[0]] = 0
         self._become(numbers()["exit_group"])
 
-    def restore_arguments(self) -> None:
-        """Undoes `replace` once the call has returned, since compiled code relies on those registers."""
+    def finish(self) -> None:
+        """Runs as the call returns, and undoes `replace`, since compiled code relies on those registers."""
         self._transfer(_GETREGSET, _NT_PRSTATUS, self._registers)
+        if self.on_return:
+            with suppress(OSError):  # The process may have been killed meanwhile.
+                self._registers[self._places.result] = self.on_return(self._registers[self._places.result])
         for place, value in zip(self._places.arguments, self.arguments, strict=True):
             if place != self._places.result:
                 self._registers[place] = value
@@ -125,9 +135,7 @@ class Call:
             entries = [self._store(entry) if isinstance(entry, str) else entry for entry in value]
             data = struct.pack(f"{len(entries) + 1}q", *entries, 0)
         self._free = (self._free - len(data)) // 16 * 16
-        with open(f"/proc/{self.pid}/mem", "r+b", buffering=0) as memory:
-            if os.pwrite(memory.fileno(), data, self._free) < len(data):
-                raise OSError("The process's stack is full.")
+        self.write(self._free, data)
         return int(self._free)
 
     def _transfer(self, request: int, kind: int, buffer: ctypes.Array[ctypes.c_int64] | ctypes.c_int) -> None:

@@ -13,7 +13,7 @@ HARMLESS = """
     futex ioctl sched_yield read write poll ppoll epoll_wait epoll_pwait epoll_pwait2 select pselect6
     mmap munmap mremap mprotect madvise brk msync mincore mlock mlock2 munlock mlockall munlockall membarrier
     mbind get_mempolicy set_mempolicy move_pages pkey_alloc pkey_free pkey_mprotect memfd_create
-    close close_range lseek fstat fstatfs fgetxattr flistxattr getdents getdents64 getcwd fchdir umask
+    close close_range lseek fstat fstatfs fgetxattr flistxattr getdents getcwd fchdir umask
     readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2 sendfile splice tee copy_file_range
     ftruncate fallocate fsync fdatasync sync syncfs sync_file_range fadvise64 readahead fcntl flock
     dup dup2 dup3 pipe pipe2 eventfd eventfd2 epoll_create epoll_create1 epoll_ctl signalfd signalfd4

@@ -10,7 +10,7 @@ import re
 import shutil
 import stat
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from autotune.sandbox.call import Call
@@ -77,7 +77,7 @@ class Shadow:
         os.makedirs(folder, exist_ok=True)
         self.folder = os.path.realpath(folder)
         self.writable = [os.path.realpath(path) for path in writable if os.path.isdir(path)]
-        self._removed: set[str] = set()
+        self.removed: set[str] = set()
         self._real_folder = lru_cache(4096)(os.path.realpath)
 
     def confine(self, call: Call) -> Change | None:
@@ -85,6 +85,9 @@ class Shadow:
         name = call.name
         if name in _READING:
             self._read(call, self._name(call, _READING[name]))
+            return None
+        if name == "getdents64":
+            call.on_return = partial(self._list_without_removed, call) if self.removed else None
             return None
         if name in _OPENING:
             return self._open(call, self._name(call, _OPENING[name]))
@@ -116,7 +119,7 @@ class Shadow:
     def visible(self, path: str) -> str:
         """Returns the file that a process reads under this absolute path."""
         copy = self.folder + path
-        if self._removed and not self._removed.isdisjoint(_with_parents(path)):
+        if self.removed and not self.removed.isdisjoint(_with_parents(path)):
             return copy
         is_hidden = os.access(copy, os.F_OK, follow_symlinks=False)
         return copy if is_hidden and not (os.path.isdir(copy) and os.path.exists(path)) else path
@@ -129,7 +132,7 @@ class Shadow:
             shutil.rmtree(copy, ignore_errors=True)
         elif os.path.lexists(copy):
             os.remove(copy)
-        self._removed.add(path)
+        self.removed.add(path)
 
     def original(self, path: str) -> str:
         """Returns the path outside the sandbox of one that may be in the shadow."""
@@ -169,6 +172,21 @@ class Shadow:
     def _read(self, call: Call, name: _Name) -> None:
         self._point(call, name, self.visible(name.path))
 
+    def _list_without_removed(self, call: Call, size: int) -> int:
+        """Each entry of the kernel's listing has its length at byte 16, and its name from byte 19."""
+        folder = os.readlink(f"/proc/{call.pid}/fd/{call.number(0)}")
+        listing, kept = call.read(call.arguments[1], max(size, 0)), b""
+        while listing:
+            length = int.from_bytes(listing[16:18], "little")
+            entry, listing = listing[:length], listing[length:]
+            path = os.path.join(folder, os.fsdecode(entry[19:].partition(b"\0")[0]))
+            if path not in self.removed or os.path.lexists(self.folder + path):
+                kept += entry
+        if not kept:  # A size of 0 would end the listing early.
+            return size
+        call.write(call.arguments[1], kept)
+        return len(kept)
+
     def _open(self, call: Call, name: _Name) -> Change | None:
         assert name.where.path is not None
         flags, real = call.number(name.where.path + 1), self.visible(name.path) == name.path
@@ -207,7 +225,7 @@ class Shadow:
             and not self._is_writable(name.path, False)
             and os.path.lexists(name.path)
         ):
-            self._removed.add(name.path)
+            self.removed.add(name.path)
         if not self._is_writable(path, follows_links):
             call.answer(0)
             return Change(name.path, is_in_shadow=False) if path.startswith("/") else None

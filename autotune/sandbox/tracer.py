@@ -72,7 +72,7 @@ class Tracer:
         self._policy, self._command, self._env, self._cwd, self._output = policy, command, env, cwd, output
         self._live: set[int] = set()
         self._unannounced: set[int] = set()  # children that stopped before their parents told of them
-        self._to_restore: dict[int, Call] = {}
+        self._to_finish: dict[int, Call] = {}
         self._waiting: list[int] = []
         self._ending = False
         self._error: BaseException | None = None
@@ -177,7 +177,7 @@ class Tracer:
         elif event == _STOP and stop_signal != signal.SIGTRAP:  # SIGSTOP keeps its usual meaning.
             syscall("ptrace", _LISTEN, pid, 0, 0)
         elif stop_signal == _RETURNED:
-            self._to_restore.pop(pid).restore_arguments()
+            self._to_finish.pop(pid).finish()
             _resume(pid)
         else:
             _resume(pid, 0 if event else stop_signal)
@@ -191,8 +191,8 @@ class Tracer:
             return
         except OSError as error:
             call.answer(-(error.errno or errno.EIO))
-        if call.was_changed and call.name != "execve":
-            self._to_restore[pid] = call
+        if call.on_return or (call.was_changed and call.name != "execve"):
+            self._to_finish[pid] = call
             syscall("ptrace", _UNTIL_RETURN, pid, 0, 0)
         else:
             _resume(pid)

@@ -191,6 +191,8 @@ def test_lines_are_named_however_a_script_is_started(folder, monkeypatch, start)
         ("mkdir -p link/run; cd link/run; X=$(basename $PWD); cd ../..", "run"),
         ("mkdir -p run1; X=1; until mkdir run$X; do X=$((X + 1)); done", "2"),
         ("rm -rf ckpt; X=new; [ ! -e ckpt/latest ] || X=old; mkdir ckpt", "new"),
+        ("rm -r ckpt/iter_1; X=$(ls ckpt)", "latest"),
+        ("sbatch --dependency=afterok:1 cleanup.sbatch; X=$(cat ckpt/latest)", "1"),
         ("mv ckpt ckpt.old; mkdir ckpt; echo 5 > a; mv a ckpt/b; X=$(cat ckpt/*)", "5"),
         ("X=$(printf 'a\\nb\\n' | gzip -c | zcat | wc -l); ulimit -f unlimited", "2"),
         ("X=idle; if squeue -h | grep -q .; then X=busy; fi", "idle"),
