@@ -97,8 +97,8 @@ def announce_checkpoint(terminal: Terminal, plan: StudyPlan) -> None:
         terminal.say(warning, "yellow")
 
 
-def preview(terminal: Terminal, plan: StudyPlan) -> None:
-    """For `--dry-run`."""
+def preview(terminal: Terminal, plan: StudyPlan, ran_setup: bool) -> None:
+    """Shows the rest of the plan, for `--dry-run`."""
     setup, candidates = plan.setup, plan.problem.candidates
     if setup.backend == "predict":
         announce_holding(terminal, plan)
@@ -116,4 +116,5 @@ def preview(terminal: Terminal, plan: StudyPlan) -> None:
     terminal.say("Left out:" if setup.exclusions else "Nothing is left out of the space.")
     for reason in setup.exclusions:
         terminal.say(f"  {reason}")
-    terminal.say("Dry run: nothing was run or written.")
+    exception = ", except by --run-setup" if ran_setup else ""
+    terminal.say(f"Dry run: nothing was run or written{exception}.")

@@ -79,7 +79,7 @@ def command(
     plan = plan_study(options)
     briefing.announce(terminal, plan)
     if dry_run:
-        briefing.preview(terminal, plan)
+        briefing.preview(terminal, plan, ran_setup=options.run_setup and bool(options.command))
         return
     lines = TrialLines(terminal, plan.setup.budget, plan.folder)
     with lines.spinners if terminal.live else nullcontext():
