@@ -8,6 +8,7 @@ from typing import Any
 PLAN_FILE = "plan.json"
 TRACE_FILE = "trace.json.gz"  # of the first rank
 NEXT_FILE = "next.json"  # the folder of the trial that these ranks run next
+DATA_CACHE_FOLDER = "data-cache"  # It holds a data set's indices, and the sandbox's shadow.
 CHECKPOINT_FOLDER = "checkpoint"
 KEPT_CHECKPOINT_FOLDER = "kept-checkpoint"  # which outlives its trial, for the next ones to load
 CHECKPOINT_BYTES_PER_PARAMETER = 2 + 3 * 4  # bf16 weights, and fp32 master weights with two moments

@@ -94,16 +94,14 @@ def _written_launchers(policy: CapturePolicy) -> Iterator[Line]:
                     break
 
 
-def launch_elsewhere(policy: CapturePolicy) -> str | None:
+def advice_on_other_launcher(policy: CapturePolicy) -> str | None:
     """Explains a skipped program that would have started the training where the probe cannot follow."""
     return next(filter(None, (launches_elsewhere(step.words) for step in reversed(policy.steps))), None)
 
 
 def with_findings(captured: Captured, policy: CapturePolicy) -> Captured:
     steps, launch = steps_before_launcher(policy), policy.launches[-1]
-    notes = []
-    if policy.real_steps:
-        notes.append(_listing("--run-setup ran these steps:", policy.real_steps))
+    notes = _real_steps_note(policy)
     if steps:
         count = format_count(len(steps), "step", "steps")
         notes.append(_listing(f"Capture changes nothing, so it skipped {count} with side effects:", steps))
@@ -163,8 +161,7 @@ def _may_make(step: Step, value: str) -> bool:
 
 def after_failure(policy: CapturePolicy, output: str, clues: str, ran_setup: bool) -> Iterator[str]:
     """Names the skipped step that the failure points to, or else lists them all."""
-    if policy.real_steps:
-        yield _listing("--run-setup ran these steps:", policy.real_steps)
+    yield from _real_steps_note(policy)
     # The script did see what a step wrote to the shadow, so such a step is not the cause.
     steps = [step for step in steps_before_launcher(policy) if step.is_destructive or not step.was_started]
     if not steps:
@@ -178,6 +175,10 @@ def after_failure(policy: CapturePolicy, output: str, clues: str, ran_setup: boo
         yield _listing("It may need one of the steps that were skipped for their side effects:", steps)
     if not ran_setup:
         yield RUN_SETUP
+
+
+def _real_steps_note(policy: CapturePolicy) -> list[str]:
+    return [_listing("--run-setup ran these steps:", policy.real_steps)] if policy.real_steps else []
 
 
 def _named(step: Step) -> str:

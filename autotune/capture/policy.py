@@ -59,6 +59,11 @@ class CapturePolicy(Policy):
     def running_launch(self) -> Launch | None:
         return next((launch for launch in self.launches if launch.status is None), None)
 
+    @property
+    def _is_past_launcher(self) -> bool:
+        """From then on `mv` and `rm` leave even the shadow alone, since the launcher may read it."""
+        return self.running_launch is not None or self.is_captured
+
     def started(self, pid: int, parent: int | None) -> None:
         if parent:
             self._processes[pid] = replace(self._processes[parent], is_subshell=True)
@@ -92,12 +97,7 @@ class CapturePolicy(Policy):
             if call.number(0) and abs(call.number(0)) not in self._processes:
                 call.answer(0)
         elif not (self._read_line(call, process) or self._is_setup_write(call, process)):
-            if (
-                self._stale
-                and not process.launch
-                and (step := self._stale.get(self.shadow.file_to_read(call)))
-            ):
-                step.was_relied_on = True
+            self._note_read(call, process)
             self._note(self.shadow.confine(call), process)
 
     def _read_line(self, call: Call, process: Process) -> bool:
@@ -131,6 +131,10 @@ class CapturePolicy(Policy):
         if process.line in self._setup.step_lines and not file.startswith(("/dev/", "/proc/")):
             self.real_steps.append(Step(process.line, [], written={file}))
         return True
+
+    def _note_read(self, call: Call, process: Process) -> None:
+        if self._stale and not process.launch and (step := self._stale.get(self.shadow.file_to_read(call))):
+            step.was_relied_on = True
 
     def _note(self, change: Change | None, process: Process) -> None:
         if change is None:
@@ -216,8 +220,8 @@ class CapturePolicy(Policy):
             if self.running_launch and not process.launch:
                 raise TryLater
             return None if command.arguments == [_SHORT_SLEEP] else f'exec "$0" {_SHORT_SLEEP}'
-        is_late = self.running_launch or self.is_captured  # The launcher's files must stay where they are.
-        if kind is Kind.WRAPPER or (kind is Kind.TOOL and not (command.name == "mv" and is_late)):
+        is_late_move = command.name == "mv" and self._is_past_launcher
+        if kind is Kind.WRAPPER or (kind is Kind.TOOL and not is_late_move):
             process.words = tuple(command.words)
             return None
         self.skipped_python |= kind is Kind.PYTHON
@@ -238,7 +242,7 @@ class CapturePolicy(Policy):
         if is_imports_own or PLACEHOLDERS.search(command.path):
             return "exit 0"
         step = self._step(process, tuple(command.words))
-        if not (self.running_launch or self.is_captured):
+        if not self._is_past_launcher:
             self._note_files(pid, step, command)
         step.was_relied_on |= process.output_is_read
         output = PLACEHOLDER.format(self.steps.index(step)) if process.output_is_read else ""

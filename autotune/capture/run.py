@@ -186,7 +186,7 @@ class _Run:
             where = f"The launch at {launch.step.line.place}" if launch.step.line.place else "It"
             return f"{where} ended with status {launch.status} before Megatron had its arguments."
         status = tracer.poll()
-        cause = "" if status else findings.launch_elsewhere(self.policy) or _CAUSES
+        cause = "" if status else findings.advice_on_other_launcher(self.policy) or _CAUSES
         return f"It ended with status {status} before Megatron had its arguments. {cause}".strip()
 
     def captured(self) -> Captured:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from autotune.redaction import Redactor
+from autotune.trials.files import DATA_CACHE_FOLDER
 
 if TYPE_CHECKING:
     from autotune.records.protocol import TrialRequest
@@ -18,7 +19,6 @@ RANK_VARIABLES = (
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
     *("MASTER_ADDR", "MASTER_PORT"),
 )
-SCRATCH_FOLDER = "data-cache"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,5 +69,5 @@ def trial_program(
         python=request.python,
         arguments=["-m", "autotune_trials.script.rank", str(folder), *script.arguments],
         env={**script.env, **env},
-        own_folders=[str(path) for path in shared or (folder / SCRATCH_FOLDER, folder)],
+        own_folders=[str(path) for path in shared or (folder / DATA_CACHE_FOLDER, folder)],
     )

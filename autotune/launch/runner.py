@@ -40,9 +40,9 @@ from autotune.records.protocol import (
 from autotune.records.result import Failure
 from autotune.redaction import Redactor
 from autotune.trainers.rank_plan import write_request
-from autotune.trials.files import error_path, progress_path, report_path
+from autotune.trials.files import DATA_CACHE_FOLDER, error_path, progress_path, report_path
 
-DATA_CACHE = "trials/data-cache"
+DATA_CACHE = f"trials/{DATA_CACHE_FOLDER}"
 POLL_S = 0.1
 FAILURE_GRACE_S = 5.0  # after one rank fails, for torchrun to say how the others ended
 SHARED_DISK_S = 10.0  # for another node's files to show on this one

@@ -11,7 +11,7 @@ from autotune.records.protocol import REQUEST_FILE, TrialRequest
 from autotune.trainers.adapter import concerns
 from autotune.trainers.builtin_settings import builtin_settings, megatron_values
 from autotune.trainers.script_trial import script_settings
-from autotune.trials.files import PLAN_FILE
+from autotune.trials.files import DATA_CACHE_FOLDER, PLAN_FILE
 from autotune.trials.plan import Plan
 
 
@@ -60,5 +60,5 @@ def write_request(folder: Path, request: TrialRequest, data_cache: Path | None =
     """The request is the record, and the plan follows from it."""
     folder.mkdir(parents=True, exist_ok=True)
     write_atomic(folder / REQUEST_FILE, request.model_dump_json(indent=1))
-    plan = rank_plan(request, data_cache or folder / "data-cache")
+    plan = rank_plan(request, data_cache or folder / DATA_CACHE_FOLDER)
     write_atomic(folder / PLAN_FILE, json.dumps(asdict(plan), indent=1))
