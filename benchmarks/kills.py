@@ -23,7 +23,7 @@ from pathlib import Path
 
 import psutil
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/helpers"))
 from own_script import PATH, contents, copy_project
 
 from autotune.records.best import load_best, load_front

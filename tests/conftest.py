@@ -4,6 +4,8 @@ import subprocess
 
 import pytest
 
+pytest_plugins = ["machines"]
+
 # CPU ranks run the same layers in every lane, unless a test asks for Transformer Engine's.
 os.environ["AUTOTUNE_TE_STANDIN"] = "0"
 # Hundreds of commands would each compile the project again. It would also hide what a study writes.

@@ -47,7 +47,7 @@ def reports(root):
         name: request(job, config, software=ON_CPU, steps=3, **more)
         for name, (job, config, more) in runs.items()
     }
-    return run_trials(root, requests, program=[str(Path(__file__).parents[1] / "compiled_calls.py")])
+    return run_trials(root, requests, program=[str(Path(__file__).parents[1] / "helpers/compiled_calls.py")])
 
 
 @pytest.mark.parametrize("name", ["esm staged", "llama staged"])

@@ -14,7 +14,7 @@ from autotune.trials.te_standin.autotune_te_guard import is_bare
 
 pytestmark = pytest.mark.megatron
 needs_bare = pytest.mark.skipif(not is_bare(), reason="needs Transformer Engine without its libraries")
-CASES = Path(__file__).parents[1] / "te_standin_cases.py"
+CASES = Path(__file__).parents[1] / "helpers/te_standin_cases.py"
 
 
 def python(*arguments, **env):

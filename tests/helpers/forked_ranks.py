@@ -88,7 +88,7 @@ if __name__ == "__main__":
     os.dup2(2, 1)
     simulate.WATCHED_STEPS = 0  # tracking memory is slow
     simulate.arm()
-    sys.path.insert(0, str(Path(__file__).with_name("scripts")))
+    sys.path.insert(0, str(Path(__file__).parents[1] / "scripts"))
     import_module("pretrain_tiny")
     read_flag_help_once()
     gc.freeze()

@@ -26,7 +26,7 @@ def needs_training(test):
 
 
 def copy_project(folder):
-    source = Path(__file__).with_name("scripts")
+    source = Path(__file__).parents[1] / "scripts"
     return Path(shutil.copytree(source, folder / "my project", ignore=shutil.ignore_patterns("__pycache__")))
 
 

@@ -1,3 +1,5 @@
+"""Fixtures for the machine that a test runs on: its processes, its GPUs and its Slurm cluster."""
+
 import os
 import shutil
 import subprocess

@@ -116,7 +116,7 @@ def make_folder(parent):
         (folder / name).write_text(text)
     (folder / "own-tool.sh").chmod(0o755)
     (folder / "link-to-log").symlink_to("train.log")
-    shutil.copy(Path(__file__).parent / "scripts/pretrain_tiny.py", folder)
+    shutil.copy(Path(__file__).parents[1] / "scripts/pretrain_tiny.py", folder)
     for name in ("mocks", "calls"):
         (parent / name).mkdir()
     for name in SUBMITTERS:

@@ -33,7 +33,7 @@ def completed(changes, export="", usage=True):
     from megatron.bridge.training import comm_overlap, mixed_precision
     from megatron.bridge.training.utils.omegaconf_utils import process_config_with_overrides
 
-    script = Path(__file__).parent / "scripts" / "pretrain_bridge.py"
+    script = Path(__file__).parents[1] / "scripts" / "pretrain_bridge.py"
     with patch("megatron.bridge.training.pretrain.pretrain"), patch("sys.argv", [str(script)]):
         config = runpy.run_path(str(script))["config"]
     config.model.vocab_size = 256
