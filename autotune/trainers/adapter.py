@@ -42,6 +42,9 @@ class Adapter(ABC):
     name: str  # as `--target` and `--to` take it
     title: str
     filename: str
+    default_env: Mapping[str, str] = {}  # what it sets on GPUs, unless the shell already has
+    doubles_moments_on_load = True  # whether Adam's moments exist twice while it loads a checkpoint
+    can_reuse_processes = True  # whether another trial can follow its script in the same processes
 
     def refusal(self, job: Job) -> str | None:
         """Why it cannot run this job at all."""

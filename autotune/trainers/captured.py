@@ -1,7 +1,10 @@
 """What the probe reports from a launch command. It holds the user's secrets, so it is never stored."""
 
+import os
+from collections.abc import Sequence
 from typing import Any, Literal
 
+from autotune.redaction import Redactor
 from autotune.schema import Record
 
 
@@ -36,3 +39,8 @@ class Captured(Record):
     skipped: tuple[SkippedStep, ...] = ()  # before the launcher
     notes: tuple[str, ...] = ()  # what the user is told about those steps, and about other launches
     lacks: tuple[str, ...] = ()  # a sentence for each thing that a trial would need from a skipped step
+
+    def redactor(self, command: Sequence[str] = ()) -> Redactor:
+        """Returns a redactor that knows the secrets in the script's environment and arguments."""
+        env = {name: value for name, value in self.env.items() if value}
+        return Redactor({**os.environ, **env}, [*command, *self.arguments])

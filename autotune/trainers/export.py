@@ -12,18 +12,11 @@ from autotune.knobs.knob import Knob, Rule, spell_value
 from autotune.records.best import Best, load_config
 from autotune.space.rules import ExtraRules, check_config, refused_now
 from autotune.trainers.adapter import Adapter, KeyedAdapter
-from autotune.trainers.bionemo import Bionemo
-from autotune.trainers.bridge import Bridge
-from autotune.trainers.builtin import Builtin
 from autotune.trainers.draft import Export, comment, provenance, shell_exports
-from autotune.trainers.megatron_lm.adapter import MegatronLm
-from autotune.trainers.nemo1 import Nemo1
-from autotune.trainers.nemo2 import Nemo2
+from autotune.trainers.registry import BUILTIN as BUILTIN
+from autotune.trainers.registry import TARGETS as TARGETS
+from autotune.trainers.registry import TRAINERS as TRAINERS
 from autotune.trainers.resume_notes import as_launched, harm_warnings, holding_notes
-
-BUILTIN = Builtin()
-TARGETS = {adapter.name: adapter for adapter in (MegatronLm(), Bridge(), Nemo2(), Nemo1(), Bionemo())}
-TRAINERS = TARGETS | {BUILTIN.name: BUILTIN}
 
 
 def target_rules(target: str, job: Job) -> ExtraRules:

@@ -9,7 +9,7 @@ from autotune.knobs.config import KNOBS
 from autotune.knobs.kernels import kernels_of
 from autotune.records.protocol import REQUEST_FILE, TrialRequest
 from autotune.trainers.adapter import concerns
-from autotune.trainers.builtin_settings import builtin_settings, megatron_values
+from autotune.trainers.builtin.settings import builtin_settings, megatron_values
 from autotune.trainers.script_trial import script_settings
 from autotune.trials.files import DATA_CACHE_FOLDER, PLAN_FILE
 from autotune.trials.plan import Plan

@@ -10,10 +10,10 @@ from autotune.knobs.config import KNOBS
 from autotune.knobs.knob import Knob, Rule
 from autotune.redaction import is_secret_flag
 from autotune.space.rules import ExtraRules
-from autotune.trainers import read_bridge
+from autotune.trainers.arguments import Arguments, flag_name, flag_values
+from autotune.trainers.bridge import read as read_bridge
 from autotune.trainers.captured import Captured
 from autotune.trainers.megatron_lm import other_flags
-from autotune.trainers.megatron_lm.arguments import Arguments, flag_name, flag_values
 from autotune.trainers.megatron_lm.knob_flags import flag_of
 from autotune.trainers.megatron_lm.read_command import Command
 from autotune.trainers.megatron_lm.read_log import as_flags

@@ -13,8 +13,8 @@ from autotune.knobs.checkpoints import CheckpointFormat
 from autotune.knobs.config import Config
 from autotune.records.resume import Checkpoint
 from autotune.redaction import REDACTED, Redactor, redact_argument
+from autotune.trainers.arguments import Arguments
 from autotune.trainers.captured import Captured
-from autotune.trainers.megatron_lm.arguments import Arguments
 from autotune.trainers.megatron_lm.knob_flags import optimizer_of, precision_of
 from autotune.trainers.megatron_lm.read_log import as_flags, has_dump
 from autotune.trainers.megatron_lm.read_run import UserRun, read_user_run

@@ -8,7 +8,7 @@ from autotune.knobs.experts import drops_tokens
 from autotune.records.best import Best
 from autotune.records.resume import Checkpoint, Gain, Resume
 from autotune.records.study import Setup
-from autotune.trainers.megatron_lm.arguments import Arguments
+from autotune.trainers.arguments import Arguments
 from autotune.trainers.megatron_lm.knob_flags import read_knobs
 from autotune.trainers.read_checkpoint import LAYOUT_FLAGS, View, find_checkpoint
 

@@ -9,9 +9,9 @@ from autotune.records.best import Best
 from autotune.records.protocol import TrialRequest
 from autotune.records.result import Result
 from autotune.records.stack import Stack
-from autotune.trainers.bridge import Bridge
-from autotune.trainers.builtin_settings import INITIAL_LOSS_SCALE, learning_rate
-from autotune.trainers.megatron_lm.arguments import Arguments
+from autotune.trainers.arguments import Arguments
+from autotune.trainers.bridge.adapter import Bridge
+from autotune.trainers.builtin.settings import INITIAL_LOSS_SCALE, learning_rate
 from autotune.trainers.megatron_lm.rewrite import flag_changes
 
 NEVER = 10**9  # as an interval

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from autotune.job.job import Job
     from autotune.knobs.config import Config
     from autotune.knobs.knob import Knob
-    from autotune.trainers.megatron_lm.arguments import Arguments
+    from autotune.trainers.arguments import Arguments
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from autotune.knobs.config import KNOBS, Config
 from autotune.models.presets import LLAMA
 from autotune.records.resume import Checkpoint
 from autotune.space.rules import violations
-from autotune.trainers.megatron_lm.arguments import Arguments
+from autotune.trainers.arguments import Arguments
 from autotune.trainers.read_checkpoint import View, find_checkpoint
 from autotune.trainers.resume_notes import RESAVE_FLAGS
 

@@ -11,7 +11,7 @@ from support import autotune
 from autotune.errors import InputError
 from autotune.job.software import Software
 from autotune.models.presets import preset
-from autotune.trainers.builtin_settings import builtin_settings
+from autotune.trainers.builtin.settings import builtin_settings
 
 BRIDGE = "megatron.bridge."
 

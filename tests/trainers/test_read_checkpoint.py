@@ -5,7 +5,7 @@ import pytest
 from autotune.knobs.config import Config
 from autotune.options import Options
 from autotune.request import resolve
-from autotune.trainers.megatron_lm.arguments import Arguments
+from autotune.trainers.arguments import Arguments
 from autotune.trainers.read_checkpoint import View, find_checkpoint
 
 # Names from the index of real checkpoints. tests/knobs/test_resuming.py reads real ones.

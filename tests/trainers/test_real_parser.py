@@ -13,10 +13,10 @@ from autotune.job.software import Software
 from autotune.knobs.config import KNOBS
 from autotune.knobs.split import normal_layout
 from autotune.trainers.adapter import TORCH_DTYPES
-from autotune.trainers.builtin_settings import megatron_values
+from autotune.trainers.arguments import REDACTED, Arguments
+from autotune.trainers.builtin.settings import megatron_values
 from autotune.trainers.export import export
 from autotune.trainers.megatron_lm import other_flags
-from autotune.trainers.megatron_lm.arguments import REDACTED, Arguments
 from autotune.trainers.megatron_lm.read_command import read_command
 from autotune.trainers.megatron_lm.read_run import interpret
 

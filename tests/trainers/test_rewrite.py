@@ -8,8 +8,8 @@ from autotune.job.software import Software
 from autotune.records.script import Script
 from autotune.space.legal import legal_configs
 from autotune.space.space import load_space
+from autotune.trainers.arguments import Arguments
 from autotune.trainers.export import export
-from autotune.trainers.megatron_lm.arguments import Arguments
 from autotune.trainers.megatron_lm.knob_flags import read_knobs
 from autotune.trainers.megatron_lm.rewrite import flag_changes
 

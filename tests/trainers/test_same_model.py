@@ -17,7 +17,7 @@ from autotune.api import megatron_configs
 from autotune.errors import AutotuneError
 from autotune.job.software import Software, plain_torch
 from autotune.knobs.config import Config
-from autotune.trainers.builtin_settings import builtin_settings
+from autotune.trainers.builtin.settings import builtin_settings
 from autotune.trainers.export import export
 
 pytestmark = [pytest.mark.megatron, needs_te_standin]

@@ -14,7 +14,7 @@ from autotune.predictor.predict import predict_config
 from autotune.space.legal import first_outside
 from autotune.space.rules import check_config
 from autotune.space.space import load_space
-from autotune.trainers import builtin_settings
+from autotune.trainers.builtin import settings as builtin_settings
 from autotune.units import GIB
 
 pytestmark = [pytest.mark.megatron, pytest.mark.slow, needs_te_standin]

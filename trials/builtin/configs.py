@@ -35,7 +35,7 @@ class MegatronConfigs(NamedTuple):
 
 
 def megatron_configs(settings: dict[str, Any]) -> MegatronConfigs:
-    """From what `autotune.trainers.builtin_settings` gives."""
+    """From what `autotune.trainers.builtin.settings` gives."""
 
     def build(holder: Any, fields: dict[str, Any]) -> Any:
         # An older Megatron may lack a knob. That matters only if the knob is in use, and then it raises.

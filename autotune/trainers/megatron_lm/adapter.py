@@ -11,8 +11,8 @@ from autotune.knobs.knob import Knob
 from autotune.models.details import UNRECORDED
 from autotune.records.best import Best
 from autotune.trainers.adapter import Adapter
+from autotune.trainers.arguments import Arguments
 from autotune.trainers.draft import Draft, Words, shell_array, shell_exports
-from autotune.trainers.megatron_lm.arguments import Arguments
 from autotune.trainers.megatron_lm.detail_flags import NEEDS_RECENT, release_guard
 from autotune.trainers.megatron_lm.knob_flags import (
     MUON_FLAGS,

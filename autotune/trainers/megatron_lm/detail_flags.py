@@ -5,8 +5,8 @@ from typing import Any
 from autotune.errors import InputError
 from autotune.models.details import Details
 from autotune.models.model import Model
+from autotune.trainers.arguments import Arguments
 from autotune.trainers.draft import Words
-from autotune.trainers.megatron_lm.arguments import Arguments
 
 _LENGTH = "--original-max-position-embeddings"
 _NO_ROUNDING = "--no-yarn-correction-range-round-to-int"

@@ -10,8 +10,8 @@ from autotune.knobs.knob import Knob
 from autotune.knobs.pipeline import EMBEDDING, FIRST, LAST, LAYOUT, LOSS
 from autotune.models.model import Model
 from autotune.models.quantization import usual_fp8_format
+from autotune.trainers.arguments import Arguments
 from autotune.trainers.draft import Words
-from autotune.trainers.megatron_lm.arguments import Arguments
 from autotune.trainers.spelling import Option, Switch
 
 NO_MASK = "--no-create-attention-mask-in-dataloader"

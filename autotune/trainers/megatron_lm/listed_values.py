@@ -8,8 +8,8 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from autotune.trainers.arguments import Arguments, flag_name, flag_values
 from autotune.trainers.draft import Words
-from autotune.trainers.megatron_lm.arguments import Arguments, flag_name, flag_values
 from autotune.trainers.megatron_lm.free_flags import is_free
 from autotune.trainers.megatron_lm.model_flags import MODEL_FLAGS
 from autotune.trainers.megatron_lm.variant_flags import read_pattern

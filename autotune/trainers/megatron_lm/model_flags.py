@@ -6,8 +6,8 @@ from typing import Any
 from autotune.errors import InputError
 from autotune.models.model import Model
 from autotune.models.presets import PRESETS, preset
+from autotune.trainers.arguments import Arguments
 from autotune.trainers.draft import Words
-from autotune.trainers.megatron_lm.arguments import Arguments
 from autotune.trainers.megatron_lm.detail_flags import (
     detail_flags,
     read_details,

@@ -9,7 +9,7 @@ from autotune.errors import OWN_SCRIPT, InputError
 from autotune.knobs.knob import Rule
 from autotune.redaction import is_secret_flag, redact_argument
 from autotune.space.rules import ExtraRules
-from autotune.trainers.megatron_lm.arguments import Arguments, flag_name
+from autotune.trainers.arguments import Arguments, flag_name
 from autotune.trainers.megatron_lm.free_flags import is_free
 from autotune.trainers.megatron_lm.knob_flags import has_cp_comm_type_by_layer
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from autotune.errors import InputError
 from autotune.files import parse_yaml
 from autotune.redaction import redact_argument
-from autotune.trainers.megatron_lm.arguments import Arguments, flag_name, is_flag
+from autotune.trainers.arguments import Arguments, flag_name, is_flag
 from autotune.trainers.megatron_lm.free_flags import is_free
 from autotune.trainers.megatron_lm.shell import Assignment, Word, split, statements
 

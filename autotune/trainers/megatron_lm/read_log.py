@@ -7,7 +7,7 @@ import click
 
 from autotune.errors import InputError
 from autotune.knobs.config import KNOBS
-from autotune.trainers.megatron_lm.arguments import Arguments
+from autotune.trainers.arguments import Arguments
 from autotune.trainers.megatron_lm.knob_flags import flag_of
 from autotune.trainers.megatron_lm.read_command import Command
 from autotune.trainers.spelling import Switch

@@ -9,9 +9,10 @@ from autotune.job.gpus import load_gpu
 from autotune.knobs.config import Config
 from autotune.models.model import Model
 from autotune.space.rules import ExtraRules
+from autotune.trainers.arguments import Arguments, flag_name
+from autotune.trainers.bridge.read import MODEL_FIELDS, bridge_command, find_run_config, refuse_unmodelled
 from autotune.trainers.draft import Words
 from autotune.trainers.megatron_lm import other_flags
-from autotune.trainers.megatron_lm.arguments import Arguments, flag_name
 from autotune.trainers.megatron_lm.knob_flags import (
     MUON_FLAGS,
     UPDATE_FLAGS,
@@ -26,7 +27,6 @@ from autotune.trainers.megatron_lm.listed_values import carried_flags, unknown_f
 from autotune.trainers.megatron_lm.model_flags import read_model, shape_flags
 from autotune.trainers.megatron_lm.read_command import Command, read_command
 from autotune.trainers.megatron_lm.read_log import excerpt, has_dump, read_dump
-from autotune.trainers.read_bridge import MODEL_FIELDS, bridge_command, find_run_config, refuse_unmodelled
 
 # Of a dump's several hundred values, these matter to an export besides the job and the knobs.
 _KEPT_FROM_DUMP = (

@@ -11,9 +11,9 @@ from autotune.knobs.knob import Knob, spell_value
 from autotune.records.best import Best
 from autotune.records.script import Script
 from autotune.space.rules import release_held, violations
+from autotune.trainers.arguments import REDACTED, Arguments, flag_name, flag_values
 from autotune.trainers.draft import Words
 from autotune.trainers.megatron_lm import other_flags
-from autotune.trainers.megatron_lm.arguments import REDACTED, Arguments, flag_name, flag_values
 from autotune.trainers.megatron_lm.knob_flags import (
     FSDP_FLAGS,
     MUON_FLAGS,

@@ -8,8 +8,8 @@ from autotune.errors import InputError
 from autotune.models.model import Model
 from autotune.models.variants import Mla, Moe
 from autotune.schema import Record
+from autotune.trainers.arguments import Arguments
 from autotune.trainers.draft import Words
-from autotune.trainers.megatron_lm.arguments import Arguments
 
 MAX_PATTERN_LENGTH = 4096
 _PATTERNS = ("moe_layer_freq", "window_attn_skip_freq")

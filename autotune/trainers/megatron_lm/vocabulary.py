@@ -8,7 +8,7 @@ from pydantic_core import from_json
 
 from autotune.errors import InputError
 from autotune.files import read_text
-from autotune.trainers.megatron_lm.arguments import Arguments
+from autotune.trainers.arguments import Arguments
 from autotune.trainers.megatron_lm.read_command import Command
 from autotune.units import MIB
 

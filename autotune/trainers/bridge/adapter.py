@@ -15,9 +15,9 @@ from autotune.trainers.adapter import (
     offload_keys,
     state_dtype_keys,
 )
-from autotune.trainers.bridge_recipe import for_recipe, merge_lines
+from autotune.trainers.arguments import Arguments
+from autotune.trainers.bridge.recipe import for_recipe, merge_lines
 from autotune.trainers.draft import Draft, environment, flattened, nested
-from autotune.trainers.megatron_lm.arguments import Arguments
 from autotune.trainers.megatron_lm.knob_flags import optimizer_of, read_knobs
 from autotune.trainers.megatron_lm.rewrite import same_overlap_shapes, switches_to_batched_muon
 from autotune.trainers.spelling import OMIT, Derived
@@ -44,6 +44,13 @@ def _as_list(name: str) -> Derived:
 
 class Bridge(KeyedAdapter):
     name, title, filename = "bridge", "Megatron-Bridge", "bridge.yaml"
+    default_env = {
+        "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
+        "NCCL_NVLS_ENABLE": "0",
+        "TORCH_NCCL_AVOID_RECORD_STREAMS": "1",
+    }
+    doubles_moments_on_load = False
+    can_reuse_processes = False  # it shuts its process group down when its training loop ends
     places = {"transformer": "model", "ddp": "ddp", "optimizer": "optimizer"}
     exceptions = {
         **comm_overlap_keys("model", "ddp", "optimizer"),

@@ -19,6 +19,7 @@ NOT_IN_TRIALS: tuple[str, ...] = (
     "moe_expert_rank_capacity_factor",
 )
 WHY_NOT = "The built-in trainer cannot run it; your own script can, with `-- COMMAND`."
+UNSUPPORTED_KNOBS = dict.fromkeys(NOT_IN_TRIALS, WHY_NOT)
 
 
 def check_trainable(job: Job, software: Software) -> None:

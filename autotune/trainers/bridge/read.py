@@ -9,7 +9,7 @@ from typing import Any
 
 from autotune.errors import OWN_SCRIPT, InputError
 from autotune.files import parse_mapping
-from autotune.trainers.megatron_lm.arguments import flag_name
+from autotune.trainers.arguments import flag_name
 from autotune.trainers.megatron_lm.read_command import Command
 from autotune.trainers.megatron_lm.read_log import as_flags
 

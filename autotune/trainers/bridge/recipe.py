@@ -10,7 +10,7 @@ from typing import Any
 from autotune.job.job import Job
 from autotune.records.best import Best
 from autotune.trainers.adapter import TORCH_DTYPES
-from autotune.trainers.megatron_lm.arguments import Arguments
+from autotune.trainers.arguments import Arguments
 from autotune.trainers.megatron_lm.knob_flags import precision_of
 
 _PRECISION = "megatron.bridge.training.mixed_precision.MixedPrecisionConfig"

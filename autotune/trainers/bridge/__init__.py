@@ -1,0 +1,1 @@
+"""Megatron-Bridge: reading its config, and writing overrides for a recipe."""

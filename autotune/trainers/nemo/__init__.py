@@ -1,0 +1,1 @@
+"""NeMo 1, NeMo 2 and BioNeMo, which autotune only exports to."""
