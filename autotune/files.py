@@ -1,6 +1,5 @@
 """Reading files as editors save them, and writing them so that a kill never leaves half of one."""
 
-import io
 import itertools
 import json
 import logging
@@ -21,16 +20,14 @@ MAX_NESTING = 32
 MAX_ALIASES = 1000
 MAX_VALUES = 200_000
 
-logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # it warns that an empty file could not be decoded
+logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # It warns that an empty file could not be decoded.
 
 
 def read_text(path: Path, *, max_bytes: int = MAX_FILE_BYTES, allow_nul: bool = False) -> str:
-    """The file's text with plain newlines, whatever its encoding or line ends.
+    """Returns the file's text with plain newlines, whatever its encoding or line ends.
 
     A log may need `allow_nul`: a crash, or two writers on a network disk, leave runs of NUL bytes in it.
     """
-    from bs4 import UnicodeDammit  # slow to import, and many processes only write files
-
     try:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)
@@ -38,21 +35,28 @@ def read_text(path: Path, *, max_bytes: int = MAX_FILE_BYTES, allow_nul: bool = 
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) > max_bytes:
         raise InputError(f"{path} is larger than the limit of {max_bytes // MIB} MiB.")
-    # Latin-1 accepts any bytes, so the library never goes on to guess.
-    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252", "latin-1"]).unicode_markup or ""
+    text, _ = _decode(data)
     if "\0" in text and not allow_nul:
         raise InputError(f"{path} is not a text file.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """As `read_text`, for a file too large to hold."""
-    from bs4.dammit import EncodingDetector
-
+    """Yields the lines of a file that may be too large to hold. Its first line gives the encoding."""
     with path.open("rb") as file:
-        encoding = EncodingDetector.strip_byte_order_mark(file.peek(4))[1] or "utf-8"
-        text = io.TextIOWrapper(file, encoding, errors="replace")
+        first = file.readline(MIB)
+        _, encoding = _decode(first + bytes(len(first) % 2))  # A newline in UTF-16 has a second byte.
+    with path.open(encoding=encoding, errors="replace") as text:
         yield from iter(lambda: text.readline(MIB), "")
+
+
+def _decode(data: bytes) -> tuple[str, str]:
+    """Returns the text and the name of its encoding."""
+    from bs4 import UnicodeDammit  # It is slow to import, and many processes only write files.
+
+    # Unlike the libraries that guess from statistics, this one tries a byte order mark and then a fixed list.
+    decoded = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252", "latin-1"])
+    return decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
 
 
 def read_mapping(path: Path) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
 from autotune.errors import InputError, unknown_name
-from autotune.files import read_mapping
+from autotune.files import parse_mapping, read_mapping
 from autotune.schema import Record, check_format, normal_key
 
 DEFAULT_GPU = "h100-80gb"
@@ -70,7 +70,7 @@ class Gpu(Record):
 
 @cache
 def _shipped() -> dict[str, Any]:
-    return read_mapping(Path(__file__).with_name("gpus.yaml"))
+    return parse_mapping(Path(__file__).with_name("gpus.yaml").read_text("utf-8"), "gpus.yaml")
 
 
 def load_gpu(name: str) -> Gpu:
