@@ -18,7 +18,7 @@ from autotune.knobs.config import Config
 from autotune.records.protocol import TrialRequest
 from autotune.trainers.rank_plan import rank_plan
 from autotune.trials import runtime
-from autotune.trials.plan import Plan
+from autotune.trials.plan import RankPlan
 
 DEPTHS = (4, 16, 32, 64, 128, 256, 512)
 MICRO_BATCH, SEQ_LENGTH = 8, 64
@@ -30,7 +30,7 @@ MODELS = {
 SHAPE = {"num_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "hidden_dropout": 0}
 
 
-def plan_of(name: str, in_fp32: bool) -> Plan:
+def plan_of(name: str, in_fp32: bool) -> RankPlan:
     model = {"name": name, "attention_dropout": 0, **SHAPE, **MODELS[name]}
     batch = {"seq_length": SEQ_LENGTH, "global_batch_size": MICRO_BATCH * max(DEPTHS)}
     request = TrialRequest(

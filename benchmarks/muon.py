@@ -33,9 +33,9 @@ def measure(job: Job, software: Software, steps: int) -> None:
     from autotune.records.protocol import TrialRequest
     from autotune.trainers.rank_plan import rank_plan
     from autotune.trials import runtime
-    from autotune.trials.plan import Plan
+    from autotune.trials.plan import RankPlan
 
-    def plan(case: Job, config: Config) -> Plan:
+    def plan(case: Job, config: Config) -> RankPlan:
         return rank_plan(
             TrialRequest(job=case, config=config, software=software, warmup_steps=(), timed_steps=())
         )

@@ -23,7 +23,7 @@ LAYERS = [
     "request",
     "storage",
 ]
-LAYERS += ["search", "planning", "calibration", "report", "study", "selftest", "api", "cli", "backends"]
+LAYERS += ["search", "planning", "calibration", "report", "study", "selftest", "api", "cli"]
 
 
 def imported(path):

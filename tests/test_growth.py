@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from support import TINY_ESM, autotune
 from autotune.cluster.selection import select_resources
 from autotune.errors import InputError
 from autotune.records.best import load_best, to_yaml
+from autotune.records.result import Failure
 from autotune.storage.identity import default_folder
 from autotune.storage.study_dir import load_study
 from autotune.trainers.draft import flattened
@@ -157,27 +159,30 @@ def test_a_study_that_ignored_the_users_flags_goes_on_as_it_began_and_keeps_them
     assert theirs in " ".join((folder / "megatron-lm.sh").read_text().split())
 
 
-def test_the_command_that_a_stored_failure_names_still_runs_its_trial(tmp_path):
+def test_a_stored_trial_can_be_run_again(tmp_path):
     folder = shutil.copytree(STORED / "format-1-from" / "trials" / "0000", tmp_path / "trial")
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", "autotune.backends", folder], capture_output=True, text=True
-    )
-    assert "The trial succeeded" in done.stdout, done.stdout + done.stderr
+    named = shlex.join([sys.executable, "-P", "-m", "autotune.backends", str(folder)])
+    failure = Failure.parse({"cause": "crash", "message": "It crashed.", "rerun": named})
+    assert "The trial succeeded" in subprocess.check_output(failure.rerun, shell=True, text=True)
 
 
-def test_best_yaml_keeps_every_key_that_format_1_had(tmp_path):
+def test_best_yaml_keeps_every_key_that_format_1_had_except_the_stack_s_copies_of_the_config():
     stored = yaml.safe_load((STORED / "format-1" / "best.yaml").read_text())
+    software = ("device", "transformer_engine", "gradient_accumulation_fusion")
+    stored["stack"] = {key: stored["stack"][key] for key in software}
     written = flattened(yaml.safe_load(to_yaml(load_best(STORED / "format-1"))))
     assert flattened(stored).items() <= written.items()
 
 
-def test_the_stack_follows_the_config_and_never_contradicts_it_silently(tmp_path):
-    def edited(old, new, text=(STORED / "format-1" / "best.yaml").read_text()):  # noqa: B008
+def test_what_only_a_stored_stack_says_is_not_lost(tmp_path):
+    def edited(old, new):
+        text = (STORED / "format-1" / "best.yaml").read_text()
+        assert old in text
         (tmp_path / "best.yaml").write_text(text.replace(old, new))
         return load_best(tmp_path)
 
-    unfused = edited("attention: fused", "attention: unfused")
-    assert (unfused.config.attention_backend, unfused.stack.attention) == ("unfused", "unfused")
-    assert edited("\nenv:", "\n  deterministic_mode: true\nenv:").stack.deterministic
-    with pytest.raises(InputError, match="attention is 'unfused', but the config gives 'fused'"):
-        edited("attention_backend: unfused", "attention_backend: auto", to_yaml(unfused))
+    assert edited("attention: fused", "attention: unfused").config.attention_backend == "unfused"
+    assert edited("apex: false", "apex: true").stack.transformer_engine
+    assert edited("\nenv:", "\n  deterministic_mode: true\nenv:").kernels.deterministic
+    with pytest.raises(InputError, match="Unknown key 'devise'"):
+        edited("  device: cpu\n  trans", "  devise: cpu\n  trans")

@@ -9,7 +9,7 @@ from .files import PLAN_FILE
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class RankPlan:
     """Steps run in this order: warm-up, timed, then any that memory and the profile need."""
 
     device: str  # cuda, cpu or meta
@@ -42,5 +42,5 @@ class Plan:
     trainer: dict[str, Any]  # what only this trainer's own code reads
 
     @classmethod
-    def read(cls, folder: Path) -> "Plan":
+    def read(cls, folder: Path) -> "RankPlan":
         return cls(**json.loads((folder / PLAN_FILE).read_text()))

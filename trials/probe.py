@@ -11,7 +11,7 @@ from megatron.core import parallel_state
 from . import profiling
 from .files import TRACE_FILE, report_path, write_json
 from .memory import Peak, peak_host_bytes
-from .plan import Plan
+from .plan import RankPlan
 from .progress import Heartbeat
 from .readback import read_back
 from .step_time import fit_step_time
@@ -19,7 +19,7 @@ from .training import Step, Training
 
 
 class Probe:
-    def __init__(self, plan: Plan, training: Training, heartbeat: Heartbeat) -> None:
+    def __init__(self, plan: RankPlan, training: Training, heartbeat: Heartbeat) -> None:
         self.plan, self.training, self.heartbeat = plan, training, heartbeat
         self.steps: list[Step] = []
         self.peak = Peak(training.device)

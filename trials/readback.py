@@ -10,13 +10,13 @@ from megatron.core import parallel_state
 from megatron.core.utils import get_model_config
 
 from .errors import ConfigMismatchError
-from .plan import Plan
+from .plan import RankPlan
 from .training import Training
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.uint8}
 
 
-def read_back(plan: Plan, training: Training) -> dict[str, Any]:
+def read_back(plan: RankPlan, training: Training) -> dict[str, Any]:
     """Every knob's value. Raises unless each copy of it, and what was built from it, is as requested."""
     for name, source, value in (*_config_fields(plan, training), *_built(plan, training)):
         if name in plan.expected and value != plan.expected[name]:
@@ -30,7 +30,7 @@ def default_bucket_size(replicas: int) -> int:
     return max(40_000_000, 1_000_000 * replicas)
 
 
-def _config_fields(plan: Plan, training: Training) -> Iterator[tuple[str, str, Any]]:
+def _config_fields(plan: RankPlan, training: Training) -> Iterator[tuple[str, str, Any]]:
     holders = {
         "transformer": [get_model_config(chunk) for chunk in training.chunks],
         "ddp": [chunk.ddp_config for chunk in training.chunks],
@@ -43,7 +43,7 @@ def _config_fields(plan: Plan, training: Training) -> Iterator[tuple[str, str, A
                 yield name, f"{kind} config", _value(holder, name, plan)
 
 
-def _built(plan: Plan, training: Training) -> Iterator[tuple[str, str, Any]]:
+def _built(plan: RankPlan, training: Training) -> Iterator[tuple[str, str, Any]]:
     tensor = parallel_state.get_tensor_model_parallel_world_size()
     context = parallel_state.get_context_parallel_world_size()
     stages = dist.get_process_group_ranks(parallel_state.get_pipeline_model_parallel_group())
@@ -73,7 +73,7 @@ def _built(plan: Plan, training: Training) -> Iterator[tuple[str, str, Any]]:
         yield "micro_batch_size", "input", packed if shape[0] == 1 and packed > 1 else shape[0]
 
 
-def _value(holder: Any, name: str, plan: Plan) -> Any:
+def _value(holder: Any, name: str, plan: RankPlan) -> Any:
     """A field as the knob spells it: Megatron fills in some nulls, and gates some fields by others."""
     value = getattr(holder, name)
     match name:

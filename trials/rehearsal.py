@@ -14,7 +14,7 @@ import torch.distributed as dist
 from .disk import DiskActivity
 from .files import CHECKPOINT_BYTES_PER_PARAMETER, CHECKPOINT_FOLDER, partial_report_path, write_json
 from .memory import Peak
-from .plan import Plan
+from .plan import RankPlan
 from .progress import Heartbeat
 from .training import Training, sample
 
@@ -24,7 +24,7 @@ UNFINISHED = "It did not finish."
 
 
 def rehearse(
-    plan: Plan, trainer: Training, micro_batches: int, heartbeat: Heartbeat, report: dict[str, Any]
+    plan: RankPlan, trainer: Training, micro_batches: int, heartbeat: Heartbeat, report: dict[str, Any]
 ) -> list[dict[str, Any]]:
     """Stops at the first that fails, after which the process group is of no further use."""
     heartbeat.enter("rehearse")

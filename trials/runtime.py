@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from . import te_standin
 from .errors import SetupError
-from .plan import Plan
+from .plan import RankPlan
 from .progress import Heartbeat
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def prepare(on_gpu: bool, transformer_engine: bool) -> None:
         logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # "No CUDA runtime is found"
 
 
-def start(plan: Plan) -> torch.device:
+def start(plan: RankPlan) -> torch.device:
     """Sets the process up for its device. It must come before Megatron is imported."""
     faulthandler.register(signal.SIGUSR2)  # how the driver asks a hung rank for its stack
     for name, value in plan.env.items():
@@ -88,7 +88,7 @@ def join(device: torch.device) -> None:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=COLLECTIVE_TIMEOUT)
 
 
-def wait_for_peers(plan: Plan, heartbeat: Heartbeat) -> None:
+def wait_for_peers(plan: RankPlan, heartbeat: Heartbeat) -> None:
     if plan.device != "meta":
         heartbeat.wait_for_reports(plan.ranks, COLLECTIVE_TIMEOUT.total_seconds())
 

@@ -22,6 +22,7 @@ COMMANDS = (
     "doctor",
     "selftest",
     "simulate",
+    "rerun",
 )
 _TAKE_A_COMMAND = ("tune", "predict", "plan", "simulate")
 
@@ -41,7 +42,7 @@ def _run(arguments: list[str]) -> None:
     named = bool(arguments) and arguments[0].lower() in COMMANDS
     name = arguments[0].lower() if named else "tune"
     command: click.Command = import_module(f"autotune.cli.{name}").command
-    own, launch = arguments[named:], None
+    own, launch = arguments[1:] if named else arguments, None
     if "--" in own and name in _TAKE_A_COMMAND:  # split here, so that a stray word is never run
         own, launch = own[: own.index("--")], tuple(own[own.index("--") + 1 :])
     if launch:

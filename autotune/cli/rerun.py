@@ -1,4 +1,4 @@
-"""`python -m autotune.backends FOLDER` runs one trial again, alone, in a new folder inside FOLDER."""
+"""`autotune rerun` runs one trial of a study again."""
 
 import sys
 import tempfile
@@ -10,7 +10,7 @@ from autotune.capture.run import capture
 from autotune.capture.script import script_program
 from autotune.cluster.packages import Interpreter
 from autotune.cluster.selection import select_resources
-from autotune.errors import AutotuneError, InputError
+from autotune.errors import InputError
 from autotune.files import read_mapping, write_atomic
 from autotune.launch.program import Program, trial_program
 from autotune.launch.rank_group import run_ranks
@@ -19,38 +19,40 @@ from autotune.redaction import REDACTED
 from autotune.trainers.rank_plan import write_request
 
 
-@click.command(help=__doc__)
-@click.argument("folder", type=click.Path(path_type=Path))
-def rerun(folder: Path) -> None:
-    try:
-        request = TrialRequest.parse(read_mapping(folder / REQUEST_FILE), folder / REQUEST_FILE)
-        request, job = request.but(stay=False), request.job
-        # Beside the original, where every node can reach it.
-        again = Path(tempfile.mkdtemp(prefix="rerun-", dir=folder)).absolute()
-        write_request(again, request)
-        write_atomic(again / "gpu.json", job.gpu.model_dump_json())
-        resources = select_resources(
-            request.software.device,
-            job.gpus,
-            str(again / "gpu.json"),
-            job.gpus_per_node,
-            Interpreter(request.python),
-        )
-        click.echo(f"Running {request.config} for {job}.")
-        status = run_ranks(resources, job.gpus, trial_program(request, again, _script(request)), [again])
-    except (AutotuneError, OSError) as error:
-        click.echo(f"Error: {error}", err=True)
-        sys.exit(getattr(error, "exit_status", 1))
+@click.command()
+@click.argument("trial_folder", type=click.Path(path_type=Path))
+def command(trial_folder: Path) -> None:
+    """Runs one trial of a study again, alone, and shows its output.
+
+    TRIAL_FOLDER is like STUDY/trials/0003. The new files go into a new folder inside it, and the study does
+    not change.
+    """
+    file = trial_folder / REQUEST_FILE
+    request = TrialRequest.parse(read_mapping(file), file).but(stay=False)
+    job = request.job
+    # Every node can reach the original folder, so the new one goes there.
+    again = Path(tempfile.mkdtemp(prefix="rerun-", dir=trial_folder)).absolute()
+    write_request(again, request)
+    write_atomic(again / "gpu.json", job.gpu.model_dump_json())
+    resources = select_resources(
+        request.software.device,
+        job.gpus,
+        str(again / "gpu.json"),
+        job.gpus_per_node,
+        Interpreter(request.python),
+    )
+    click.echo(f"Running {request.config} for {job}.")
+    status = run_ranks(resources, job.gpus, trial_program(request, again, _script(request)), [again])
     click.echo(f"The trial {'failed' if status else 'succeeded'}. Its files are in {again}.")
     sys.exit(status)
 
 
 def _script(request: TrialRequest) -> Program | None:
-    """Captured anew, since its environment is not stored."""
+    """Captures the user's command again, because a trial does not store its environment."""
     if request.script is None:
         return None
     if any(REDACTED in word for word in request.script.command):
-        raise InputError(f"Its command had a secret. Put that in place of {REDACTED} in its {REQUEST_FILE}.")
+        raise InputError(f"The command had a secret. Write it in place of {REDACTED} in {REQUEST_FILE}.")
     return script_program(
         capture(request.script.command, cwd=request.script.cwd, python=request.python, gpus=request.job.gpus)
     )

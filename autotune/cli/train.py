@@ -58,7 +58,6 @@ def command(
     from autotune.models.details import UNRECORDED
     from autotune.records.best import load_best
     from autotune.records.protocol import TrialRequest
-    from autotune.records.stack import Stack
     from autotune.space.rules import check_config
     from autotune.trainers.builtin import check_trainable, check_whole_model, trainable_config
     from autotune.trainers.builtin_settings import add_users_settings
@@ -101,7 +100,7 @@ def command(
         click.echo(f"Note: it trains without {name}. {why}", err=True)
     check_config(job, software, config)
     # Most configs do not depend on it, and a prediction or an earlier release does not know it.
-    if Stack.of(job, software, config).but(bf16_moments_kernel=best.stack.bf16_moments_kernel) != best.stack:
+    if software.but(bf16_moments_kernel=best.stack.bf16_moments_kernel) != best.stack:
         click.echo("Note: best.yaml was tuned for other software, so speed and memory may differ.", err=True)
 
     click.echo(f"Training {job}\nConfig: {config}\nData: {corpus}")

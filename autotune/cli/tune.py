@@ -11,11 +11,12 @@ from autotune.options import Options
 
 EPILOG = """\b
 Other commands, each with its own --help:
-  predict    memory and step time of one config     export     best.yaml for a trainer
+  predict    estimate one config's memory and time  export     write best.yaml for a trainer
   train      train from best.yaml                   report     rewrite report.html
-  dashboard  the report, live, and Optuna's view    doctor     what this machine can run
-  simulate   run a launch command on CPU ranks      plan       how many GPUs, days and cost
-  calibrate  a GPU type from your cluster's runs    selftest   try every knob here
+  dashboard  serve the report, live                 doctor     show what this machine can run
+  simulate   run a launch command on CPU ranks      plan       estimate GPUs, days and cost
+  calibrate  fit a GPU type to your cluster's runs  selftest   try every knob here
+  rerun      run one trial of a study again
 
 \b
 Examples:
@@ -59,7 +60,7 @@ def command(
     slurm_option: tuple[str, ...],
     **flags: Any,
 ) -> None:
-    """Find the fastest Megatron-Core training config that fits your GPUs, and write it as best.yaml."""
+    """Finds the fastest Megatron-Core config that fits, and writes best.yaml."""
     from autotune.cli import briefing, submit
     from autotune.report.terminal import Terminal, TrialLines
     from autotune.study.outputs import written_files

@@ -1,6 +1,6 @@
 """What the driver and a node supervisor tell each other.
 
-    driver:      a Plan, through the pipe, since an argument would show its secrets to every user
+    driver:      a NodeTask, through the pipe, since an argument would show its secrets to every user
     supervisor:  Ready, or Refused
     driver:      the first node's address and port, as JSON, once every node is ready
     driver:      DUMP_STACKS, if the trial hangs
@@ -22,7 +22,7 @@ DUMP_STACKS = "dump"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class NodeTask:
     """What each node of a trial is to run."""
 
     nodes: int
@@ -34,9 +34,9 @@ class Plan:
         return json.dumps(asdict(self))
 
     @staticmethod
-    def from_json(text: str) -> "Plan":
+    def from_json(text: str) -> "NodeTask":
         fields = json.loads(text)
-        return Plan(**fields | {"program": Program(**fields["program"])})
+        return NodeTask(**fields | {"program": Program(**fields["program"])})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,7 +28,7 @@ from autotune.launch.messages import (
     EVENT_PREFIX,
     Ended,
     Event,
-    Plan,
+    NodeTask,
     Ready,
     Refused,
     StacksDumped,
@@ -48,9 +48,9 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 class NodeSupervisor:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.node_rank = int(os.environ["SLURM_PROCID"]) if plan.nodes > 1 else 0
+    def __init__(self, task: NodeTask) -> None:
+        self.task = task
+        self.node_rank = int(os.environ["SLURM_PROCID"]) if task.nodes > 1 else 0
         self.name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         self.signalled = False
 
@@ -75,13 +75,13 @@ class NodeSupervisor:
         return status
 
     def launch(self, reservation: socket.socket, scratch: str) -> int:
-        program = self.plan.program
+        program = self.task.program
         env = rank_environment(program) | self.claim_devices()
         # Bound but not listening: the kernel gives this port to nobody else, and torchrun can still take it.
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reservation.bind(("", 0))
-        first_rank = self.node_rank * self.plan.ranks_per_node
-        ranks = list(range(first_rank, first_rank + self.plan.ranks_per_node))
+        first_rank = self.node_rank * self.task.ranks_per_node
+        ranks = list(range(first_rank, first_rank + self.task.ranks_per_node))
         send(Ready(node=self.name, host=socket.gethostname(), port=reservation.getsockname()[1], ranks=ranks))
         while not (master := self.receive()):
             pass
@@ -91,9 +91,9 @@ class NodeSupervisor:
         python = program.python or sys.executable
         command = [
             *(python, "-m", "torch.distributed.run"),
-            *(f"--nnodes={self.plan.nodes}", f"--node-rank={self.node_rank}"),
+            *(f"--nnodes={self.task.nodes}", f"--node-rank={self.node_rank}"),
             *(f"--master-addr={address}", f"--master-port={port}"),
-            *(f"--nproc-per-node={self.plan.ranks_per_node}", "--max-restarts=0", f"--log-dir={scratch}"),
+            *(f"--nproc-per-node={self.task.ranks_per_node}", "--max-restarts=0", f"--log-dir={scratch}"),
             *("--no-python", "--", python, "-u", *program.arguments),
         ]
         if program.own_folders:
@@ -117,7 +117,7 @@ class NodeSupervisor:
 
     def claim_devices(self) -> dict[str, str]:
         """Waits for this trial's GPUs to be idle, and returns the environment that selects them."""
-        wanted = self.plan.devices
+        wanted = self.task.devices
         if not wanted:
             return {"CUDA_VISIBLE_DEVICES": ""}
         deadline = time.monotonic() + BUSY_WAIT_S
@@ -203,6 +203,6 @@ def _prctl(option: int, value: int) -> None:
 
 
 if __name__ == "__main__":
-    # Nothing follows the plan until this node has answered, so a buffered read takes no more than it.
+    # Nothing follows the task until this node has answered, so a buffered read takes no more than it.
     if line := sys.stdin.readline():
-        sys.exit(NodeSupervisor(Plan.from_json(line)).run())
+        sys.exit(NodeSupervisor(NodeTask.from_json(line)).run())

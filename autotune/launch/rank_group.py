@@ -22,7 +22,7 @@ from autotune.launch.messages import (
     E,
     Ended,
     Event,
-    Plan,
+    NodeTask,
     Ready,
     Refused,
     StacksDumped,
@@ -57,7 +57,7 @@ class RankGroup:
         self._pending = b""
         self._drained = False
         self._descendants: set[psutil.Process] = set()
-        plan = Plan(
+        task = NodeTask(
             nodes=self.nodes,
             ranks_per_node=gpus // self.nodes,
             devices=slot.devices,
@@ -74,7 +74,7 @@ class RankGroup:
             # The supervisor must survive a SIGKILL of the driver's process group, to clean up after it.
             start_new_session=True,
         )
-        self._send(plan.to_json())
+        self._send(task.to_json())
 
     def __enter__(self) -> Self:
         return self

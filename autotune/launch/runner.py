@@ -251,7 +251,7 @@ class TrialRunner:
         message = self._redact(failure.message)
         if not os.access(folder / LOG_FILE, os.F_OK):
             return failure.but(message=message)
-        rerun = shlex.join([sys.executable, "-P", "-m", "autotune.backends", str(folder)])
+        rerun = shlex.join([sys.executable, "-P", "-m", "autotune", "rerun", str(folder)])
         if (allocation := self.resources.allocation) and allocation.options:
             rerun = Redactor(os.environ)(
                 f"{OPTIONS_VARIABLE}={shlex.quote(shlex.join(allocation.options))} {rerun}"

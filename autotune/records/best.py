@@ -5,17 +5,19 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import model_validator
 
 from autotune.errors import InputError
 from autotune.files import dump_yaml, read_mapping
 from autotune.job.job import Job
 from autotune.job.software import Software
 from autotune.knobs.config import Config
+from autotune.knobs.kernels import kernels_of
+from autotune.models.block import Kernels
 from autotune.records.result import Point, Result, StoredConfig, first_config, with_later_knobs
 from autotune.records.resume import Resume
 from autotune.records.script import Script
-from autotune.records.stack import Stack
+from autotune.records.stack import StoredSoftware
 from autotune.records.study import Setup, Study
 from autotune.schema import Record, check_format
 
@@ -37,7 +39,7 @@ class Best(Record):
     env: dict[str, str] = {}
     result: Result
     warnings: tuple[str, ...] = ()  # from its checks; every export repeats them
-    stack: Stack = Field(Stack(), validate_default=True)
+    stack: StoredSoftware = Software()
     user_arguments: tuple[str, ...] = ()
     ignored_knobs: tuple[str, ...] = ()  # as in `Setup`
     resume: Resume | None = None
@@ -55,25 +57,13 @@ class Best(Record):
             data = data | {"config": {"attention_backend": stack["attention"]} | config}
         return with_later_knobs(data, config)
 
-    @field_validator("stack", mode="after")
-    @classmethod
-    def _follow_config(cls, stack: Stack, info: ValidationInfo) -> Stack:
-        if not {"job", "config"} <= info.data.keys():
-            return stack
-        actual = Stack.of(info.data["job"], stack.software, info.data["config"])
-        for name, value in stack.model_dump(
-            exclude_defaults=True, exclude=set(Software.model_fields)
-        ).items():
-            if value != getattr(actual, name):
-                raise ValueError(
-                    f"{name} is {value!r}, but the config gives {getattr(actual, name)!r}. "
-                    "Change the knob under `config`, and delete this line."
-                )
-        return actual
-
     @property
     def software(self) -> Software:
-        return self.stack.software
+        return self.stack
+
+    @property
+    def kernels(self) -> Kernels:
+        return kernels_of(self.config, self.job, self.stack)
 
     @classmethod
     def of_winner(cls, study: Study) -> "Best":
@@ -88,7 +78,7 @@ class Best(Record):
             config=point.config,
             env=study.env | point.config.env(study.job),
             result=point.result,
-            stack=Stack.of(study.job, study.software, point.config),
+            stack=study.software,
             user_arguments=study.user_arguments,
             ignored_knobs=study.ignored_knobs,
             resume=study.resume,
@@ -99,7 +89,7 @@ class Best(Record):
 class Front(Record):
     format: int = FORMAT
     job: Job
-    stack: Stack = Stack()  # of a config with every knob at its default
+    stack: StoredSoftware = Software()
     user_arguments: tuple[str, ...] = ()
     ignored_knobs: tuple[str, ...] = ()
     resume: Resume | None = None
@@ -115,7 +105,7 @@ class Front(Record):
 
     @property
     def software(self) -> Software:
-        return self.stack.software
+        return self.stack
 
 
 def load_best(path: str | Path) -> Best:

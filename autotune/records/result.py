@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import PlainSerializer, PlainValidator
+from pydantic import PlainSerializer, PlainValidator, field_validator
 
 from autotune.knobs.config import KNOBS, Config
 from autotune.schema import Record, normal_key
@@ -39,6 +39,11 @@ class Failure(Record):
     phase: str | None = None
     log: str | None = None  # relative to the study's folder
     rerun: str | None = None  # a command that runs the trial alone
+
+    @field_validator("rerun")
+    @classmethod
+    def _from_earlier_release(cls, command: str | None) -> str | None:
+        return command and command.replace(" -m autotune.backends ", " -m autotune rerun ", 1)
 
 
 class Rehearsal(Record):

@@ -10,6 +10,7 @@ from typing import Any
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
 from autotune.job.job import Job
+from autotune.job.software import Software
 from autotune.knobs.config import Config
 from autotune.knobs.knob import divisors
 from autotune.space.space import AUTO, Space
@@ -47,6 +48,21 @@ MODEL_FIELDS = {
     *("share_embeddings_and_output_weights", "qk_layernorm", "num_tokentypes", "hidden_dropout"),
     *("attention_dropout", "make_vocab_size_divisible_by"),
 }
+
+
+def stack_description(job: Job, software: Software) -> dict[str, Any]:
+    """Returns the software as a default folder's name covers it, with the kernels of a default config."""
+    plain_cpu = software.device == "cpu" and not software.transformer_engine
+    return {
+        **software.model_dump(include={"device", "transformer_engine", "gradient_accumulation_fusion"}),
+        **dict.fromkeys(("apex", "attention_mask", "deterministic"), False),
+        **dict.fromkeys(("cross_entropy_fusion", "microbatch_group_size_per_vp_stage", "end_stage_layers")),
+        "attention": "math" if plain_cpu and job.model.attention_dropout else "fused",
+        "fp8": job.quantization is not None,
+        "cp_comm_type": "p2p",
+        "wgrad_deferral_limit": 0,
+        "num_distributed_optimizer_instances": 1,
+    }
 
 
 def search_description(

@@ -13,7 +13,6 @@ from typing import Any
 from autotune.job.job import Job
 from autotune.knobs.config import Config
 from autotune.models.first_reading import with_values
-from autotune.records.stack import Stack
 from autotune.records.study import Setup, Trial
 from autotune.space.space import Space
 from autotune.storage import format1
@@ -44,9 +43,7 @@ def study_identity(setup: Setup) -> dict[str, Any]:
     )
     nested = {
         "model": model,
-        "stack": Stack.of(job, setup.software, Config()).model_dump(
-            exclude={"deep_ep", "bf16_moments_kernel"}
-        ),
+        "stack": format1.stack_description(job, setup.software),
         "versions": setup.versions,  # DeepEP's and Transformer Engine's among them
     }
     flat = {f"{part}.{name}": value for part, values in nested.items() for name, value in values.items()}

@@ -3,9 +3,7 @@
 from pathlib import Path
 
 from autotune.files import write_atomic
-from autotune.knobs.config import Config
 from autotune.records.best import BEST_FILE, FRONT_FILE, Best, Front, to_yaml
-from autotune.records.stack import Stack
 from autotune.records.study import Study
 from autotune.report import wording
 from autotune.report.page import render_report
@@ -21,7 +19,7 @@ def write_outputs(folder: Path, study: Study) -> None:
     write_atomic(folder / STUDY_FILE, study.model_dump_json(indent=1))
     front = Front(
         job=setup.job,
-        stack=Stack.of(setup.job, setup.software, Config()),
+        stack=setup.software,
         ignored_knobs=setup.ignored_knobs,
         user_arguments=setup.user_arguments,
         resume=setup.resume,

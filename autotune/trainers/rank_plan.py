@@ -12,10 +12,10 @@ from autotune.trainers.adapter import concerns
 from autotune.trainers.builtin.settings import builtin_settings, megatron_values
 from autotune.trainers.script_trial import script_settings
 from autotune.trials.files import DATA_CACHE_FOLDER, PLAN_FILE
-from autotune.trials.plan import Plan
+from autotune.trials.plan import RankPlan
 
 
-def rank_plan(request: TrialRequest, data_cache: Path | None = None) -> Plan:
+def rank_plan(request: TrialRequest, data_cache: Path | None = None) -> RankPlan:
     job, config, software = request.job, request.config, request.software
     expected = megatron_values(job, config, software)
     if request.script is None:
@@ -28,7 +28,7 @@ def rank_plan(request: TrialRequest, data_cache: Path | None = None) -> Plan:
             for name, value in expected.items()
             if not KNOBS[name].held and concerns(KNOBS[name], job)
         }
-    return Plan(
+    return RankPlan(
         device="meta" if request.meta else software.device,
         ranks=job.gpus,
         meta_rank=request.meta_rank,

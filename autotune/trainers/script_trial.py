@@ -8,7 +8,6 @@ from autotune.knobs.checkpoints import CheckpointFormat
 from autotune.records.best import Best
 from autotune.records.protocol import TrialRequest
 from autotune.records.result import Result
-from autotune.records.stack import Stack
 from autotune.trainers.arguments import Arguments
 from autotune.trainers.bridge.adapter import Bridge
 from autotune.trainers.builtin.settings import INITIAL_LOSS_SCALE, learning_rate
@@ -130,7 +129,7 @@ def _bridge_knobs(request: TrialRequest) -> dict[str, Any]:
         job=request.job,
         config=request.config,
         result=Result(evidence="predicted", backend="predict"),
-        stack=Stack.of(request.job, request.software, request.config),
+        stack=request.software,
         user_arguments=request.user_arguments,
     )
     return {"module": "bridge", "overrides": Bridge().render(best).body, "sections_off": _BRIDGE_SECTIONS_OFF}

@@ -11,7 +11,6 @@ from autotune.knobs.config import KNOBS, Config, knobs_in
 from autotune.knobs.table import ConfigTable
 from autotune.records.best import Best
 from autotune.records.result import Result
-from autotune.records.stack import Stack
 from autotune.space.legal import legal_configs, variants
 from autotune.space.space import load_space
 from autotune.trainers.export import target_rules
@@ -66,13 +65,12 @@ USER_FLAGS = """\
 
 def best_of(job=LLAMA, config=None, user_arguments=(), software=None, **knobs):
     config = config or Config(**knobs)
-    stack = Stack.of(job, software or Software(), config)
     return Best(
         job=job,
         config=config,
         env=config.env(job),
         result=PREDICTED,
-        stack=stack,
+        stack=software or Software(),
         user_arguments=user_arguments,
     )
 

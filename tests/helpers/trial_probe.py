@@ -9,7 +9,7 @@ import torch
 
 from autotune.trials import runtime
 from autotune.trials.builtin.__main__ import main
-from autotune.trials.plan import Plan
+from autotune.trials.plan import RankPlan
 
 
 def master_weights(trainer):
@@ -61,7 +61,7 @@ def probed_run(trial):
 
 if __name__ == "__main__":
     folders = [Path(name) for name in sys.argv[1:]]
-    runtime.start(Plan.read(folders[0]))
+    runtime.start(RankPlan.read(folders[0]))
     from autotune.trials.probe import Probe
 
     Probe.unprobed_run, Probe.run = Probe.run, probed_run

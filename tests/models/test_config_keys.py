@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 from export_cases import best_of, read, sourced
 from model_cases import DEEPSEEK, ESM, GPT2, GPT_OSS, LENGTH, LLAMA, LLAMA3, MIXTRAL, SHAPE, YARN, job_of
 from support import autotune
@@ -17,8 +18,7 @@ from autotune.job.loading import make_job
 from autotune.job.software import Software
 from autotune.knobs.config import Config
 from autotune.predictor.predict import predict_config
-from autotune.records.best import to_yaml
-from autotune.records.stack import Stack
+from autotune.records.best import parse_best, to_yaml
 from autotune.records.study import Setup
 from autotune.storage.identity import default_folder
 from autotune.storage.study_dir import check_folder, load_study
@@ -255,4 +255,6 @@ def test_the_installed_transformer_engine_decides_how_bf16_moments_are_priced(re
     software = Resources(
         backend="cuda", gpu=load_gpu("h100"), versions={"transformer-engine": release}
     ).software
-    assert Stack.of(make_job("gpt2", 8), software, Config()).software.bf16_moments_kernel == known
+    assert (
+        parse_best(yaml.safe_load(to_yaml(best_of(software=software))), "").stack.bf16_moments_kernel == known
+    )

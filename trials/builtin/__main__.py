@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from .. import runtime
 from ..affinity import bind_near_gpu
-from ..plan import Plan
+from ..plan import RankPlan
 from ..progress import Heartbeat
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def main(folders: list[Path]) -> int:
         heartbeat = Heartbeat(folders.pop(0))
         try:
             heartbeat.enter("start")
-            plan = Plan.read(heartbeat.folder)
+            plan = RankPlan.read(heartbeat.folder)
             device = run_trial(plan, heartbeat)
             runtime.wait_for_peers(plan, heartbeat)
             gc.collect()  # frees the model before the next is built
@@ -43,7 +43,7 @@ def main(folders: list[Path]) -> int:
     return 0
 
 
-def run_trial(plan: Plan, heartbeat: Heartbeat) -> torch.device:
+def run_trial(plan: RankPlan, heartbeat: Heartbeat) -> torch.device:
     device = runtime.start(plan)
     runtime.join(device)
     from ..memory import forget_existing_objects  # these import Megatron, which has to wait for `start`

@@ -8,12 +8,12 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.rerun_state_machine import initialize_rerun_state_machine
 
 from ..esm2.esm2_data import Tokens
-from ..plan import Plan
+from ..plan import RankPlan
 from ..reuse import destroy_groups
 from ..runtime import COLLECTIVE_TIMEOUT
 
 
-def initialize_parallelism(plan: Plan, config: Any, hidden_size: int) -> None:
+def initialize_parallelism(plan: RankPlan, config: Any, hidden_size: int) -> None:
     if parallel_state.model_parallel_is_initialized():
         destroy_groups()
     parallel_state.initialize_model_parallel(

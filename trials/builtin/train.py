@@ -13,7 +13,7 @@ from .. import runtime
 from ..affinity import bind_near_gpu
 from ..errors import SetupError
 from ..esm2.esm2_data import FastaError, masked_proteins, read_proteins
-from ..plan import Plan
+from ..plan import RankPlan
 
 # The first two steps allocate the optimizer's state and show the peak. Their times are not typical.
 SETTLING_STEPS = 2
@@ -34,7 +34,7 @@ class Run:
     memory_budget_gib: float | None
 
 
-def train(plan: Plan, run: Run, data: Path | None) -> None:
+def train(plan: RankPlan, run: Run, data: Path | None) -> None:
     device = runtime.start(plan)
     runtime.join(device)
     import torch
@@ -96,7 +96,7 @@ def _size(gib: float) -> str:
 
 def main(plan: str, run: str, data: str = "") -> int:
     try:
-        train(Plan(**json.loads(plan)), Run(**json.loads(run)), Path(data) if data else None)
+        train(RankPlan(**json.loads(plan)), Run(**json.loads(run)), Path(data) if data else None)
     except (SetupError, FastaError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1

@@ -16,7 +16,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from .. import moe_standins
 from ..errors import SetupError
 from ..esm2.esm2_data import NO_LABEL, Source, Tokens, add_token_dropout
-from ..plan import Plan
+from ..plan import RankPlan
 from ..training import Step, Training, Update
 from . import checkpoint
 from .configs import megatron_configs
@@ -29,7 +29,7 @@ from .warm_up import warm_up_kernels
 class Trainer(Training):
     def __init__(
         self,
-        plan: Plan,
+        plan: RankPlan,
         device: torch.device,
         source: Source | None = None,
         on_micro_batch: Callable[[], None] = lambda: None,

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from .. import runtime
 from ..hooks import around, before_import
-from ..plan import Plan
+from ..plan import RankPlan
 from ..progress import Heartbeat
 from . import SIMULATE_VARIABLE, sandbox
 
@@ -52,7 +52,7 @@ class ScriptTrial:
         self._begin(folder)
 
     def _begin(self, folder: Path) -> None:
-        self.plan, self.heartbeat = Plan.read(folder), Heartbeat(folder)
+        self.plan, self.heartbeat = RankPlan.read(folder), Heartbeat(folder)
         self.heartbeat.enter("start")
 
     def start(self) -> None:

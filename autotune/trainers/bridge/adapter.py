@@ -144,7 +144,7 @@ class Bridge(KeyedAdapter):
         if best.user_arguments and not same_overlap_shapes(given, job, best.config):
             keys["comm_overlap.tp_comm_overlap_cfg"] = None  # the recipe's was made for other products
         keys = for_recipe(keys, best)
-        keys["model.gradient_accumulation_fusion"] = best.stack.gradient_accumulation_fusion
+        keys["model.gradient_accumulation_fusion"] = best.kernels.accumulation_fusion
         # OmegaConf would evaluate a `${…}`.
         keys |= {f"env_vars.{name}": value.replace("${", r"\${") for name, value in environment(best).items()}
 

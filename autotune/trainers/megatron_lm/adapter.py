@@ -71,7 +71,7 @@ class MegatronLm(Adapter):
             )
         if job.optimizer == "muon":
             warnings.append(MUON_NEEDS)
-        if best.stack.device == "cuda" and not best.stack.fused_kernels and best.stack.attention != "unfused":
+        if best.stack.device == "cuda" and not best.kernels.fused and best.kernels.attention != "unfused":
             warnings.append(
                 "Run it with Transformer Engine. Under --transformer-impl local, Megatron-LM keeps the whole "
                 "attention matrix, which the trials did not."

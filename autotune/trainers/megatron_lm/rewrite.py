@@ -167,5 +167,5 @@ def _warnings(given: Arguments, best: Best, new: Config) -> Iterator[str]:
     if untried := new.changes(best.config):
         settings = ", ".join(f"{name}={spell_value(value)}" for name, value in untried.items())
         yield f"This config was tuned without your {settings}, so its memory and speed may differ."
-    if new.gradient_accumulation_fusion is None and not best.stack.gradient_accumulation_fusion:
+    if new.gradient_accumulation_fusion is None and not best.kernels.accumulation_fusion:
         yield "This config was tuned with gradient accumulation fusion off, unlike your run."

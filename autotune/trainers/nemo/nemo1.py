@@ -77,7 +77,7 @@ class Nemo1(KeyedAdapter):
             "model.data.seq_length": job.seq_length,
             "model.mcore_gpt": True,
             "model.megatron_amp_O2": True,  # bf16 weights with fp32 masters
-            "model.gradient_accumulation_fusion": best.stack.gradient_accumulation_fusion,
+            "model.gradient_accumulation_fusion": best.kernels.accumulation_fusion,
             "model.overlap_p2p_comm": overlaps_sends,
             "model.batch_p2p_comm": not overlaps_sends,
             "model.account_for_embedding_in_pipeline_split": False,

@@ -88,7 +88,7 @@ class Nemo2(KeyedAdapter):
             "data.global_batch_size": job.global_batch_size,
             "data.seq_length": job.seq_length,
             "model.config.seq_length": job.seq_length,
-            "model.config.gradient_accumulation_fusion": best.stack.gradient_accumulation_fusion,
+            "model.config.gradient_accumulation_fusion": best.kernels.accumulation_fusion,
             **self.settings(best),
         }
         lines = [f"{path} = {value!r}".replace("'", '"') for path, value in keys.items()]
