@@ -3,13 +3,19 @@
 UTILISATION = 0.45
 
 
+def _layer_sizes(model):
+    """Returns the elements of a layer's matrices and the queries' width, as if the layer were a dense one."""
+    query_size = model.num_attention_heads * model.kv_channels
+    kv_size = model.num_query_groups * model.kv_channels
+    mlp = (3 if model.gated_linear_unit else 2) * model.ffn_hidden_size
+    return model.hidden_size * (2 * query_size + 2 * kv_size + mlp), query_size
+
+
 def flat_step_time(job):
     """Model FLOPs at a fixed share of the GPUs' peak."""
     model = job.model
-    layer = model.hidden_size * (
-        2 * model.query_size + 2 * model.kv_size + model.fc1_size + model.ffn_hidden_size
-    )
-    attention = 2 * job.seq_length * model.query_size * (1 if model.masked_lm else 0.5)
+    layer, query_size = _layer_sizes(model)
+    attention = 2 * job.seq_length * query_size * (1 if model.masked_lm else 0.5)
     per_token = 6 * (model.num_layers * (layer + attention) + model.vocab_size * model.hidden_size)
     tokens = job.global_batch_size * job.seq_length
     return per_token * tokens / (job.gpus * job.gpu.bf16_tflops * 1e12 * UTILISATION)
@@ -20,7 +26,7 @@ def megatron_bytes(job, config):
     model, h = job.model, job.model.hidden_size
     tp, pp = config.tensor_model_parallel_size, config.pipeline_model_parallel_size
     vpp, vocabulary = config.virtual_pipeline_model_parallel_size, model.padded_vocab_size(tp)
-    matrices = h * (2 * model.query_size + 2 * model.kv_size + model.fc1_size + model.ffn_hidden_size)
+    matrices, _ = _layer_sizes(model)
     embeddings = 2 if pp == 1 and not model.share_embeddings_and_output_weights else 1
     parameters = model.num_layers / pp * (matrices / tp + 4 * h) + embeddings * vocabulary * h / tp
     state = parameters * (6 + 12 / config.data_parallel_size(job) if config.use_distributed_optimizer else 18)

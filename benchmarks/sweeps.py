@@ -15,7 +15,7 @@ from autotune.job.gpus import DEFAULT_GPU, Gpu, load_gpu, match_gpu
 from autotune.job.job import Job
 from autotune.job.software import Software, plain_torch
 from autotune.knobs.config import KNOBS, Config
-from autotune.models.model import Model
+from autotune.models.model import STORED_KEYS, Model
 from autotune.schema import normal_key
 
 GIB_PER_MARKETED_GB = 0.989  # an 80 GB card shows 79.1 GiB
@@ -107,7 +107,7 @@ def _model(shape: dict[str, Any], seq_length: int, config: Config, extra: dict, 
     family = shape.get("family")
     dropout = shape.get("dropout", 0.1)
     positions = shape.get("position_embedding_type", "learned_absolute")
-    values = {name: value for name, value in (flags | shape).items() if name in Model.model_fields}
+    values = {name: value for name, value in (flags | shape).items() if name in STORED_KEYS}
     values |= {
         "name": str(family),
         "family": family if family in ("esm2", "bert", "llama") else "gpt",

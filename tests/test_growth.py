@@ -113,8 +113,8 @@ def distributions(folder):
 def test_a_format_1_study_continues_from_its_own_command_in_a_later_release(tmp_path):
     env = release(
         tmp_path / "release",
-        ("knobs/activations.py", '"moe_act", "shared_experts"),', '"moe_act", "shared_experts", "mhc"),'),
-        ("models/model.py", "    qk_layernorm:", "    later_field: int = 0\n    qk_layernorm:"),
+        ("models/blocks/experts.py", '"moe_act", "shared_experts")', '"moe_act", "shared_experts", "mhc")'),
+        ("models/blocks/mlp.py", "size: Size\n", "size: Size\n    later_field: int = 0\n"),
     )
     home = tmp_path / "home"
     folder = restore("format-1", home, "autotune-tiny-2xcpu-256599")

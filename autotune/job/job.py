@@ -8,7 +8,7 @@ from autotune.errors import InputError
 from autotune.job.gpus import DEFAULT_GPU, Gpu, load_gpu
 from autotune.models.model import Model
 from autotune.models.quantization import RECIPES, Quantization, usual_fp8_format
-from autotune.models.variants import Size
+from autotune.models.trunk import Size
 from autotune.schema import Record
 from autotune.units import GIB, format_gib, parse_size
 

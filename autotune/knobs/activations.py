@@ -8,6 +8,10 @@ from autotune.job.job import Job
 from autotune.knobs.checkpoints import EVERY_FORMAT
 from autotune.knobs.experts import OVERLAP
 from autotune.knobs.knob import Need, RowValues, Rule, flag, knob, last_resort
+from autotune.models.blocks.experts import Experts
+from autotune.models.blocks.latent_attention import LatentAttention
+from autotune.models.blocks.mlp import Mlp
+from autotune.models.blocks.registry import BLOCKS
 
 FINE_GRAINED = "fine_grained_activation_offloading"
 
@@ -17,34 +21,47 @@ def _share_of_layers(name: str) -> RowValues:
     return lambda t: t[name] / t.chunk_layers + np.where(t[name] > 0, 0.5, 0)
 
 
-def _recompute_choices(job: Job) -> list[tuple[str, ...]]:
-    """From the cheapest modules to run again to the dearest."""
+Modules = tuple[str, ...]
+RECOMPUTE_MODULES = tuple(dict.fromkeys(module for kind in BLOCKS for module in kind.recompute_modules))
+OFFLOAD_MODULES = tuple(dict.fromkeys(module for kind in BLOCKS for module in kind.offload_modules))
+# The modules of these blocks are tried only in the combinations below.
+_CONSIDERED = {
+    module
+    for kind in (LatentAttention, Mlp, Experts)
+    for module in (*kind.recompute_modules, *kind.offload_modules)
+}
+
+
+def _recompute_choices(job: Job) -> list[Modules]:
+    """Returns the combinations of modules that are worth trying, from the cheapest to recompute upwards."""
     model = job.model
-    if not (model.moe or model.mla):
-        return [("core_attn",), ("mlp",), ("core_attn", "mlp"), ("layernorm",)]
-    feed_forward: list[tuple[str, ...]] = [(), ("layernorm",), ("mlp",)]
+    feed_forward: list[Modules] = [("layernorm",), ("mlp",)]
     if model.moe:
-        feed_forward = [(), ("moe_act",), ("layernorm", "moe_act"), ("moe",), ("layernorm", "moe")]
-        if len(model.layer_kinds) > 1:
-            feed_forward += [("mlp",), ("layernorm", "mlp", "moe_act"), ("layernorm", "mlp", "moe")]
+        feed_forward = [("moe_act",), ("layernorm", "moe_act"), ("moe",), ("layernorm", "moe")]
+        feed_forward += [("mlp",), ("layernorm", "mlp", "moe_act"), ("layernorm", "mlp", "moe")]
         if model.moe.moe_shared_expert_intermediate_size:
             feed_forward.append(("layernorm", "moe_act", "shared_experts"))
-    if not model.mla:
-        return [("core_attn",), *feed_forward[1:]]
-    cheap = [modules for modules in feed_forward if set(modules) <= {"layernorm", "moe_act"}]
-    return [
-        ("core_attn",),
-        *cheap[1:],
-        *(tuple(sorted(("mla_up_proj", *modules))) for modules in feed_forward),
-    ]
+    if model.mla:
+        cheap = [modules for modules in feed_forward if set(modules) <= {"layernorm", "moe_act"}]
+        usual = [*cheap, *(("mla_up_proj", *modules) for modules in [(), *feed_forward])]
+    else:
+        usual = feed_forward if model.moe else [("mlp",), ("core_attn", "mlp"), ("layernorm",)]
+    return _offered([("core_attn",), *usual], [block.recompute_modules for block in model.blocks])
 
 
-def _offload_choices(job: Job) -> list[tuple[str, ...]]:
-    attention = [("attn_proj", "core_attn"), ("attn_proj", "core_attn", "qkv_linear")]
-    if not job.model.moe:
-        return attention
+def _offload_choices(job: Job) -> list[Modules]:
+    core, attention = ("attn_proj", "core_attn"), ("attn_proj", "core_attn", "qkv_linear")
     experts = ("expert_fc1", "moe_act")
-    return [*attention[:1], ("expert_fc1",), experts, tuple(sorted(attention[1] + experts))]
+    usual = [core, ("expert_fc1",), experts, attention + experts] if job.model.moe else [core, attention]
+    return _offered(usual, [block.offload_modules for block in job.model.blocks])
+
+
+def _offered(usual: list[Modules], of_blocks: list[Modules]) -> list[Modules]:
+    """Returns the usual combinations that the model has, and then each module of any other kind of block."""
+    available = {module for modules in of_blocks for module in modules}
+    choices = [modules for modules in usual if set(modules) <= available]
+    choices += [(module,) for module in sorted(available - _CONSIDERED)]
+    return [tuple(sorted(modules)) for modules in choices]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +90,7 @@ class ActivationKnobs:
     recompute_modules: tuple[str, ...] | None = knob(
         None,
         kind="words",
-        choices=("core_attn", "layernorm", "mlp", "mla_up_proj", "moe", "moe_act", "shared_experts"),
+        choices=RECOMPUTE_MODULES,
         values=_recompute_choices,
         null_means=("core_attn",),
         trades="The parts that selective recompute drops.",
@@ -111,7 +128,7 @@ class ActivationKnobs:
                 lambda t: (
                     t.equals("recompute_modules", ("layernorm",))
                     & t.runs(lambda k: k.transformer_engine)
-                    & (not (t.model.moe or t.model.mla))
+                    & all(block.fusable_norm for block in t.model.blocks)
                 ),
                 twin={"recompute_granularity": None},
             ),
@@ -272,7 +289,7 @@ class ActivationKnobs:
     offload_modules: tuple[str, ...] | None = knob(
         None,
         kind="words",
-        choices=("attn_norm", "qkv_linear", "core_attn", "attn_proj", "mlp_norm", "expert_fc1", "moe_act"),
+        choices=OFFLOAD_MODULES,
         values=_offload_choices,
         enabled_by=(FINE_GRAINED,),
         trades="The modules whose inputs go to the host.",

@@ -6,8 +6,6 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from autotune.job.job import Job
 from autotune.knobs.checkpoints import ANY_BUCKETS, EVERY_FORMAT, RESHARDED
 from autotune.knobs.knob import Need, Rule, SavedShape, divisors, flag, knob, word
@@ -65,30 +63,6 @@ class ParallelismKnobs:
         preferences={3: lambda t: t.tp * t.pp * t.cp},
         lean="auto",
         partitions_work=True,
-        rules=(
-            Rule(
-                "Tensor parallelism must divide the {job.model.num_attention_heads} attention heads.",
-                lambda t: t.model.num_attention_heads % t.tp != 0,
-            ),
-            Rule(
-                "Tensor parallelism must divide the {job.model.num_query_groups} query groups, "
-                "or be a multiple of them that divides their width.",
-                lambda t: (
-                    (t.model.num_query_groups % t.tp != 0)
-                    & ((t.tp % t.model.num_query_groups != 0) | (2 * t.model.kv_size % t.tp != 0))
-                ),
-            ),
-            Rule(
-                "Tensor parallelism must divide the MLP's width of {job.model.ffn_hidden_size}.",
-                lambda t: t.model.ffn_hidden_size % t.tp != 0,
-            ),
-            Rule(
-                "Tensor parallelism must divide the shared experts' width.",
-                lambda t: (
-                    ((t.model.moe and t.model.moe.moe_shared_expert_intermediate_size) or 0) % t.tp != 0
-                ),
-            ),
-        ),
     )
     pipeline_model_parallel_size: int = knob(
         1,
@@ -278,10 +252,6 @@ class ParallelismKnobs:
             Rule(
                 "cp_comm_type a2a+p2p needs hierarchical_context_parallel_sizes.",
                 lambda t: t.equals("cp_comm_type", "a2a+p2p") & t.equals(_LEVELS, None),
-            ),
-            Rule(
-                "An all-to-all must divide the query groups of a tensor-parallel rank.",
-                lambda t: np.maximum(t.model.num_query_groups // t.tp, 1) % t.all_to_all_ranks != 0,
             ),
         ),
     )

@@ -6,10 +6,17 @@ Chunks are in the model's order, so chunk `n` is on stage `n % pipeline size`.
 import re
 from functools import lru_cache
 from itertools import groupby
+from typing import Any
 
 from autotune.errors import InputError
 from autotune.models.model import Model
 
+SPLIT_KNOBS = (
+    *("pipeline_model_parallel_size", "virtual_pipeline_model_parallel_size"),
+    *("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"),
+    *("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"),
+    "pipeline_model_parallel_layout",
+)
 MAX_LAYOUT_LENGTH = 2**14
 _REPEATS = (r"\(([^()]+)\)\*(\d+)", r"([^()])\*(\d+)")
 
@@ -50,18 +57,21 @@ def normal_layout(layout: str) -> str:
     return spell_layout(layout_chunks(layout))
 
 
-def even_chunks(
-    model: Model, pp: int, vpp: int, ends: tuple[int, int], counted: tuple[int, int]
-) -> list[str]:
-    """Without a layout. `ends` are the end stages' own layers, or 0. `counted` says whether the embedding and
-    the loss each take a layer's place. Megatron leaves no remainder; other trainers give it to the first."""
-    own = {stage: layers for stage, layers in zip((0, pp - 1), ends, strict=True) if layers}
-    each, rest = divmod(max(model.num_layers + sum(counted) - sum(ends), 0), max(pp - len(own), 1))
+def model_chunks(layers: int, depths: int, pp: int, *split: Any) -> list[str]:
+    """Returns the letters of each chunk. `pp` and `split` are the values of `SPLIT_KNOBS`."""
+    vpp, first, last, counts_embedding, counts_loss, layout = split
+    vpp = vpp or 1
+    if layout:
+        return [*layout_chunks(layout), *[""] * (pp * vpp)][: pp * vpp]
+    own = {stage: size for stage, size in ((0, first), (pp - 1, last)) if size}
+    shared = max(layers + counts_embedding + counts_loss - (first or 0) - (last or 0), 0)
+    # Megatron allows no remainder. Other trainers give it to the first stages.
+    each, rest = divmod(shared, max(pp - len(own), 1))
     stages = [own.get(stage, each + (stage < rest)) for stage in range(pp)]
-    sizes = [layers // vpp + (chunk < layers % vpp) for chunk in range(vpp) for layers in stages]
-    sizes[0] -= counted[0]
-    sizes[-1] -= counted[1]
-    return _with_ends(model, sizes)
+    sizes = [size // vpp + (chunk < size % vpp) for chunk in range(vpp) for size in stages]
+    sizes[0] -= counts_embedding
+    sizes[-1] -= counts_loss
+    return _with_ends(sizes, depths)
 
 
 @lru_cache(maxsize=2**10)
@@ -70,8 +80,8 @@ def balanced_layout(model: Model, seq_length: int, pp: int, vpp: int) -> str | N
     are too few layers for one in each chunk but the last."""
     if pp == 1 or pp * vpp > model.num_layers + 1:
         return None
-    layer = model.forward_flops(model.layer_kinds[0], seq_length)
-    head = model.forward_flops([model.head], seq_length) / layer
+    mean_layer = model.sum_layers(lambda block: block.forward_flops(seq_length)) / model.num_layers
+    head = model.head.forward_flops(seq_length) / mean_layer
     sizes = [1] * (pp * vpp - 1) + [0]
     # In layers. The first stage holds the most micro batches, so it loses every tie.
     extra = [0.01] + [0.0] * (pp * vpp - 2) + [head + model.mtp_num_layers * (1 + head)]
@@ -81,11 +91,11 @@ def balanced_layout(model: Model, seq_length: int, pp: int, vpp: int) -> str | N
         chunk = min(range(stage, pp * vpp, pp), key=lambda n: sizes[n] + extra[n])
         sizes[chunk] += 1
         loads[stage] += 1
-    return None if len(set(sizes)) == 1 else spell_layout(tuple(_with_ends(model, sizes)))
+    return None if len(set(sizes)) == 1 else spell_layout(tuple(_with_ends(sizes, model.mtp_num_layers)))
 
 
-def _with_ends(model: Model, sizes: list[int]) -> list[str]:
+def _with_ends(sizes: list[int], depths: int) -> list[str]:
     chunks = ["t" * size for size in sizes]
     chunks[0] = "E" + chunks[0]
-    chunks[-1] += "m" * model.mtp_num_layers + "L"
+    chunks[-1] += "m" * depths + "L"
     return chunks

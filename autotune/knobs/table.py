@@ -75,6 +75,10 @@ class ConfigTable:
         results = np.array([function(value) for value in values])
         return results.take(codes) if len(values) > 1 else results.repeat(len(codes))
 
+    def values(self, name: str, rows: Rows) -> list[Any]:
+        values, codes = self.columns[name]
+        return [values[code] for code in codes[rows].tolist()]
+
     def equals(self, name: str, value: Any) -> Mask:
         values, codes = self.columns[name]
         if value not in values or len(values) == 1:

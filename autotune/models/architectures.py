@@ -8,6 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from autotune.errors import InputError
+from autotune.models.blocks.attention import hf_window
+from autotune.models.blocks.experts import hf_experts
+from autotune.models.blocks.latent_attention import hf_latent_attention
 from autotune.models.class_defaults import class_defaults
 from autotune.models.config_keys import ConfigKeys, Json
 from autotune.models.presets import GEMMA, GEMMA_EXTRAS, GPT_OSS, LLAMA, OLMO2, OLMOE
@@ -119,26 +122,14 @@ def _llama(config: ConfigKeys, family: Json = LLAMA) -> Json:
     }
 
 
-def _window(config: ConfigKeys, skipped: int | list[int] | None = None) -> Json:
-    """Its `sliding_window` counts the query's own token."""
-    kinds, window = config.get("layer_types"), config.get("sliding_window")
-    if set(kinds or ()) - {"sliding_attention", "full_attention"}:
-        config.reject("layer_types")
-    if not (config.get("use_sliding_window", True) and window):
-        return {}
-    if kinds is not None:
-        skipped = [int(kind == "sliding_attention") for kind in kinds]
-    return {"window_size": window - 1, "window_attn_skip_freq": skipped}
-
-
 def _mistral(config: ConfigKeys) -> Json:
-    return _llama(config) | _window(config)
+    return _llama(config) | hf_window(config)
 
 
 def _mixtral(config: ConfigKeys) -> Json:
     # Megatron's jitter reaches only the router, and this one reaches the experts too.
     config.expect("router_jitter_noise", 0)
-    return _mistral(config) | _experts(config, config["intermediate_size"])
+    return _mistral(config) | hf_experts(config, config["intermediate_size"])
 
 
 def _phi3(config: ConfigKeys) -> Json:
@@ -152,7 +143,9 @@ def _qwen(config: ConfigKeys, has_window: Callable[[int, int], bool]) -> Json:
     """`has_window` takes a layer's number and `max_window_layers`, which each class uses in its own way."""
     fields, limit = _llama(config), config.get("max_window_layers", 28)
     config.expect("use_mrope", False)
-    return fields | _window(config, [int(has_window(layer, limit)) for layer in range(fields["num_layers"])])
+    return fields | hf_window(
+        config, [int(has_window(layer, limit)) for layer in range(fields["num_layers"])]
+    )
 
 
 def _qwen2(config: ConfigKeys) -> Json:
@@ -174,18 +167,6 @@ def _qwen3_moe(config: ConfigKeys) -> Json:
     return _qwen(config, lambda layer, limit: True) | _qwen_experts(config) | {"qk_layernorm": True}
 
 
-def _experts(config: ConfigKeys, width: int, aux_loss: float = 1e-3, **more: Any) -> Json:
-    count = config.first("num_local_experts", "n_routed_experts", "num_experts")
-    topk = config.first("experts_per_token", "num_experts_per_tok")
-    moe = {
-        "num_moe_experts": count or config["num_experts"],
-        "moe_router_topk": topk or config["num_experts_per_tok"],
-        "moe_ffn_hidden_size": width,
-        "moe_aux_loss_coeff": config.get("router_aux_loss_coef", aux_loss),
-    }
-    return {"moe": moe | more}
-
-
 def _layer_pattern(config: ConfigKeys, has_experts: Callable[[int], bool]) -> int | list[int]:
     pattern = [int(has_experts(layer)) for layer in range(config["num_hidden_layers"])]
     return 1 if all(pattern) else pattern
@@ -194,7 +175,7 @@ def _layer_pattern(config: ConfigKeys, has_experts: Callable[[int], bool]) -> in
 def _qwen_experts(config: ConfigKeys) -> Json:
     step, dense = config.get("decoder_sparse_step", 1), config.get("mlp_only_layers", ())
     shared = config.get("shared_expert_intermediate_size") or None
-    return _experts(
+    return hf_experts(
         config,
         config["moe_intermediate_size"],
         moe_layer_freq=_layer_pattern(config, lambda layer: layer not in dense and (layer + 1) % step == 0),
@@ -240,22 +221,9 @@ def _deepseek_router(config: ConfigKeys) -> Json:
 def _deepseek(config: ConfigKeys, aux_loss: float, **router: Any) -> Json:
     first, step = config.get("first_k_dense_replace", 0), config.get("moe_layer_freq", 1)
     fields, width = _llama(config), config["moe_intermediate_size"]
-    yarn = fields["details"]
-    mla = {
-        "q_lora_rank": config.get("q_lora_rank"),
-        "kv_lora_rank": config["kv_lora_rank"],
-        "qk_head_dim": config["qk_nope_head_dim"],
-        "qk_pos_emb_head_dim": config["qk_rope_head_dim"],
-        "v_head_dim": config["v_head_dim"],
-        "rotary_scaling_factor": yarn.pop("yarn_rotary_scaling_factor", 1.0),
-        "mscale": yarn.pop("yarn_mscale", 1.0),
-        "mscale_all_dim": yarn.pop("yarn_mscale_all_dim", 0.0),
-    }
-    config.ignore("auto_map", "qk_head_dim")  # DeepSeek's own code, and a sum that transformers saves
-    config.expect("rope_interleave", True)
-    config.expect("attention_bias", False)
-    config.expect("partial_rotary_factor", 1)
-    experts = _experts(
+    latent = hf_latent_attention(config, fields["details"])
+    config.ignore("auto_map")  # DeepSeek's own code, which is what Megatron implements
+    experts = hf_experts(
         config,
         width,
         moe_layer_freq=_layer_pattern(config, lambda layer: layer >= first and layer % step == 0),
@@ -265,7 +233,6 @@ def _deepseek(config: ConfigKeys, aux_loss: float, **router: Any) -> Json:
     )
     coefficient = config.first("aux_loss_alpha", "router_aux_loss_coef")
     experts["moe"]["moe_aux_loss_coeff"] = aux_loss if coefficient is None else coefficient
-    latent = {"mla": mla, "qk_layernorm": True, "num_query_groups": None, "kv_channels": config["v_head_dim"]}
     return fields | experts | latent | {"mtp_num_layers": config.get("num_nextn_predict_layers", 0)}
 
 
@@ -284,28 +251,28 @@ def _gemma(config: ConfigKeys) -> Json:
 
 def _gemma2(config: ConfigKeys) -> Json:
     config.expect("sliding_window_size", config.get("sliding_window"))
-    return _gemma(config) | _window(config, 2) | {"norm_placement": "both"}
+    return _gemma(config) | hf_window(config, 2) | {"norm_placement": "both"}
 
 
 def _gemma3(config: ConfigKeys) -> Json:
-    window = _window(config, config.first("sliding_window_pattern", "_sliding_window_pattern") or 6)
+    window = hf_window(config, config.first("sliding_window_pattern", "_sliding_window_pattern") or 6)
     return _gemma(config) | window | {"norm_placement": "both", "qk_layernorm": True}
 
 
 def _gpt_oss(config: ConfigKeys) -> Json:
     config.expect("swiglu_alpha", 1.702)
     config.ignore("initial_context_length")  # OpenAI's own name for a value that the rope scaling repeats
-    experts = _experts(config, config["intermediate_size"])
+    experts = hf_experts(config, config["intermediate_size"])
     # The published configs have a coefficient of 0.9, which this switch keeps out of the loss.
     if not config.get("output_router_logits"):
         experts["moe"] |= {"moe_aux_loss_coeff": 0, "moe_router_load_balancing_type": "none"}
     clamp = {"activation_func_clamp_value": config.get("swiglu_limit", 7.0)}
-    return _llama(config, GPT_OSS) | _window(config, 2) | experts | clamp
+    return _llama(config, GPT_OSS) | hf_window(config, 2) | experts | clamp
 
 
 def _olmoe(config: ConfigKeys) -> Json:
     pre_softmax = not config.get("norm_topk_prob", False)
-    experts = _experts(config, config["intermediate_size"], 0.01, moe_router_pre_softmax=pre_softmax)
+    experts = hf_experts(config, config["intermediate_size"], 0.01, moe_router_pre_softmax=pre_softmax)
     return _llama(config, OLMOE) | experts
 
 
@@ -331,6 +298,6 @@ READERS: dict[str, Callable[[ConfigKeys], Json]] = {
     "phi3": _phi3,
     "olmo": lambda config: _llama(config) | {"normalization": "LayerNorm", "norm_weights": False},
     "olmo2": lambda config: _llama(config, OLMO2),
-    "olmo3": lambda config: _llama(config, OLMO2) | _window(config, 4),
+    "olmo3": lambda config: _llama(config, OLMO2) | hf_window(config, 4),
     "olmoe": _olmoe,
 }

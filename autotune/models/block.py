@@ -1,20 +1,18 @@
 """What a block of a model is, what it is told about a config, and the pieces that blocks share."""
 
-from __future__ import annotations
-
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
+from pydantic import Field
 
 from autotune.models.costs import Array, Dtype, Operation, Parameter, Peak, SavedTensor, Sharding
 from autotune.models.quantization import Quantization
-
-if TYPE_CHECKING:
-    from autotune.models.model import Model
+from autotune.models.trunk import Trunk
+from autotune.schema import Record
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,11 +118,10 @@ class MicroBatch:
         return self.hidden_elements / self.hidden_size
 
 
-@dataclass(frozen=True)
-class Block(ABC):
+class Block(Record):
     """A piece of a model that states its own cost."""
 
-    model: Model
+    trunk: Trunk = Field(exclude=True, repr=False)
 
     @abstractmethod
     def parameters(self, sharding: Sharding) -> list[Parameter]:
@@ -149,24 +146,37 @@ class Block(ABC):
         """What selective recompute of a tensor's `modules` keeps, in place of what it drops."""
         return []
 
-    def workspace_bytes(self, batch: MicroBatch) -> Array:
-        """A buffer that is allocated once, however many such blocks there are."""
+    def attention_flops(self, seq_length: int) -> float:
+        """Returns the FLOPs of one token's forward pass that are not products with weights."""
         return 0
 
-    def attention_flops(self, seq_length: int) -> float:
-        """For one token in the forward pass, besides the products with weights."""
-        return 0
+    def forward_flops(self, seq_length: int) -> float:
+        """Returns the FLOPs of one token's forward pass."""
+        multiplied = [
+            p for p in self.parameters(Sharding()) if p.kind == "matrix" or p.name == "output_layer"
+        ]
+        return 2 * sum(map(self.active_size, multiplied)) + self.attention_flops(seq_length)
+
+    def active_size(self, parameter: Parameter) -> float:
+        """Returns the number of the parameter's elements that one token passes through."""
+        return float(parameter.size)
+
+    def parameter_count(self) -> float:
+        return sum(parameter.size for parameter in self.parameters(Sharding()))
+
+    def active_parameter_count(self) -> float:
+        return sum(map(self.active_size, self.parameters(Sharding())))
 
     def matrices(self, sharding: Sharding) -> list[Parameter]:
         return [parameter for parameter in self.parameters(sharding) if parameter.kind == "matrix"]
 
     def norm_parameters(self, name: str, width: int) -> list[Parameter]:
-        parts = ("weight", "bias") if self.model.normalization == "LayerNorm" else ("weight",)
-        return [Parameter(f"{name}.{part}", width) for part in parts if self.model.norm_weights]
+        parts = ("weight", "bias") if self.trunk.normalization == "LayerNorm" else ("weight",)
+        return [Parameter(f"{name}.{part}", width) for part in parts if self.trunk.norm_weights]
 
     def composite_norm(self, batch: MicroBatch) -> bool:
         """On a CPU, PyTorch's RMSNorm is a chain of fp32 operators."""
-        return batch.kernels.pytorch_on_cpu and self.model.normalization == "RMSNorm"
+        return batch.kernels.pytorch_on_cpu and self.trunk.normalization == "RMSNorm"
 
     def norm_tensors(
         self, batch: MicroBatch, elements: Array, *modules: str, offload: str | None = None
@@ -177,7 +187,7 @@ class Block(ABC):
             return [SavedTensor(name, elements, Dtype.FLOAT, modules) for name in names]
         return [
             SavedTensor("norm input", elements, Dtype.HALF, modules, offload=offload),
-            SavedTensor("norm statistics", 2 * elements / self.model.hidden_size, Dtype.FLOAT, modules),
+            SavedTensor("norm statistics", 2 * elements / self.trunk.hidden_size, Dtype.FLOAT, modules),
         ]
 
     def norm_backward_bytes(self, batch: MicroBatch) -> Array:
@@ -185,7 +195,7 @@ class Block(ABC):
 
     def dropout_masks(self, batch: MicroBatch) -> list[SavedTensor]:
         """Of the dropout on the hidden states: a byte for each element, or on a CPU a factor."""
-        if not self.model.hidden_dropout:
+        if not self.trunk.hidden_dropout:
             return []
         dtype = Dtype.HALF if batch.kernels.pytorch_on_cpu else Dtype.BYTE
         return [SavedTensor("dropout mask", batch.hidden_elements, dtype)]

@@ -1,13 +1,11 @@
 """The two ends of a model: the embedding, and the head with its loss."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from autotune.models.block import Block, MicroBatch, weight_gradient_bytes
+from autotune.models.blocks.residual import backward_products, forward_product, tensor_transfer
 from autotune.models.costs import (
     Array,
     Launches,
@@ -19,10 +17,7 @@ from autotune.models.costs import (
     Sharding,
     Stream,
 )
-from autotune.models.residual import backward_products, forward_product, tensor_transfer
-
-if TYPE_CHECKING:
-    from autotune.models.model import Model
+from autotune.models.trunk import Trunk
 
 
 class _LossCost(NamedTuple):
@@ -39,25 +34,24 @@ class _LossCost(NamedTuple):
 _LOSS = {None: _LossCost(6, 4, 38, 14), "native": _LossCost(10, 4, 22, 6), "te": _LossCost(2, 2, 6, 4)}
 
 
-def word_embeddings(model: Model, tp: Array, name: str) -> Parameter:
-    return Parameter(name, model.padded_vocab_size(tp) / tp, model.hidden_size, kind="table", split="column")
+def word_embeddings(trunk: Trunk, tp: Array, name: str) -> Parameter:
+    return Parameter(name, trunk.padded_vocab_size(tp) / tp, trunk.hidden_size, kind="table", split="column")
 
 
-@dataclass(frozen=True)
 class Embedding(Block):
     def parameters(self, sharding: Sharding) -> list[Parameter]:
-        model, h = self.model, self.model.hidden_size
+        trunk, h = self.trunk, self.trunk.hidden_size
         parameters = [self.words(sharding.tp)]
-        if model.learned_positions:
+        if trunk.learned_positions:
             parameters.append(
-                Parameter("position_embeddings", model.max_position_embeddings, h, kind="table")
+                Parameter("position_embeddings", trunk.max_position_embeddings, h, kind="table")
             )
-        if model.num_tokentypes:
-            parameters.append(Parameter("tokentype_embeddings", model.num_tokentypes, h, kind="table"))
+        if trunk.num_tokentypes:
+            parameters.append(Parameter("tokentype_embeddings", trunk.num_tokentypes, h, kind="table"))
         return parameters
 
     def words(self, tp: Array) -> Parameter:
-        return word_embeddings(self.model, tp, "word_embeddings")
+        return word_embeddings(self.trunk, tp, "word_embeddings")
 
     def saved_tensors(self, batch: MicroBatch) -> list[SavedTensor]:
         return self.dropout_masks(batch)
@@ -77,15 +71,14 @@ class Embedding(Block):
         return [Peak(2 * self.words(batch.tp).size + batch.gathered_bytes)]
 
 
-@dataclass(frozen=True)
 class Head(Block):
     """The final norm, the dense layer and norm that BERT adds, the output layer and the loss."""
 
     def parameters(self, sharding: Sharding) -> list[Parameter]:
         """With the output layer, which may be a copy of the embedding."""
-        h, output = self.model.hidden_size, self.output_layer(sharding.tp)
+        h, output = self.trunk.hidden_size, self.output_layer(sharding.tp)
         parameters = self.norm_parameters("final_layernorm", h)
-        if self.model.masked_lm:
+        if self.trunk.masked_lm:
             parameters += [Parameter("dense", h, h, kind="matrix"), Parameter("dense.bias", h)]
             parameters += [
                 *self.norm_parameters("layer_norm", h),
@@ -94,7 +87,7 @@ class Head(Block):
         return [*parameters, output]
 
     def output_layer(self, tp: Array) -> Parameter:
-        return word_embeddings(self.model, tp, "output_layer")
+        return word_embeddings(self.trunk, tp, "output_layer")
 
     def logits(self, batch: MicroBatch) -> Array:
         return batch.tokens * self.output_layer(batch.tp).outputs
@@ -102,7 +95,7 @@ class Head(Block):
     def saved_tensors(self, batch: MicroBatch) -> list[SavedTensor]:
         elements = batch.hidden_elements
         norm = [*self.norm_tensors(batch, elements), SavedTensor("norm output", elements)]
-        return [*norm, SavedTensor("dense output", elements), *norm] if self.model.masked_lm else norm
+        return [*norm, SavedTensor("dense output", elements), *norm] if self.trunk.masked_lm else norm
 
     def forward(self, batch: MicroBatch) -> list[Operation]:
         return [
@@ -138,13 +131,12 @@ class Head(Block):
         return [*self.matrices(batch.sharding), self.output_layer(batch.tp)]
 
 
-@dataclass(frozen=True)
 class NextTokenInput(Block):
     """What a depth of multi-token prediction adds to its layer and to its own pass through the head: it
     embeds the next token, and projects that together with the hidden state."""
 
     def parameters(self, sharding: Sharding) -> list[Parameter]:
-        h, norms = self.model.hidden_size, ("enorm", "hnorm", "final_layernorm")
+        h, norms = self.trunk.hidden_size, ("enorm", "hnorm", "final_layernorm")
         projection = Parameter(
             "eh_proj", h / sharding.tp, 2 * h, kind="matrix", split="column", quantized=True
         )

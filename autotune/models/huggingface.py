@@ -65,7 +65,8 @@ def read_hf_config(path: Path, name: str) -> Preset:
             f"{name} sets kv_lora_rank, but a '{kind}' model has no latent attention. {OWN_SCRIPT}"
         )
     # Mistral and Qwen were trained at the length of their window.
-    window = model.window_size + 1 if model.window_size and kind in ("mistral", "qwen2", "qwen3") else None
+    window_size = model.model_dump()["window_size"]
+    window = window_size + 1 if window_size and kind in ("mistral", "qwen2", "qwen3") else None
     limits = (_USUAL_SEQ_LENGTH[model.family], model.max_position_embeddings, window)
     return Preset(model, min(n for n in limits if n), _USUAL_BATCH[model.family])
 

@@ -1,254 +1,236 @@
-"""A transformer's shape, under Megatron's names."""
+"""A model as a list of layers, each a tuple of blocks.
 
-from collections.abc import Callable, Iterable
-from typing import Annotated, Any, Literal, Self
+Files store a model the way Megatron spells one: flat values, with patterns that say which layers have which
+block. Reading builds the layers from those values, and writing collects the values from the blocks.
+"""
 
-from pydantic import Field, field_serializer, model_validator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self, TypeVar
 
-from autotune.models.attention import Attention
+from pydantic import Field, SerializationInfo, model_serializer, model_validator
+
+from autotune.models import megatron
 from autotune.models.block import Block
-from autotune.models.costs import Parameter, Sharding
+from autotune.models.blocks.experts import Experts
+from autotune.models.blocks.latent_attention import LatentAttention
+from autotune.models.blocks.layer_block import LayerBlock
+from autotune.models.blocks.registry import BLOCKS
 from autotune.models.details import Details
 from autotune.models.embedding import Embedding, Head, NextTokenInput
-from autotune.models.experts import Experts
-from autotune.models.latent_attention import LatentAttention
-from autotune.models.mlp import Mlp
-from autotune.models.variants import LayerPattern, Mla, Moe, Size
-from autotune.schema import Record
+from autotune.models.trunk import Trunk
+from autotune.models.variants import Mla
+from autotune.schema import known_keys
 
-Layer = tuple[Block, ...]  # in the order of the forward pass
-Probability = Annotated[float, Field(ge=0, lt=1)]
+Layer = tuple[LayerBlock, ...]  # in the order of the forward pass
+Kind = TypeVar("Kind", bound=LayerBlock)
+_BLOCK_KEYS = [key for kind in BLOCKS for key in ([kind.section] if kind.section else kind.own_fields())]
+STORED_KEYS = ("name", *Trunk.model_fields, *_BLOCK_KEYS, "details")
 
 
-class Model(Record):
+class Model(Trunk):
     name: str
-    # "esm2" and "bert" train as Megatron's BertModel, the others as its GPTModel.
-    family: Literal["esm2", "bert", "gpt", "llama"]
-    num_layers: Annotated[int, Field(gt=0, le=1024)]
-    hidden_size: Size
-    num_attention_heads: Size
-    vocab_size: Size
-    ffn_hidden_size: Size
-    num_query_groups: Size
-    kv_channels: Size
-    gated_linear_unit: bool = False  # otherwise GELU
-    normalization: Literal["LayerNorm", "RMSNorm"] = "LayerNorm"
-    layernorm_epsilon: Annotated[float, Field(gt=0)] = 1e-5
-    position_embedding_type: Literal["rope", "yarn", "learned_absolute", "none"] = "rope"
-    max_position_embeddings: Size | None = None
-    rotary_base: Annotated[int, Field(gt=0)] = 10_000
-    share_embeddings_and_output_weights: bool = True
-    add_bias_linear: bool = True
-    add_qkv_bias: bool = False
-    qk_layernorm: bool = False
-    num_tokentypes: Annotated[int, Field(ge=0)] = 0
-    hidden_dropout: Probability = 0.0
-    attention_dropout: Probability = 0.0
-    make_vocab_size_divisible_by: Size = 128
-    squared_relu: bool = False  # in place of GELU
-    gate_activation: Literal["silu", "gelu", "quick_gelu"] = "silu"  # of a gated linear unit
-    glu_linear_offset: float = 0.0
-    activation_func_clamp_value: float | None = None
-    rotary_percent: Annotated[float, Field(gt=0, le=1)] = 1.0
-    window_size: Size | None = None  # the tokens before its own that a query meets
-    window_attn_skip_freq: LayerPattern | None = None  # every so many layers meet all tokens; or a 0 for each
-    softmax_type: Literal["vanilla", "off-by-one", "learnable"] = "vanilla"
-    moe: Moe | None = None
-    mla: Mla | None = None
-    mtp_num_layers: Annotated[int, Field(ge=0, le=64)] = 0
-    # Megatron has no setting for these. They take a layer spec of the model's own.
-    norm_placement: Literal["before", "after", "both"] = "before"  # of attention, and of the MLP
-    norm_weights: bool = True
-    qk_layernorm_across_heads: bool = False
     details: Details = Details()
-
-    @field_serializer("details")
-    def _only_what_is_set(self, details: Details) -> dict[str, Any]:
-        return details.model_dump(exclude_defaults=True)
+    layers: tuple[Layer, ...] = Field(exclude=True)
+    # Blocks that the settings describe but no layer has, such as Mixtral's dense MLP. They cost nothing, and
+    # are kept so that the model is written as it was read.
+    unused: tuple[LayerBlock, ...] = Field(exclude=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _derive_sizes(cls, data: Any) -> Any:
+    def _read(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        try:
-            hidden, heads = int(data["hidden_size"]), int(data["num_attention_heads"])
-            width, rest = divmod(hidden, heads)
-        except (KeyError, TypeError, ValueError, ArithmeticError):
-            return data  # the fields' own checks name the fault
-        if rest and data.get("kv_channels") is None:
-            raise ValueError(f"The hidden size {hidden} is not a multiple of the {heads} attention heads.")
-        derived = {"ffn_hidden_size": 4 * hidden, "num_query_groups": heads, "kv_channels": width}
-        return data | {key: value for key, value in derived.items() if data.get(key) is None}
+        stored = known_keys(data, STORED_KEYS)
+        trunk = Trunk.model_validate({key: stored[key] for key in Trunk.model_fields if key in stored})
+        blocks = [block for kind in BLOCKS if (block := _read_block(kind, trunk, stored))]
+        layers = tuple(map(_layer, zip(*(block.in_each_layer() for block in blocks), strict=True)))
+        unused = tuple(block for block in blocks if not any(block in layer for layer in layers))
+        rest = {key: value for key, value in stored.items() if key not in _BLOCK_KEYS}
+        return rest | {"layers": layers, "unused": unused}
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.num_attention_heads % self.num_query_groups:
-            raise ValueError(
-                f"{self.num_attention_heads} heads do not divide into {self.num_query_groups} query groups."
-            )
-        if self.squared_relu and self.gated_linear_unit:
-            raise ValueError("An MLP has either SwiGLU or a squared ReLU, not both.")
-        if self.learned_positions and self.max_position_embeddings is None:
-            raise ValueError("Learned positions need max_position_embeddings.")
-        patterns = {"window_attn_skip_freq": self.window_attn_skip_freq}
-        for name, pattern in (patterns | {"moe_layer_freq": self.moe and self.moe.moe_layer_freq}).items():
-            if isinstance(pattern, tuple) and len(pattern) != self.num_layers:
-                raise ValueError(f"{name} has {len(pattern)} entries for {self.num_layers} layers.")
-        if self.moe and not any(map(self.moe.has_experts, range(self.num_layers))):
-            raise ValueError("moe_layer_freq leaves no layer with experts.")
-        if self.mla and self.num_query_groups != self.num_attention_heads:
-            raise ValueError("Multi-latent attention has no query groups.")
-        if self.masked_lm and (self.moe or self.mla or self.mtp_num_layers or self.window_size):
-            raise ValueError(
-                "Experts, latent attention, windows and multi-token prediction need a GPT-style model."
-            )
-        return self
+    @model_serializer(mode="wrap")
+    def _write(self, dump: Callable[[Self], dict[str, Any]], info: SerializationInfo) -> dict[str, Any]:
+        stored = dump(self) | _write_blocks([*self.unused, *self.blocks], info.exclude_defaults)
+        if "details" in stored:
+            stored["details"] = self.details.model_dump(exclude_defaults=True)
+        wanted = [key for key in STORED_KEYS if key in (info.include or stored)]
+        return {key: stored[key] for key in wanted if key in stored and key not in (info.exclude or ())}
 
-    @property
-    def masked_lm(self) -> bool:
-        return self.family in ("esm2", "bert")
+    def __getattr__(self, key: str) -> Any:
+        """Makes the blocks' stored keys attributes too, as every key of a best.yaml is."""
+        if key not in _BLOCK_KEYS:
+            raise AttributeError(f"A model has no attribute '{key}'.")
+        in_section = [block for block in self.blocks if block.section == key]
+        return in_section[0] if in_section else self.model_dump().get(key)
 
-    @property
-    def learned_positions(self) -> bool:
-        return self.position_embedding_type == "learned_absolute"
+    def __hash__(self) -> int:
+        """Caches are keyed by the model, and hashing every layer would take longer than they save."""
+        return hash((self.name, self.num_layers, self.hidden_size))
 
-    @property
-    def rotary(self) -> bool:
-        return self.position_embedding_type in ("rope", "yarn")
+    def but(self, **changes: Any) -> Self:
+        """Returns the model with some of its stored keys changed, and its layers built again."""
+        return self.parse(self.model_dump() | changes)
 
-    @property
-    def norms_per_block(self) -> int:
-        return 2 if self.norm_placement == "both" else 1
+    def with_blocks(self, change: Callable[[LayerBlock], LayerBlock], **changes: Any) -> Self:
+        """Returns the model with `change` applied to every block."""
+        return self.but(**_write_blocks(map(change, [*self.unused, *self.blocks])), **changes)
 
-    @property
-    def windowed_share(self) -> float:
-        """Of the layers."""
-        skipped = self.window_attn_skip_freq
-        if not self.window_size or skipped is None:
-            return 1 if self.window_size else 0
-        if isinstance(skipped, int):
-            return 1 - self.num_layers // skipped / self.num_layers
-        return sum(skipped) / self.num_layers
-
-    @property
-    def own_layer_spec(self) -> str | None:
-        """What Megatron's stock layers lack for this model, if anything."""
-        lacking = {
-            "norms after attention and the MLP": self.norm_placement != "before",
-            "norms without weights": not self.norm_weights,
-            "one norm across all heads' queries and keys": self.qk_layernorm_across_heads,
-        }
-        return " and ".join(what for what, needed in lacking.items() if needed) or None
-
-    @property
-    def unexpressed(self) -> str | None:
-        """Names the settings that a model built from these fields alone would be without."""
-        names = self.details.unexpressed
-        return ", ".join([*names[:12], *(["and more"] if names[12:] else [])]) or None
-
-    @property
-    def query_size(self) -> int:
-        return self.num_attention_heads * self.kv_channels
-
-    @property
-    def kv_size(self) -> int:
-        """The width of the keys, and of the values."""
-        return self.num_query_groups * self.kv_channels
-
-    @property
-    def fc1_size(self) -> int:
-        return self.ffn_hidden_size * (2 if self.gated_linear_unit else 1)
-
-    @property
-    def embedding(self) -> Embedding:
-        return Embedding(self)
-
-    @property
-    def experts(self) -> Experts | None:
-        return Experts(self, self.moe) if self.moe else None
-
-    @property
-    def layer_kinds(self) -> tuple[Layer, ...]:
-        """The usual layer, and then the dense one that some mixtures of experts have as well."""
-        attention = LatentAttention(self, self.mla) if self.mla else Attention(self)
-        usual = (attention, self.experts or Mlp(self))
-        return (usual, (attention, Mlp(self))) if any(self.kind_of_layer) else (usual,)
-
-    @property
-    def kind_of_layer(self) -> tuple[int, ...]:
-        """For each layer, its place in `layer_kinds`. Multi-token prediction repeats the last layer's."""
-        if self.moe is None:
-            return (0,) * self.num_layers
-        return tuple(0 if self.moe.has_experts(layer) else 1 for layer in range(self.num_layers))
-
-    @property
-    def head(self) -> Head:
-        return Head(self)
-
-    @property
-    def next_token_input(self) -> NextTokenInput:
-        return NextTokenInput(self)
-
-    @property
-    def parameters(self) -> int:
-        """As models are published: before vocabulary padding, and without multi-token prediction."""
-        return self._count(lambda parameter: parameter.size)
-
-    @property
-    def active_parameters(self) -> int:
-        """Those that one token meets."""
-        return self._count(self._active_size)
-
-    @property
-    def mtp_parameters(self) -> int:
-        blocks = (self.next_token_input, *self.layer_kinds[self.kind_of_layer[-1]])
-        return round(self.mtp_num_layers * _sum(blocks, lambda parameter: parameter.size))
-
-    def forward_flops(self, blocks: Iterable[Block], seq_length: int) -> float:
-        """For one token."""
-
-        def products(parameter: Parameter) -> float:
-            is_product = parameter.kind == "matrix" or parameter.name == "output_layer"
-            return 2 * self._active_size(parameter) if is_product else 0
-
-        return sum(_sum([block], products) + block.attention_flops(seq_length) for block in blocks)
-
-    def training_flops(self, seq_length: int) -> float:
-        """For one token, forward and backward. Recomputed work and masked attention scores do not count."""
-        layers = [self.forward_flops(layer, seq_length) for layer in self.layer_kinds]
-        head = self.forward_flops([self.head], seq_length)
-        depth = (
-            self.forward_flops([self.next_token_input], seq_length) + layers[self.kind_of_layer[-1]] + head
-        )
-        return 3 * (sum(layers[kind] for kind in self.kind_of_layer) + head + self.mtp_num_layers * depth)
-
-    def _active_size(self, parameter: Parameter) -> float:
-        if parameter.expert and self.moe:
-            return float(parameter.size * self.moe.moe_router_topk / self.moe.num_moe_experts)
-        return float(parameter.size)
-
-    def _count(self, measure: Callable[[Parameter], float]) -> int:
-        model = self.but(make_vocab_size_divisible_by=1)
-        layers = [_sum(layer, measure) for layer in model.layer_kinds]
-        total = _sum((model.embedding, model.head), measure) + sum(
-            layers[kind] for kind in self.kind_of_layer
-        )
-        if self.share_embeddings_and_output_weights:
-            total -= model.head.output_layer(1).size
-        return round(total)
+    def with_layers(self, numbers: Sequence[int]) -> Self:
+        """Returns a model made of these layers of this one, counted from 0."""
+        return self.with_blocks(lambda block: block.for_layers(numbers), num_layers=len(numbers))
 
     def at_length(self, seq_length: int) -> Self:
-        """Without a window that hides nothing of such a sequence."""
-        if self.window_size and self.window_size + 1 >= seq_length:
+        """Returns the model without a sliding window that covers the whole sequence."""
+        window = self.model_dump()["window_size"]
+        if window and window + 1 >= seq_length:
             return self.but(window_size=None, window_attn_skip_freq=None)
         return self
 
-    def padded_vocab_size(self, tensor_parallel_size: Any) -> Any:
-        """As Megatron pads it. Takes one size or an array of them."""
-        multiple = self.make_vocab_size_divisible_by * tensor_parallel_size
-        return -(-self.vocab_size // multiple) * multiple
+    def to_megatron(self) -> dict[str, Any]:
+        """Returns the model as typed values, under the keys of `megatron.MEGATRON_SETTINGS`."""
+        of_blocks = _merged(block.to_megatron() for block in (*self.unused, *self.blocks))
+        return megatron.to_megatron(self, self.details, of_blocks)
+
+    @classmethod
+    def from_megatron(cls, values: Mapping[str, Any], **rest: Any) -> Self:
+        """Returns the model that Megatron builds from `values`. An absent value has Megatron-LM's default.
+
+        `rest` has the stored keys that Megatron has no setting for, among them `name` and `family`.
+        """
+        stored = megatron.from_megatron(values)
+        return cls.parse(stored | rest | {"details": stored["details"] | rest.get("details", {})})
+
+    @cached_property
+    def distinct_layers(self) -> tuple[Layer, ...]:
+        return tuple(dict.fromkeys(self.layers))
+
+    @cached_property
+    def kind_of_layer(self) -> tuple[int, ...]:
+        """For each layer, its index in `distinct_layers`."""
+        return tuple(map(self.distinct_layers.index, self.layers))
+
+    @cached_property
+    def blocks(self) -> tuple[LayerBlock, ...]:
+        """The distinct blocks of the layers."""
+        return tuple(dict.fromkeys(block for layer in self.distinct_layers for block in layer))
+
+    @property
+    def query_size(self) -> int:
+        return int(self.num_attention_heads * self.kv_channels)
+
+    @property
+    def layer_kinds(self) -> tuple[Layer, ...]:
+        return tuple({type(layer[-1]): layer for layer in self.distinct_layers}.values())
+
+    def blocks_of(self, kind: type[Kind]) -> list[Kind]:
+        return [block for block in self.blocks if isinstance(block, kind)]
+
+    @cached_property
+    def moe(self) -> Experts | None:
+        return next(iter(self.blocks_of(Experts)), None)
+
+    @cached_property
+    def mla(self) -> Mla | None:
+        return Mla.parse(self.model_dump()["mla"]) if self.blocks_of(LatentAttention) else None
+
+    @property
+    def embedding(self) -> Embedding:
+        return Embedding(trunk=self)
+
+    @property
+    def head(self) -> Head:
+        return Head(trunk=self)
+
+    @property
+    def next_token_input(self) -> NextTokenInput:
+        return NextTokenInput(trunk=self)
+
+    @property
+    def own_layer_spec(self) -> str | None:
+        """Names the parts of this model that Megatron's stock layers do not have, if there are any."""
+        parts = {
+            "norms after attention and the MLP": self.norm_placement != "before",
+            "norms without weights": not self.norm_weights,
+            **{part: True for block in self.blocks for part in block.custom_parts()},
+        }
+        return " and ".join(part for part, needed in parts.items() if needed) or None
+
+    @property
+    def unexpressed(self) -> str | None:
+        """Names the settings of the original model that this description cannot hold."""
+        names = self.details.unexpressed
+        return ", ".join([*names[:12], *(["and more"] if names[12:] else [])]) or None
+
+    @cached_property
+    def parameters(self) -> int:
+        """The count that publishers give: without vocabulary padding and multi-token prediction."""
+        return self._count(Block.parameter_count)
+
+    @cached_property
+    def active_parameters(self) -> int:
+        """The number of parameters that one token passes through."""
+        return self._count(Block.active_parameter_count)
+
+    @property
+    def mtp_parameters(self) -> int:
+        """Each depth of multi-token prediction has a layer like the model's last one."""
+        blocks = (self.next_token_input, *self.layers[-1])
+        return round(self.mtp_num_layers * sum(block.parameter_count() for block in blocks))
+
+    def sum_layers(self, measure: Callable[[Block], float]) -> float:
+        """Returns the sum of `measure` over every block of every layer."""
+        amounts = [sum(map(measure, layer)) for layer in self.distinct_layers]
+        return sum(amounts[kind] for kind in self.kind_of_layer)
+
+    def training_flops(self, seq_length: int) -> float:
+        """Returns the FLOPs of one token's two passes, without recompute and masked attention scores."""
+        layers = self.sum_layers(lambda block: block.forward_flops(seq_length))
+        mtp_blocks = (self.next_token_input, *self.layers[-1], self.head)
+        mtp = self.mtp_num_layers * sum(block.forward_flops(seq_length) for block in mtp_blocks)
+        return 3 * (layers + self.head.forward_flops(seq_length) + mtp)
+
+    def _count(self, measure: Callable[[Block], float]) -> int:
+        unpadded = self.but(make_vocab_size_divisible_by=1)
+        total = measure(unpadded.embedding) + self.sum_layers(measure) + measure(unpadded.head)
+        if self.share_embeddings_and_output_weights:
+            total -= unpadded.head.output_layer(1).size
+        return round(total)
 
 
-def _sum(blocks: Iterable[Block], measure: Callable[[Parameter], float]) -> float:
-    return sum(measure(parameter) for block in blocks for parameter in block.parameters(Sharding()))
+def _read_block(kind: type[LayerBlock], trunk: Trunk, stored: dict[str, Any]) -> LayerBlock | None:
+    fields = {name: stored[name] for name in kind.model_fields if name in stored}
+    if kind.section:
+        section = stored.get(kind.section)
+        if isinstance(section, kind | Mla):
+            section = section.model_dump(include=set(kind.own_fields()))
+        if section is None:
+            return None
+        if not isinstance(section, dict):
+            raise ValueError(f"{kind.section} must be a mapping of settings, not {section!r:.60}.")
+        fields |= known_keys(section, kind.own_fields())
+    return kind.model_validate(fields | {"trunk": trunk})
+
+
+def _layer(candidates: Sequence[LayerBlock | None]) -> Layer:
+    present = [block for block in candidates if block]
+    replaced = [old for new in present for old in present if old is not new and isinstance(old, new.replaces)]
+    return tuple(block for block in present if block not in replaced)
+
+
+def _write_blocks(blocks: Iterable[LayerBlock], exclude_defaults: bool = False) -> dict[str, Any]:
+    parts = [{} if exclude_defaults else dict.fromkeys(kind.section for kind in BLOCKS if kind.section)]
+    for block in blocks:
+        fields = block.model_dump(exclude_defaults=exclude_defaults)
+        if block.section:
+            fields[block.section] = {name: fields.pop(name) for name in block.own_fields() if name in fields}
+        parts.append(fields)
+    return _merged(parts)
+
+
+def _merged(parts: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """Merges the blocks' values. A layer with full attention has a window of None, which must not win."""
+    merged: dict[str, Any] = {}
+    for part in parts:
+        merged |= {key: value for key, value in part.items() if value is not None or key not in merged}
+    return merged

@@ -6,8 +6,8 @@ from functools import reduce
 import numpy as np
 
 from autotune.models.block import MicroBatch
+from autotune.models.blocks.experts import EARLY_SPREAD
 from autotune.models.costs import Array, Peak, saved_bytes
-from autotune.models.experts import EARLY_SPREAD
 from autotune.predictor.block_costs import BlockCosts, LayerBytes, micro_batch
 from autotune.predictor.pipeline import Parts, Passes, total
 from autotune.units import MIB
@@ -17,7 +17,7 @@ class ActivationMemory:
     def __init__(self, p: Passes, costs: BlockCosts) -> None:
         self.p, self.costs, self.kinds = p, costs, costs.layer_bytes
         self.batch: MicroBatch = micro_batch(p.table, p.kernels)
-        self.layers = sum(p.layers_in_flight)
+        self.layers = p.layers_in_flight.sum(0)
         self.chunk_layers = self.layers / p.in_flight  # on average
         self.recomputed, self.recompute_group = p.recomputed(self.chunk_layers)
 
@@ -30,11 +30,10 @@ class ActivationMemory:
         plain = (self.chunk_layers - self.recomputed) * self._mean(lambda kind: kind.kept)
         plain = plain - p.offloaded * self._mean(lambda kind: kind.layer_offload.copied)
         # One layer's tensors are always on their way, and overlapped exchanges keep one layer's longer.
-        usual = self.kinds[0]
-        other_chunks = (
-            (p.in_flight - 1) * (checkpoints + plain) + self._inputs() + usual.module_offload.copied
-        )
-        neighbour = np.where(p.overlaps_experts & (p.micro_batches > 1), usual.kept, 0)
+        in_transit = p.max_layers([kind.module_offload.copied for kind in self.kinds])
+        other_chunks = (p.in_flight - 1) * (checkpoints + plain) + self._inputs() + in_transit
+        largest_layer = p.max_layers([kind.kept for kind in self.kinds])
+        neighbour = np.where(p.overlaps_experts & (p.micro_batches > 1), largest_layer, 0)
         held = other_chunks + checkpoints + plain
         if model.mtp_num_layers:
             held = held + p.depths * saved_bytes(model.next_token_input.saved_tensors(batch))
@@ -58,9 +57,7 @@ class ActivationMemory:
         backward = [in_head(peak) for peak in model.head.backward_peaks(batch)]
         for number, (kind, layers) in enumerate(zip(self.kinds, p.kind_layers, strict=True)):
             here = layers > 0
-            # Dense layers come before those with experts, which then hold nothing of this micro batch.
-            upto = held - np.minimum(p.kind_layers[0] / p.vpp * usual.kept, plain) if number else held
-            upto = upto + neighbour
+            upto = held + neighbour - np.minimum(self._kept_after(number), plain)
             # The layer that is running holds all its tensors, whether or not it will keep them.
             running = kind.forward_peak + kind.whole - np.where(plain > 0, kind.kept, 0)
             rebuilt = self.recompute_group * np.where(here, kind.whole, 0)
@@ -74,15 +71,20 @@ class ActivationMemory:
     def imbalance_margin(self) -> Array:
         """What uneven routing adds on the fullest rank. Each layer has its own favourite experts, so what
         many layers keep evens out. What the running layer holds, with its gradients, does not."""
-        p, experts, usual = self.p, self.p.model.experts, self.kinds[0]
+        p, experts = self.p, self.p.model.moe
         if experts is None:
             return 0
         plain_share = 1 - self.recomputed / np.maximum(self.chunk_layers, 1e-9)
+        layers = p.sum_layers([experts in layer for layer in p.kinds])
         kept = (
-            plain_share * p.layers_in_flight[0] * usual.routed_kept / np.sqrt(np.maximum(p.kind_layers[0], 1))
+            plain_share
+            * self.layers
+            * self._mean(lambda kind: kind.routed_kept)
+            / np.sqrt(np.maximum(layers, 1))
         )
-        margin = (experts.imbalance(p.sharding, EARLY_SPREAD) - 1) * (kept + 2 * usual.routed)
-        return np.where((p.kind_layers[0] > 0) & (self.batch.routing.buffer_factor == 0), margin, 0)
+        running = 2 * p.max_layers([kind.routed for kind in self.kinds])
+        margin = (experts.imbalance(p.sharding, EARLY_SPREAD) - 1) * (kept + running)
+        return np.where((layers > 0) & (self.batch.routing.buffer_factor == 0), margin, 0)
 
     def pinned_bytes(self) -> Array:
         """On the host, for the stage that offloads most."""
@@ -109,12 +111,18 @@ class ActivationMemory:
             streams = 1 + np.where(batch.tp_comm_overlap, 3, 0) + np.where(batch.routing.grouped_gemm, 4, 0)
             sizes.append((32 if from_hopper else 4) * MIB * streams)
         if kernels.accumulation_fusion and kernels.transformer_engine:  # a dummy gradient for each shape
-            blocks = dict.fromkeys(block for layer in p.kinds for block in layer)
-            shapes = sum(
-                m.outputs * m.inputs for block in blocks for m in block.matrices(p.sharding) if m.quantized
-            )
+            shapes = sum(m.outputs * m.inputs for own, _ in p.layer_parameters for m in own if m.quantized)
             sizes.append(2 * (shapes + np.where(p.last, p.output_layer.size, 0)))
         return sum(sizes)
+
+    def _kept_after(self, kind: int) -> Array:
+        """Returns what a chunk keeps in the kinds of layer that all come after the last layer of this kind.
+
+        Those hold nothing of a micro batch while this kind runs, as when dense layers precede experts.
+        """
+        p, order = self.p, self.p.model.kind_of_layer
+        later = [other for other in range(len(self.kinds)) if kind not in order[order.index(other) :]]
+        return sum(p.kind_layers[other] / p.vpp * self.kinds[other].kept for other in later)
 
     def _mean(self, of: Callable[[LayerBytes], Array]) -> Array:
         """Over the layers in flight."""

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from autotune.job.job import Job
 from autotune.job.software import Software
 from autotune.knobs.config import Config
+from autotune.models.blocks.experts import EARLY_SPREAD, SETTLED_SPREAD
 from autotune.models.costs import Sharding
-from autotune.models.experts import EARLY_SPREAD, SETTLED_SPREAD
 from autotune.predictor.error_bands import COVERAGE, likely_ranges
 from autotune.predictor.overhead_memory import ROUTING_MARGIN
 from autotune.predictor.predict import predict_config
@@ -16,7 +16,7 @@ from autotune.units import format_gib
 
 def routing_imbalance(job: Job, config: Config) -> dict[str, float] | None:
     """The tokens that the fullest rank's experts are taken to get in a layer, as a multiple of the mean."""
-    experts, sharding = job.model.experts, Sharding(ep=config.expert_model_parallel_size)
+    experts, sharding = job.model.moe, Sharding(ep=config.expert_model_parallel_size)
     spreads = {"step_time": SETTLED_SPREAD, "peak_memory": EARLY_SPREAD}
     if experts is None:
         return None

@@ -68,6 +68,7 @@ class BlockCosts(NamedTuple):
     embedding: PassSeconds
     head: PassSeconds
     next_token_input: PassSeconds
+    idle_bytes: list[Array]  # for each distinct layer
     workspace_bytes: Array
 
 
@@ -130,14 +131,18 @@ class _Cases:
         self.layer_graphs = ~self.whole_iteration & ~table.equals("cuda_graph_impl", "none")
 
     def costs(self) -> BlockCosts:
-        model, kinds = self.model, self.model.layer_kinds
+        model, kinds = self.model, self.model.distinct_layers
         return BlockCosts(
             [self._layer_bytes(layer) for layer in kinds],
             [self._pass_seconds(layer, self._replay()) for layer in kinds],
             self._pass_seconds([model.embedding]),
             self._pass_seconds([model.head]),
             self._pass_seconds([model.next_token_input] if model.mtp_num_layers else []),
-            sum(block.workspace_bytes(self.batch) for block in kinds[0]),
+            [sum(block.idle_bytes(self.batch) for block in layer) for layer in kinds],
+            sum(
+                largest(*(block.workspace_bytes(self.batch) for block in model.blocks if type(block) is kind))
+                for kind in dict.fromkeys(map(type, model.blocks))
+            ),
         )
 
     def _replay(self) -> list[Operation]:
@@ -194,9 +199,8 @@ class _Cases:
         ]
         graph_inputs = np.where(self.layer_graphs, 2 * batch.hidden_bytes, 0)
         staying[0] = staying[0] + graph_inputs
-        forward, backward = (
-            [peaks(block) for block in layer] for peaks in (self._forward_peaks, self._backward_peaks)
-        )
+        forward = [block.forward_peaks(batch) for block in layer]
+        backward = [block.backward_peaks(batch) for block in layer]
         every = [tensor for tensors in saved for tensor in tensors]
         every_moved = [tensor for tensors in moved for tensor in tensors]
         return LayerBytes(
@@ -213,12 +217,6 @@ class _Cases:
             ),
             module_offload=_offload([tensor.size for tensor in every_moved]),
         )
-
-    def _forward_peaks(self, block: Block) -> list[Peak]:
-        return block.forward_peaks(self.batch)
-
-    def _backward_peaks(self, block: Block) -> list[Peak]:
-        return block.backward_peaks(self.batch)
 
     def _kept(self, block: Block, tensors: list[SavedTensor]) -> list[SavedTensor]:
         """What a block still saves under selective recompute."""
@@ -256,10 +254,11 @@ def _layer_peak(peaks: list[list[Peak]], whole: list[Array], kept: list[Array]) 
 
     While a block runs it has all its own tensors, and the blocks after it have none.
     """
+    held = [whole[number] - sum(kept[number:]) for number in range(len(peaks))]
     return largest(
         *(
-            peak.temporaries + whole[number] - sum(kept[number:])
-            for number, own in enumerate(peaks)
-            for peak in own
+            peak.temporaries + own
+            for own, of_block in zip(held, peaks, strict=True)
+            for peak in of_block or [Peak()]
         )
     )

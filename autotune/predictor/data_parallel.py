@@ -25,21 +25,13 @@ class DataParallel(NamedTuple):
 def data_parallel(s: Updates, timer: KernelTimer, buffer: Array) -> DataParallel:
     """`buffer` counts the elements of the weight buffer, and of the gradient buffer."""
     table, grad, embedding = s.table, s.gradient_bytes, s.output_layer.size
-    in_layers = (
-        layers * matrix.size
-        for kind, layers in zip(s.kinds, s.kind_layers, strict=True)
-        for block in kind
-        for matrix in block.matrices(s.sharding)
-    )
-    matrices = sum(in_layers) + np.where(s.last, embedding, 0)
+    matrices = s.sum_layers(s.layer_matrix_sizes) + np.where(s.last, embedding, 0)
     # Fused, the weight-gradient product adds to the buffer itself and hides much of that traffic.
     accumulate = timer.stream((grad / 2 if s.kernels.accumulation_fusion else 2 + 2 * grad) * matrices, 0)
 
     # A bucket ends with a whole matrix, so small ones come out larger than asked.
     chunk = buffer / s.vpp
-    bucket = np.hypot(
-        table.bucket_size, s.layer_matrix_size / sum(matrix.copies for matrix in s.layer_matrices)
-    )
+    bucket = np.hypot(table.bucket_size, s.mean_matrix_size)
     if s.job.optimizer == "muon":  # and then holds one for each rank
         bucket = np.maximum(bucket, s.replicas * s.largest_matrix_size)
     bucket = np.where(s.bucketed, np.minimum(bucket, chunk), chunk)

@@ -1,11 +1,13 @@
 """Muon as Megatron shards it: each of a layer's matrices belongs whole to one data-parallel rank."""
 
 import heapq
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from autotune.models.block import Block
 from autotune.models.costs import Array, Parameter, Sharding, largest
 from autotune.models.model import Model
 from autotune.predictor.kernel_time import KernelTimer, slower
@@ -38,9 +40,11 @@ class _Matrix(NamedTuple):
 
 
 def muon(s: Updates, timer: KernelTimer) -> Muon:
-    kinds, whole_kinds = _matrices(s.model, s.tp), _matrices(s.model, 1)
+    matrices = _dense_matrices(s.model, Sharding(s.tp))
+    kinds, whole_kinds = list(matrices.values()), list(matrices)
     bucket_size = np.where(s.bucketed, s.table.bucket_size, 0)
-    first, later = _dealt(s, s.last, bucket_size), _dealt(s, False, 0)
+    first_start, last_start = s.each_config("chunk_starts")
+    first, later = _dealt(s, first_start, s.last, bucket_size), _dealt(s, last_start, False, 0)
     padding, *counts = first + (s.vpp - 1) * later
     owned = sum(count * kind.size for count, kind in zip(counts, kinds, strict=True))
 
@@ -61,28 +65,23 @@ def muon(s: Updates, timer: KernelTimer) -> Muon:
     temporaries = np.where(s.tp > 1, np.maximum(temporaries + 4 * owned, returning), temporaries)
     if not s.model.moe:
         return Muon(padding, owned, temporaries, seconds)
-    more = _feed_forward(s, timer)
+    more = _experts(s, timer)
     return Muon(
         padding + more.padding, owned + more.owned, temporaries + more.temporaries, seconds + more.seconds
     )
 
 
-def _feed_forward(s: Updates, timer: KernelTimer) -> Muon:
-    """The routed experts' matrices, and those of any dense layers. Each kind is dealt evenly."""
+def _experts(s: Updates, timer: KernelTimer) -> Muon:
+    """Prices the routed experts' matrices. Each shape is dealt evenly over the experts' own ranks."""
     padding, owned, seconds, working = np.zeros((4, *s.number.shape))
-    for number, (layer, layers) in enumerate(zip(s.kinds, s.kind_layers, strict=True)):
-        for matrix in layer[-1].matrices(s.sharding):
-            if matrix.expert or number:
-                size, count, ranks = (
-                    matrix.outputs * matrix.inputs,
-                    layers * matrix.copies,
-                    s.shards_of(matrix),
-                )
-                own = s.vpp * np.ceil(count / s.vpp / ranks)
-                batch = np.clip(own, 1, s.table["muon_ns_batch_size"])
-                padding, owned = padding + (own * ranks - count) * size, owned + own * size
-                seconds = seconds + own / batch * _newton_schulz(timer, matrix, batch)
-                working = np.maximum(working, np.where(own > 0, np.where(batch > 1, 12, 8) * batch * size, 0))
+    for parameters, layers in s.layer_parameters:
+        for matrix in (p for p in parameters if p.expert and p.kind == "matrix"):
+            size, count, ranks = matrix.outputs * matrix.inputs, layers * matrix.copies, s.expert_shards
+            own = s.vpp * np.ceil(count / s.vpp / ranks)
+            batch = np.clip(own, 1, s.table["muon_ns_batch_size"])
+            padding, owned = padding + (own * ranks - count) * size, owned + own * size
+            seconds = seconds + own / batch * _newton_schulz(timer, matrix, batch)
+            working = np.maximum(working, np.where(own > 0, np.where(batch > 1, 12, 8) * batch * size, 0))
     return Muon(padding, owned, 4 * owned + working, seconds)
 
 
@@ -95,10 +94,14 @@ def _newton_schulz(timer: KernelTimer, matrix: Parameter, batch: Array) -> Array
     return slower(kernels, timer.issue(NEWTON_SCHULZ_STEPS + 3))
 
 
-def _matrices(model: Model, tp: Array) -> list[Parameter]:
-    """Those of the usual layer but for its routed experts', then those of the head."""
-    blocks = (*model.layer_kinds[0], model.head)
-    return [matrix for block in blocks for matrix in block.matrices(Sharding(tp)) if not matrix.expert]
+def _dense_matrices(model: Model, sharding: Sharding) -> dict[Parameter, Parameter]:
+    """Maps each distinct matrix of the layers and the head, except the experts', to one rank's part of it."""
+    return {
+        whole: part
+        for block in (*model.blocks, model.head)
+        for whole, part in zip(block.matrices(Sharding()), block.matrices(sharding), strict=True)
+        if not whole.expert
+    }
 
 
 def _row_parallel_elements(counts: list[Array], kinds: list[Parameter], whole: list[Parameter]) -> Array:
@@ -115,22 +118,41 @@ def _row_parallel_elements(counts: list[Array], kinds: list[Parameter], whole: l
     return elements
 
 
-def _dealt(s: Updates, has_head: Array, bucket_size: Array) -> Array:
-    """For one model chunk: its padding, then how many matrices of each kind its fullest rank owns."""
-    cases = np.stack(np.broadcast_arrays(s.tp, s.chunk_layers, has_head, s.replicas, bucket_size), axis=-1)
-    rows = [tuple(case) for case in cases.reshape(-1, 5).astype(np.int64).tolist()]
-    answers = {case: _deal(s.model, *case) for case in set(rows)}
+def _dealt(s: Updates, start: Array, has_head: Array, bucket_size: Array) -> Array:
+    """Returns a model chunk's padding, and then how many of each distinct matrix its fullest rank owns."""
+    model, wholes = s.model, list(_dense_matrices(s.model, Sharding()))
+
+    def numbered(blocks: Sequence[Block]) -> list[int]:
+        return [wholes.index(m) for block in blocks for m in block.matrices(Sharding()) if not m.expert]
+
+    @cache
+    def parts(tp: int) -> tuple[_Matrix, ...]:
+        matrices = _dense_matrices(model, Sharding(tp)).values()
+        return tuple(_Matrix(int(m.outputs), int(m.inputs), m.split == "row" and tp > 1) for m in matrices)
+
+    of_layers, of_head = [numbered(layer) for layer in s.kinds], numbered([model.head])
+
+    def deal(
+        tp: int, start: int, layers: int, has_head: int, ranks: int, bucket_size: int
+    ) -> tuple[int, ...]:
+        # Past the model's end, the layers of multi-token prediction repeat its last one.
+        kinds = (model.kind_of_layer[start:] + model.kind_of_layer[-1:] * layers)[:layers]
+        forwards = [matrix for kind in kinds for matrix in of_layers[kind]] + (of_head if has_head else [])
+        return _deal(parts(tp), tuple(reversed(forwards)), ranks, bucket_size)
+
+    cases = np.stack(
+        np.broadcast_arrays(s.tp, start, s.chunk_layers, has_head, s.replicas, bucket_size), axis=-1
+    )
+    rows = [tuple(case) for case in cases.reshape(-1, 6).astype(np.int64).tolist()]
+    answers = {case: deal(*case) for case in set(rows)}
     return np.array([answers[case] for case in rows], float).T.reshape(-1, *cases.shape[:-1])
 
 
 @lru_cache(maxsize=2**14)
-def _deal(model: Model, tp: int, layers: int, has_head: int, ranks: int, bucket_size: int) -> tuple[int, ...]:
-    matrices = [
-        _Matrix(int(m.outputs), int(m.inputs), m.split == "row" and tp > 1) for m in _matrices(model, tp)
-    ]
-    of_layer = len(matrices) - len(model.head.matrices(Sharding(tp)))
-    forwards = [*range(of_layer)] * layers + ([*range(of_layer, len(matrices))] if has_head else [])
-    kinds = forwards[::-1]  # buffers run backwards through the model
+def _deal(
+    matrices: tuple[_Matrix, ...], kinds: tuple[int, ...], ranks: int, bucket_size: int
+) -> tuple[int, ...]:
+    """`kinds` indexes `matrices` in the order of Megatron's buffers, from the last layer to the first."""
     sizes = [matrix.size for matrix in matrices]
     costs = [matrix.size * min(matrix.outputs, matrix.inputs) for matrix in matrices]
     busy = max(min(ranks, len(kinds)), 1)  # further ranks get nothing
@@ -152,10 +174,10 @@ def _deal(model: Model, tp: int, layers: int, has_head: int, ranks: int, bucket_
     return padding, *owned[(owned @ weights).argmax()].tolist()
 
 
-def _buckets(kinds: list[int], sizes: list[int], ranks: int, bucket_size: int) -> list[list[int]]:
+def _buckets(kinds: Sequence[int], sizes: list[int], ranks: int, bucket_size: int) -> list[list[int]]:
     """A bucket ends once it is large enough and the next matrix would lengthen its shards."""
     if not bucket_size:
-        return [kinds]
+        return [list(kinds)]
     buckets: list[list[int]] = [[]]
     loads, fullest, filled, largest_size = [0] * min(ranks, len(kinds)), 0, 0, 0  # `loads` is a heap
     for kind in kinds:

@@ -3,7 +3,6 @@
 import numpy as np
 
 from autotune.job.software import Software
-from autotune.models.attention import Attention
 from autotune.models.costs import Array
 from autotune.predictor.activation_memory import ActivationMemory
 from autotune.predictor.pipeline import Parts, Passes
@@ -49,12 +48,11 @@ def _idle_blocks(p: Passes, memory: ActivationMemory) -> Array:
     It reuses a block that NCCL sent or received only once the GPU has got that far, so the ring's keys and
     values pile up while the host runs ahead. And the compiled loss's gradient fits no free block.
     """
-    batch, attention = memory.batch, p.kinds[0][0]
-    assert isinstance(attention, Attention)
-    sizes = attention.sizes(batch)
-    ring = np.minimum(p.layers, HOST_LEAD) * (batch.ring_ranks - 1) * 2 * (sizes.key + sizes.value)
+    layer = p.sum_layers(memory.costs.idle_bytes) / np.maximum(p.layers, 1)
     compiled_loss = p.last & (p.kernels.loss_fusion == "native")
-    return ring + np.where(compiled_loss, 2 * p.model.head.logits(batch), 0)
+    return np.minimum(p.layers, HOST_LEAD) * layer + np.where(
+        compiled_loss, 2 * p.model.head.logits(memory.batch), 0
+    )
 
 
 def allocator_reserve(software: Software, kept: Array, passing: Array) -> Array:

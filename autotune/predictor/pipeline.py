@@ -1,146 +1,150 @@
-"""What one rank of each pipeline stage holds. Arrays have a row a stage, and a column a config."""
+"""What one rank of each pipeline stage holds. An array has a row per stage and a column per config."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from autotune.knobs.pipeline import EMBEDDING, FIRST, LAST, LAYOUT, LOSS
-from autotune.knobs.split import even_chunks, layout_chunks
+from autotune.knobs.arrays import Floats
+from autotune.knobs.split import SPLIT_KNOBS, model_chunks
 from autotune.knobs.table import ConfigTable
-from autotune.models.block import Block
 from autotune.models.costs import Array, Parameter, Sharding, largest
-from autotune.models.model import Model
 
 Parts = dict[str, Array]
-MIDDLE = -1  # in place of a stage's number: the first of the middle stages that have the most layers
-_SPLIT = (
-    "pipeline_model_parallel_size",
-    "virtual_pipeline_model_parallel_size",
-    FIRST,
-    LAST,
-    EMBEDDING,
-    LOSS,
-    LAYOUT,
-)
+MIDDLE = -1  # stands for the costliest stage between the first and the last
 
 
 def total(parts: Parts) -> Array:
     return sum(parts.values())
 
 
+class _Layers(NamedTuple):
+    """What `_stage_contents` needs to know of a model, in a form that is quick to hash."""
+
+    kinds: tuple[int, ...]
+    mtp_num_layers: int
+    parameters: tuple[float, ...]  # of each distinct layer
+    flops: tuple[float, ...]
+
+
+class _Contents(NamedTuple):
+    """What some stages hold under one split. The last axis of each array is the stage."""
+
+    number: Floats
+    depths: Floats  # of multi-token prediction
+    chunk_starts: Floats  # the first layer of the stage's first model chunk, and that of its last chunk
+    # These have a row for each distinct layer, and include the layers of multi-token prediction.
+    layers: Floats
+    last_chunk_layers: Floats
+    largest_chunk_layers: Floats  # among the chunks before the last
+
+
 @lru_cache(maxsize=2**12)
-def _stage_counts(model: Model, numbers: tuple[int, ...], *split: Array) -> NDArray[np.float64]:
-    """A column for each stage asked for. Its number, its depths of multi-token prediction, and then its
-    layers of each kind: in all, in its last model chunk, and in its largest other chunk."""
-    pp, vpp, first, last, embedding, loss, layout = split
-    vpp, kinds, start = vpp or 1, model.kind_of_layer, 0
-    chunks = (
-        layout_chunks(layout)
-        if layout
-        else even_chunks(model, pp, vpp, (first or 0, last or 0), (embedding, loss))
-    )
-    layers, depths = np.zeros((pp * vpp, len(model.layer_kinds))), np.zeros(pp)
-    for number, chunk in enumerate(chunks[: pp * vpp]):
+def _stage_contents(model: _Layers, numbers: tuple[int, ...], pp: int, *split: Array) -> _Contents:
+    chunks = model_chunks(len(model.kinds), model.mtp_num_layers, pp, *split)
+    layers, depths = np.zeros((len(chunks), len(model.parameters))), np.zeros(pp)
+    start, starts = 0, []
+    for number, chunk in enumerate(chunks):
         size, depth = chunk.count("t"), chunk.count("m")
-        dense = sum(kinds[start : start + size])
-        layers[number] = (size - dense, dense)[: layers.shape[1]]
-        layers[number, kinds[-1]] += depth
+        kinds = model.kinds[start : start + size] + model.kinds[-1:] * depth
+        layers[number] = [kinds.count(kind) for kind in range(len(model.parameters))]
         depths[number % pp] += depth
+        starts.append(start)
         start += size
-    by_stage = layers.reshape(vpp, pp, -1)
-    weights = by_stage.sum(-1) + by_stage[..., 0] / 1024  # of as many layers, those with experts weigh more
-    middle = 1 + int(weights.sum(0)[1:-1].argmax()) if pp > 2 else pp - 1
-    stages = [middle if number == MIDDLE else min(number, pp - 1) for number in numbers]
-    largest_other = by_stage[weights[: max(vpp - 1, 1)].argmax(0), np.arange(pp)]
-    counts = np.column_stack([np.arange(pp), depths, by_stage.sum(0), by_stage[-1], largest_other])
-    return counts[stages].T
+    by_chunk = layers.reshape(-1, pp, len(model.parameters))
+    by_stage = by_chunk.sum(0)
+
+    def bulk(counts: Floats) -> Floats:
+        """Ranks stages or chunks by their number of layers, and then by their parameters."""
+        return counts.sum(-1) + counts @ model.parameters / (by_stage.sum(0) @ model.parameters + 1)
+
+    # Of the bulkiest middle stages, the earliest needs the most memory, and the one with the most FLOPs is
+    # the slowest. MIDDLE gets the place of the one and the layers of the other.
+    middle = np.arange(1, pp - 1) if pp > 2 else np.array([pp - 1])
+    bulks = bulk(by_stage[middle])
+    bulkiest = middle[bulks == bulks.max()]
+    slowest = bulkiest[(by_stage[bulkiest] @ model.flops).argmax()]
+    places = [bulkiest[0] if number == MIDDLE else min(number, pp - 1) for number in numbers]
+    stages = [slowest if number == MIDDLE else min(number, pp - 1) for number in numbers]
+    largest_chunk = bulk(by_chunk[: max(len(by_chunk) - 1, 1)]).argmax(0)
+    return _Contents(
+        np.array(places, float),
+        depths[places],
+        np.array([starts[:pp], starts[-pp:]])[:, stages],
+        by_stage[stages].T,
+        by_chunk[-1, stages].T,
+        by_chunk[largest_chunk[stages], stages].T,
+    )
 
 
 class Stages:
-    """Configs that run the same kernels. A stage beyond a config's pipeline stands for its last one."""
+    """Some stages of configs that run the same kernels. A number past the last stage means the last."""
 
     def __init__(self, table: ConfigTable, numbers: Sequence[int]) -> None:
         self.table, self.job, self.model = table, table.job, table.model
         ((self.kernels, _),) = table.kernel_groups
         self.tp, self.pp, self.vpp, self.cp = table.tp, table.pp, table.vpp, table.cp
         self.sharding = Sharding(table.tp, table.ep, table.expert_tp)
-        self.replicas, self.kinds = table.replicas, self.model.layer_kinds
+        self.replicas, self.kinds = table.replicas, self.model.distinct_layers
 
-        rows, split_of = table.groups(_SPLIT)
-        splits = zip(
-            *(
-                [values[code] for code in codes[rows]]
-                for values, codes in map(table.columns.__getitem__, _SPLIT)
-            ),
-            strict=True,
+        self._model_layers = _Layers(
+            self.model.kind_of_layer,
+            self.model.mtp_num_layers,
+            tuple(sum(block.parameter_count() for block in layer) for layer in self.kinds),
+            tuple(sum(block.forward_flops(self.job.seq_length) for block in layer) for layer in self.kinds),
         )
-        counts = np.stack([_stage_counts(self.model, tuple(numbers), *split) for split in splits], axis=-1)
-        self.number, self.depths, *layers = counts.take(split_of, axis=-1)
+        rows, self._split_of = table.groups(SPLIT_KNOBS)
+        splits = zip(*(table.values(name, rows) for name in SPLIT_KNOBS), strict=True)
+        self._contents = [_stage_contents(self._model_layers, tuple(numbers), *split) for split in splits]
+        self.number, self.depths = self.each_config("number"), self.each_config("depths")
         self.first, self.last = self.number == 0, self.number == self.pp - 1
-        # Of each kind, with those of multi-token prediction.
-        n = len(self.kinds)
-        self.kind_layers, self.last_chunk_layers, self.largest_chunk_layers = (
-            layers[:n],
-            layers[n : 2 * n],
-            layers[2 * n :],
-        )
-        self.layers = sum(self.kind_layers)
+        self.kind_layers = self.each_config("layers")  # how many of each distinct layer a stage has
+        self.layers = self.kind_layers.sum(0)
 
-        # How far apart the ranks of a group are.
+        # A stride is the distance between neighbouring ranks of a group.
         stages_first = table["use_tp_pp_dp_mapping"]
         self.stage_stride = self.tp * np.where(stages_first, self.cp, self.replicas)
         self.replica_stride = self.tp * np.where(stages_first, self.pp, 1)
 
+    def each_config(self, field: str) -> Floats:
+        """Returns a field of `_Contents`, with a further axis for the configs."""
+        by_split = np.stack([getattr(contents, field) for contents in self._contents], axis=-1)
+        return by_split.take(self._split_of, axis=-1)
+
     @cached_property
     def chunk_layers(self) -> Array:
-        """On average."""
+        """The mean number of layers in a stage's model chunks."""
         return self.layers / self.vpp
 
-    @cached_property
-    def blocks(self) -> list[tuple[Block, Array]]:
-        """Each kind of block, and how many of it each stage holds."""
-        model = self.model
-        blocks: list[tuple[Block, Array]] = [
-            (model.embedding, np.where(self.first | (self.depths > 0), 1, 0))
-        ]
-        blocks += [
-            (block, count)
-            for layer, count in zip(self.kinds, self.kind_layers, strict=True)
-            for block in layer
-        ]
-        if model.mtp_num_layers:
-            blocks.append((model.next_token_input, self.depths))
-        return [*blocks, (model.head, np.where(self.last, 1, 0))]
+    def sum_layers(self, amounts: Sequence[Array]) -> Array:
+        """Takes an amount for each distinct layer, and returns its sum over each stage's layers."""
+        return sum(count * amount for count, amount in zip(self.kind_layers, amounts, strict=True))
 
-    def sum_parameters(self, measure: Callable[[Parameter], Array]) -> Array:
-        """Over all the parameters of each stage."""
-        amount = sum(count * sum(map(measure, parameters)) for parameters, count in self._parameters)
-        if self.model.share_embeddings_and_output_weights:  # a stage with the embedding needs no second copy
-            amount = amount - np.where(self.last & (self.blocks[0][1] > 0), measure(self.output_layer), 0)
-        return amount
+    def max_layers(self, amounts: Sequence[Array]) -> Array:
+        """Returns the largest of the amounts among each stage's layers, or among all if it has no layer."""
+        if len(amounts) == 1:
+            return amounts[0]
+        held = (self.kind_layers > 0) | (self.layers == 0)
+        return largest(*(np.where(has, amount, 0) for has, amount in zip(held, amounts, strict=True)))
 
     @cached_property
-    def _parameters(self) -> list[tuple[list[Parameter], Array]]:
-        return [(block.parameters(self.sharding), count) for block, count in self.blocks]
+    def layer_parameters(self) -> list[tuple[list[Parameter], Array]]:
+        """The parameters of each block of the layers, and how many such blocks each stage has.
 
-    @cached_property
-    def layer_matrices(self) -> list[Parameter]:
-        """Of the usual layer."""
-        return [matrix for block in self.kinds[0] for matrix in block.matrices(self.sharding)]
-
-    @cached_property
-    def layer_matrix_size(self) -> Array:
-        return sum(matrix.size for matrix in self.layer_matrices)
-
-    @cached_property
-    def largest_matrix_size(self) -> Array:
-        return largest(*(matrix.outputs * matrix.inputs for matrix in self.layer_matrices))
+        Blocks with equal parameters share an entry, as attention with and without a window does.
+        """
+        entries: dict[tuple[Parameter, ...], tuple[list[Parameter], Array]] = {}
+        for layer, count in zip(self.kinds, self.kind_layers, strict=True):
+            for block in layer:
+                whole = tuple(block.parameters(Sharding()))
+                parameters, earlier = entries.get(whole) or (block.parameters(self.sharding), 0)
+                entries[whole] = parameters, earlier + count
+        return list(entries.values())
 
     @cached_property
     def output_layer(self) -> Parameter:
-        """The word embedding is as large."""
+        """The output layer's weight, which has the same size as the word embedding."""
         return self.model.head.output_layer(self.tp)
 
 
@@ -163,6 +167,55 @@ class Updates(Stages):
         # Megatron splits only the first chunk of the first stage into buckets.
         self.bucketed = table["overlap_grad_reduce"] & self.first
         self.gathers_quantized = table["fp8_param_gather"] | table["fp4_param_gather"]
+
+    @cached_property
+    def has_embedding(self) -> Array:
+        """A stage with multi-token prediction has its own copy of the embedding."""
+        return self.first | (self.depths > 0)
+
+    @cached_property
+    def end_parameters(self) -> list[tuple[list[Parameter], Array]]:
+        """The parameters of the embedding and of the head, each with the stages that have it."""
+        ends = ((self.model.embedding, self.has_embedding), (self.model.head, self.last))
+        return [(block.parameters(self.sharding), stages) for block, stages in ends]
+
+    @cached_property
+    def _parameters(self) -> list[tuple[list[Parameter], Array]]:
+        parameters = self.end_parameters + self.layer_parameters
+        if self.model.mtp_num_layers:
+            parameters.append((self.model.next_token_input.parameters(self.sharding), self.depths))
+        return parameters
+
+    def sum_parameters(self, measure: Callable[[Parameter], Array]) -> Array:
+        """Returns the sum of `measure` over each stage's parameters."""
+        amount = sum(count * sum(map(measure, parameters)) for parameters, count in self._parameters)
+        if self.model.share_embeddings_and_output_weights:  # A stage with the embedding needs no second copy.
+            amount = amount - np.where(self.last & self.has_embedding, measure(self.output_layer), 0)
+        return amount
+
+    @cached_property
+    def layer_matrices(self) -> list[list[Parameter]]:
+        """The matrices of each distinct layer."""
+        return [
+            [matrix for block in layer for matrix in block.matrices(self.sharding)] for layer in self.kinds
+        ]
+
+    @cached_property
+    def layer_matrix_sizes(self) -> list[Array]:
+        """The number of elements in the matrices of each distinct layer."""
+        return [sum(matrix.size for matrix in matrices) for matrices in self.layer_matrices]
+
+    @cached_property
+    def mean_matrix_size(self) -> Array:
+        """The mean size of a matrix in the layer with the most parameters, which fills the most buckets."""
+        kind = int(np.argmax(self._model_layers.parameters))
+        return self.layer_matrix_sizes[kind] / sum(matrix.copies for matrix in self.layer_matrices[kind])
+
+    @cached_property
+    def largest_matrix_size(self) -> Array:
+        return self.max_layers(
+            [largest(0, *(m.outputs * m.inputs for m in own)) for own in self.layer_matrices]
+        )
 
     def shards_of(self, parameter: Parameter) -> Array:
         return self.expert_shards if parameter.expert else self.shards
@@ -203,14 +256,16 @@ class Passes(Stages):
         return np.minimum(warm_up + 1, self.micro_batches * self.vpp)
 
     @cached_property
-    def layers_in_flight(self) -> list[Array]:
+    def layers_in_flight(self) -> Array:
         """Of each kind. Interleaved, a whole group of micro batches has passed each chunk but the last. The
         rest are in the last chunk, and any beyond a group are in each of the others in turn."""
         group = np.minimum(self.table.microbatch_group_size, self.micro_batches)
         rest = self.in_flight - (self.vpp - 1) * group
         in_last = np.minimum(rest, group)
-        counts = zip(self.kind_layers, self.last_chunk_layers, self.largest_chunk_layers, strict=True)
-        return [
-            group * (layers - last) + in_last * last + (rest - in_last) * other
-            for layers, last, other in counts
-        ]
+        last_chunk, largest_chunk = (
+            self.each_config("last_chunk_layers"),
+            self.each_config("largest_chunk_layers"),
+        )
+        return (
+            group * (self.kind_layers - last_chunk) + in_last * last_chunk + (rest - in_last) * largest_chunk
+        )

@@ -17,15 +17,12 @@ def weights_and_gradients(s: Updates, buffer: Array, padding: Array) -> Parts:
         return {"weights": weights, "gradients": gradients}
 
     # Only the layers are units of their own. The embedding and the head stay whole for a whole pass.
-    ends = sum(
-        count * sum(p.size for p in block.parameters(s.sharding))
-        for block, count in (s.blocks[0], s.blocks[-1])
-    )
+    ends = sum(count * sum(p.size for p in parameters) for parameters, count in s.end_parameters)
     ends = ends - np.where(s.model.share_embeddings_and_output_weights & (s.pp == 1), s.output_layer.size, 0)
-    layer = sum(matrix.size * _weight_bytes(s, matrix) for matrix in s.layer_matrices)
+    layer = s.max_layers([sum(m.size * _weight_bytes(s, m) for m in own) for own in s.layer_matrices])
     weight_shard = s.sum_parameters(lambda p: p.size * gathered_bytes(s, p) / s.shards_of(p))
     gradient_shard = s.gradient_bytes * s.sum_parameters(lambda p: p.size / s.shards_of(p))
-    whole_gradients = s.gradient_bytes * GATHERED_LAYERS * s.layer_matrix_size
+    whole_gradients = s.gradient_bytes * GATHERED_LAYERS * s.max_layers(s.layer_matrix_sizes)
     return {
         "weights": np.where(table.shards_weights, weight_shard + 2 * ends + GATHERED_LAYERS * layer, weights),
         "gradients": np.where(table.shards_gradients, gradient_shard + whole_gradients, gradients),

@@ -5,10 +5,14 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from autotune.job.job import Job
 from autotune.job.software import Software
 from autotune.knobs.config import KNOBS, Config, knob_names
 from autotune.knobs.knob import divisors
+from autotune.models.blocks.layer_block import narrow
+from autotune.models.costs import Sharding
 from autotune.models.model import Model
 from autotune.predictor.predict import predict_config
 from autotune.records.study import Setup
@@ -42,6 +46,10 @@ class _Sizes(NamedTuple):
             config.expert_model_parallel_size,
             config.expert_tensor_parallel_size or tp,
         )
+
+    @property
+    def sharding(self) -> Sharding:
+        return Sharding(self.tp, self.ep, self.expert_tp)
 
     def within(self, gpus: int) -> "_Sizes":
         """The groups with the most traffic keep their ranks longest. Replicas get what is left."""
@@ -145,55 +153,35 @@ def _for_depth(config: Config, real_layers: int, chunk_layers: int) -> dict[str,
     return changes
 
 
-def _with_layers(model: Model, layers: int) -> Model:
-    """The last layers, since a mixture of experts has its few dense ones first."""
+def _with_layers(model: Model, count: int) -> Model:
+    """Returns a model of `count` consecutive layers whose mix of kinds is nearest to the whole model's."""
+    wanted = np.bincount(model.kind_of_layer) / model.num_layers
 
-    def tail(pattern: Any) -> Any:
-        return (
-            (pattern * math.ceil(layers / len(pattern)))[-layers:] if isinstance(pattern, tuple) else pattern
+    def mismatch(numbers: list[int]) -> tuple[bool, float]:
+        lacks_experts = not any(model.moe in model.layers[number] for number in numbers)
+        shares = (
+            np.bincount([model.kind_of_layer[number] for number in numbers], minlength=len(wanted)) / count
         )
+        return lacks_experts, np.abs(shares - wanted).sum()
 
-    moe = model.moe and model.moe.but(moe_layer_freq=tail(model.moe.moe_layer_freq))
-    if moe and not any(map(moe.has_experts, range(layers))):
-        moe = moe.but(moe_layer_freq=1)
-    return model.but(num_layers=layers, moe=moe, window_attn_skip_freq=tail(model.window_attn_skip_freq))
+    starts = range(max(model.num_layers - count, 0) + 1)
+    runs = [[(start + step) % model.num_layers for step in range(count)] for start in starts]
+    return model.with_layers(min(runs, key=mismatch))
 
 
 def _narrowed(model: Model, real: _Sizes, sizes: _Sizes, cut_vocab: bool) -> Model:
-    """With only what the remaining tensor and expert ranks hold of each layer."""
-
-    def shard(width: int) -> int:
-        return max(width * sizes.tp // real.tp, 1)
-
-    moe = model.moe
-    if moe:
-        shared = moe.moe_shared_expert_intermediate_size
-        moe = moe.but(
-            moe_ffn_hidden_size=moe.moe_ffn_hidden_size * sizes.expert_tp // real.expert_tp,
-            moe_shared_expert_intermediate_size=shared and shard(shared),
-        )
-    if moe and sizes.ep != real.ep:
-        each = max(moe.num_moe_experts // real.ep, math.ceil(max(moe.moe_router_topk, 2) / sizes.ep))
-        moe = moe.but(num_moe_experts=each * sizes.ep, moe_router_num_groups=None, moe_router_group_topk=None)
-    cuts_vocab = cut_vocab and shard(model.vocab_size) >= LEAST_VOCAB
-    return model.but(
-        num_attention_heads=shard(model.num_attention_heads),
-        num_query_groups=shard(model.num_query_groups),
-        ffn_hidden_size=shard(model.ffn_hidden_size),
-        vocab_size=shard(model.vocab_size) if cuts_vocab else model.vocab_size,
-        moe=moe,
+    """Returns the model with only what the proxy's tensor and expert ranks would hold of each layer."""
+    vocab_size = narrow(model.vocab_size, real.tp, sizes.tp)
+    return model.with_blocks(
+        lambda block: block.narrowed(real.sharding, sizes.sharding),
+        vocab_size=vocab_size if cut_vocab and vocab_size >= LEAST_VOCAB else model.vocab_size,
     )
 
 
 def shape_changes(model: Model, proxy: Model) -> dict[str, Any]:
-    """What a script's model must be given to become the proxy's, under Megatron-Core's names."""
-
-    def flat(of: Model) -> dict[str, Any]:
-        return of.model_dump(mode="json", exclude={"moe"}) | (
-            of.moe.model_dump(mode="json") if of.moe else {}
-        )
-
-    before = flat(model)
-    changes = {name: value for name, value in flat(proxy).items() if value != before[name]}
-    # Left out, it would follow from the number of heads.
-    return changes | ({"kv_channels": proxy.kv_channels} if "num_attention_heads" in changes else {})
+    """Returns the values, under Megatron-Core's names, that turn a script's model into the proxy's."""
+    before, after = model.to_megatron(), proxy.to_megatron()
+    changes = {name: value for name, value in after.items() if value != before[name]}
+    if "num_attention_heads" in changes:  # Megatron would otherwise derive a new head size from them.
+        changes["kv_channels"] = after["kv_channels"]
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in changes.items()}

@@ -209,7 +209,7 @@ def variants(
 def _rules(knob: Knob, job: Job, space: Space, extra: ExtraRules | None) -> list[Rule]:
     fixed = space.fixed.get(knob.name, knob.default) != knob.default
     # A user whose checkpoint holds the knob runs a release of Megatron that allows the value.
-    rules = (r for r in rules_of(knob, extra) if not (r.ran_before and knob.name in space.fixed))
+    rules = (r for r in rules_of(knob, job, extra) if not (r.ran_before and knob.name in space.fixed))
     return [r for r in rules if r.twin is None or (not fixed and _lists(space, job, r.twin))]
 
 

@@ -1,6 +1,7 @@
 """Whether one config is legal, and why not."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -11,16 +12,28 @@ from autotune.knobs.arrays import Mask
 from autotune.knobs.config import Config, knobs_in
 from autotune.knobs.knob import Knob, Rule
 from autotune.knobs.table import ConfigTable
+from autotune.models.model import Model
 
 # Further rules, by the knob that they are checked with: what a target trainer cannot express, say.
 ExtraRules = Mapping[str, Sequence[Rule]]
 
 
-def rules_of(knob: Knob, extra: ExtraRules | None = None) -> Iterator[Rule]:
+def rules_of(knob: Knob, job: Job, extra: ExtraRules | None = None) -> Iterator[Rule]:
     if knob.needs:
         yield Rule(f"{knob.name} needs {knob.needs.what}.", lambda t: _lacks_need(knob, t))
+    yield from _block_rules(job.model).get(knob.name, {}).values()
     yield from knob.rules
     yield from (extra or {}).get(knob.name, ())
+
+
+@lru_cache(maxsize=64)
+def _block_rules(model: Model) -> dict[str, dict[str, Rule]]:
+    """Returns the rules that the model's blocks declare, by knob and then by reason."""
+    rules: dict[str, dict[str, Rule]] = {}
+    for block in model.blocks:
+        for knob, reason, broken in block.size_rules():
+            rules.setdefault(knob, {})[reason] = Rule(reason, broken)
+    return rules
 
 
 def _lacks_need(knob: Knob, table: ConfigTable) -> Mask:
@@ -74,7 +87,9 @@ def release_held(
 
 
 def _reasons(knob: Knob, table: ConfigTable, extra: ExtraRules | None = None) -> list[str]:
-    broken = (rule for rule in rules_of(knob, extra) if _is_binding(rule) and np.any(rule.broken(table)))
+    broken = (
+        rule for rule in rules_of(knob, table.job, extra) if _is_binding(rule) and np.any(rule.broken(table))
+    )
     return [rule.reason.format(job=table.job) for rule in broken]
 
 

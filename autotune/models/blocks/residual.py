@@ -1,11 +1,11 @@
 """What attention and the MLP share: a norm, a column- and a row-parallel linear layer, and a residual."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from autotune.models.block import Block, MicroBatch
+from autotune.models.block import MicroBatch
+from autotune.models.blocks.layer_block import LayerBlock
 from autotune.models.costs import (
     TENSOR,
     Array,
@@ -23,20 +23,19 @@ CAST_OPERATORS = 1  # for each linear layer in each pass
 ADDED_BYTES = 6  # a weight's gradient is added to its buffer: 4 bytes in bf16, and 8 in fp32
 
 
-@dataclass(frozen=True)
-class ResidualBlock(Block):
+class ResidualBlock(LayerBlock):
     def linears(self, sharding: Sharding) -> tuple[Parameter, Parameter]:
         """The column-parallel weight, then the row-parallel one."""
         by_split = {matrix.split: matrix for matrix in self.matrices(sharding)}
         return by_split["column"], by_split["row"]
 
     def outer_parameters(self, norm: str) -> list[Parameter]:
-        names = [norm, "post_layernorm"][: self.model.norms_per_block]
-        return [part for name in names for part in self.norm_parameters(name, self.model.hidden_size)]
+        names = [norm, "post_layernorm"][: self.trunk.norms_per_block]
+        return [part for name in names for part in self.norm_parameters(name, self.trunk.hidden_size)]
 
     def fuses_norm(self, batch: MicroBatch) -> bool:
         """Transformer Engine runs it inside the first linear layer, out of reach of its own checkpoint."""
-        return batch.kernels.transformer_engine
+        return self.fusable_norm and batch.kernels.transformer_engine
 
     def outer_tensors(
         self, batch: MicroBatch, module: str, norm: str, linear: str | None = None
@@ -52,7 +51,7 @@ class ResidualBlock(Block):
         else:
             tensors = self.norm_tensors(batch, elements, "layernorm", offload=norm)
             tensors.append(SavedTensor("norm output", elements, modules=("layernorm",), offload=linear))
-        if self.model.norms_per_block == 2:
+        if self.trunk.norms_per_block == 2:
             tensors += self.norm_tensors(batch, elements)
         return [*tensors, *self.dropout_masks(batch)]
 
@@ -68,8 +67,8 @@ class ResidualBlock(Block):
         return [*self.residual_backward(batch), *linears_backward(batch, *self.linears(batch.sharding))]
 
     def residual_forward(self, batch: MicroBatch) -> list[Operation]:
-        masks = 0.5 if self.model.hidden_dropout else 0  # a byte for each two-byte element
-        unfused, norms = self._unfused_residual_operators(batch), self.model.norms_per_block
+        masks = 0.5 if self.trunk.hidden_dropout else 0  # a byte for each two-byte element
+        unfused, norms = self._unfused_residual_operators(batch), self.trunk.norms_per_block
         modules = () if self.fuses_norm(batch) else ("layernorm",)
         return [
             Stream("norm", 2 * norms * batch.hidden_bytes, modules=modules),
@@ -80,18 +79,18 @@ class ResidualBlock(Block):
 
     def residual_backward(self, batch: MicroBatch) -> list[Operation]:
         # Passes over the hidden states: the residual's and the norms', then dropout's and the bias's.
-        passes = 3 + 4 * self.model.norms_per_block
-        passes_more = (2.5 if self.model.hidden_dropout else 0) + (1 if self.model.add_bias_linear else 0)
+        passes = 3 + 4 * self.trunk.norms_per_block
+        passes_more = (2.5 if self.trunk.hidden_dropout else 0) + (1 if self.trunk.add_bias_linear else 0)
         return [
             Stream("norm and residual", (passes + passes_more) * batch.hidden_bytes, 5),
-            Launches("norm and residual", 1 + self.model.norms_per_block),
+            Launches("norm and residual", 1 + self.trunk.norms_per_block),
         ]
 
     def _unfused_residual_operators(self, batch: MicroBatch) -> int:
         """Unless they are fused with the residual, the bias and the dropout each make a pass of their own."""
         if batch.kernels.bias_dropout_fusion:
             return 0
-        return sum([self.model.add_bias_linear, self.model.hidden_dropout > 0])
+        return sum([self.trunk.add_bias_linear, self.trunk.hidden_dropout > 0])
 
 
 def forward_product(weight: Parameter, tokens: Array, **details: Any) -> Matmul:

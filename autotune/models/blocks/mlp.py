@@ -1,13 +1,13 @@
 """The dense MLP."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from pydantic import model_validator
 
 from autotune.models.block import MicroBatch, weight_gradient_bytes
+from autotune.models.blocks.layer_block import SizeRule, narrow, tensor_rule
+from autotune.models.blocks.residual import ResidualBlock
 from autotune.models.costs import (
     Array,
     Launches,
@@ -22,30 +22,27 @@ from autotune.models.costs import (
     largest,
     saved_bytes,
 )
-from autotune.models.residual import ResidualBlock
-
-if TYPE_CHECKING:
-    from autotune.models.model import Model
+from autotune.models.trunk import Size, Trunk
 
 
 class FeedForward(NamedTuple):
     """Two linear layers with an activation between them: a dense MLP's, a shared expert's or a routed
     one's."""
 
-    model: Model
+    trunk: Trunk
     width: Array  # of the activation, on one rank
 
     @property
     def fc1_width(self) -> Array:
-        return self.width * (2 if self.model.gated_linear_unit else 1)
+        return self.width * (2 if self.trunk.gated_linear_unit else 1)
 
     def parameters(self, prefix: str = "", **details: Any) -> list[Parameter]:
-        h, fc1, fc2 = self.model.hidden_size, f"{prefix}linear_fc1", f"{prefix}linear_fc2"
+        h, fc1, fc2 = self.trunk.hidden_size, f"{prefix}linear_fc1", f"{prefix}linear_fc2"
         parameters = [
             Parameter(fc1, self.fc1_width, h, kind="matrix", split="column", quantized=True, **details),
             Parameter(fc2, h, self.width, kind="matrix", split="row", quantized=True, **details),
         ]
-        if self.model.add_bias_linear:
+        if self.trunk.add_bias_linear:
             parameters.append(Parameter(f"{fc1}.bias", self.fc1_width, **details))
             parameters.append(Parameter(f"{fc2}.bias", h, **details))
         return parameters
@@ -59,7 +56,7 @@ class FeedForward(NamedTuple):
             SavedTensor("fc1 output", tokens * self.fc1_width, modules=modules),
             SavedTensor("activation", tokens * self.width, batch.operand_dtype, modules),
         ]
-        if self.model.gated_linear_unit and not batch.kernels.fused:
+        if self.trunk.gated_linear_unit and not batch.kernels.fused:
             tensors += [SavedTensor(name, tokens * self.width, modules=modules) for name in ("gate", "value")]
         return tensors
 
@@ -67,20 +64,38 @@ class FeedForward(NamedTuple):
         fc1, activation = self.sizes(tokens)
         moved = fc1 + activation
         if not batch.kernels.fused:  # the bias, and each operator of SwiGLU, makes a pass of its own
-            moved = moved + (2 * fc1 if self.model.add_bias_linear else 0)
-            moved = moved + (4 * activation if self.model.gated_linear_unit else 0)
+            moved = moved + (2 * fc1 if self.trunk.add_bias_linear else 0)
+            moved = moved + (4 * activation if self.trunk.gated_linear_unit else 0)
         return [Stream("activation", moved), Launches("activation", 2)]
 
     def activation_backward(self, batch: MicroBatch, tokens: Array) -> list[Operation]:
         fc1, activation = self.sizes(tokens)
-        moved = (3 if self.model.add_bias_linear else 2) * fc1 + activation
-        if self.model.gated_linear_unit and not batch.kernels.fused:
+        moved = (3 if self.trunk.add_bias_linear else 2) * fc1 + activation
+        if self.trunk.gated_linear_unit and not batch.kernels.fused:
             moved = moved + 8 * activation
         return [Stream("activation", moved), Launches("activation", 2)]
 
 
-@dataclass(frozen=True)
 class Mlp(ResidualBlock):
+    recompute_modules = ("layernorm", "mlp")
+    offload_modules = ("mlp_norm",)
+    fusable_norm = True
+
+    ffn_hidden_size: Size
+
+    @model_validator(mode="before")
+    @classmethod
+    def _derive_width(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("ffn_hidden_size") is None:
+            return data | {"ffn_hidden_size": 4 * data["trunk"].hidden_size}
+        return data
+
+    def size_rules(self) -> list[SizeRule]:
+        return [tensor_rule(self.ffn_hidden_size, f"the MLP's width of {self.ffn_hidden_size}")]
+
+    def narrowed(self, real: Sharding, proxy: Sharding) -> Self:
+        return self.but(ffn_hidden_size=narrow(self.ffn_hidden_size, real.tp, proxy.tp))
+
     def parameters(self, sharding: Sharding) -> list[Parameter]:
         return [*self.outer_parameters("pre_mlp_layernorm"), *self._inner(sharding).parameters()]
 
@@ -119,7 +134,7 @@ class Mlp(ResidualBlock):
         return [Peak(batch.hidden_bytes + np.maximum(inside, in_norm))]
 
     def _inner(self, sharding: Sharding) -> FeedForward:
-        return FeedForward(self.model, self.model.ffn_hidden_size / sharding.tp)
+        return FeedForward(self.trunk, self.ffn_hidden_size / sharding.tp)
 
     def _inner_tensors(self, batch: MicroBatch) -> list[SavedTensor]:
         return self._inner(batch.sharding).saved_tensors(batch, batch.tokens, "mlp")

@@ -1,11 +1,20 @@
 """Multi-latent attention: queries, keys and values are compressed, then projected up for each head."""
 
-from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
+from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 
-from autotune.models.attention import UNFUSED_ROPE_OPERATORS, Attention
 from autotune.models.block import MicroBatch
+from autotune.models.blocks.attention import UNFUSED_ROPE_OPERATORS, Attention
+from autotune.models.blocks.residual import (
+    backward_products,
+    casts,
+    forward_product,
+    pipelined,
+    tensor_transfer,
+)
+from autotune.models.config_keys import ConfigKeys, Json
 from autotune.models.costs import (
     Launches,
     Operation,
@@ -17,36 +26,63 @@ from autotune.models.costs import (
     in_graph,
     in_module,
 )
-from autotune.models.residual import backward_products, casts, forward_product, pipelined, tensor_transfer
-from autotune.models.variants import Mla
+from autotune.models.settings import Setting
+from autotune.models.trunk import Size
 
 UP = "mla_up_proj"
 
 
-@dataclass(frozen=True)
 class LatentAttention(Attention):
-    shape: Mla
+    section, switch = "mla", "multi_latent_attention"
+    replaces = (Attention,)
+    recompute_modules = (*Attention.recompute_modules, UP)
+    operand_modules = (UP,)
+    fusable_norm = has_qkv_tensor = False
+
+    q_lora_rank: Size | None = None  # without one, the queries are not compressed
+    kv_lora_rank: Size = 32
+    qk_head_dim: Size = 128
+    qk_pos_emb_head_dim: Size = 64
+    v_head_dim: Size = 128
+    rotary_scaling_factor: PositiveFloat = 1.0
+    mscale: NonNegativeFloat = 1.0
+    mscale_all_dim: NonNegativeFloat = 0.0
+
+    @model_validator(mode="after")
+    def _check_latent(self) -> Self:
+        if self.num_query_groups != self.num_attention_heads:
+            raise ValueError("Multi-latent attention has no query groups.")
+        if self.trunk.masked_lm:
+            raise ValueError("Multi-latent attention needs a GPT-style model.")
+        return self
+
+    @classmethod
+    def megatron_settings(cls) -> dict[str, Setting]:
+        return {"multi_latent_attention": Setting("flag", False)} | super().megatron_settings()
+
+    def to_megatron(self) -> dict[str, Any]:
+        return super().to_megatron() | {"multi_latent_attention": True}
+
+    @property
+    def query_head_dim(self) -> int:
+        return self.qk_head_dim + self.qk_pos_emb_head_dim
 
     @property
     def head_sizes(self) -> tuple[int, int]:
-        return self.shape.query_head_dim, self.shape.v_head_dim
+        return self.query_head_dim, self.v_head_dim
 
     def parameters(self, sharding: Sharding) -> list[Parameter]:
-        model, projection = self.model, self._projection(sharding)
         parameters = [
             *self.outer_parameters("input_layernorm"),
-            projection,
+            self._projection(sharding),
             *self._down(),
             *self._up(sharding),
         ]
-        if model.add_bias_linear:
-            parameters.append(Parameter("linear_proj.bias", model.hidden_size))
-        for rank in self._ranks if model.qk_layernorm else ():
+        if self.trunk.add_bias_linear:
+            parameters.append(Parameter("linear_proj.bias", self.trunk.hidden_size))
+        for rank in self._ranks if self.qk_layernorm else ():
             parameters += self.norm_parameters("latent_layernorm", rank)
         return parameters
-
-    def fuses_norm(self, batch: MicroBatch) -> bool:
-        return False
 
     def saved_tensors(self, batch: MicroBatch) -> list[SavedTensor]:
         tensors = self.outer_tensors(batch, "attention", "attn_norm", "qkv_linear")
@@ -57,9 +93,9 @@ class LatentAttention(Attention):
                 SavedTensor("inputs", copies, batch.operand_dtype, ("layernorm",), offload="qkv_linear")
             )
         latent = batch.own_tokens * sum(self._ranks)
-        if self.model.qk_layernorm:
+        if self.qk_layernorm:
             tensors += self.norm_tensors(batch, latent, offload="qkv_linear")
-        modules = (UP,) if self.model.qk_layernorm and batch.kernels.transformer_engine else ()
+        modules = (UP,) if self.qk_layernorm and batch.kernels.transformer_engine else ()
         tensors.append(SavedTensor("latent", latent, batch.operand_dtype, modules, offload="qkv_linear"))
         return [*tensors, *self.core_tensors(batch)]
 
@@ -113,28 +149,28 @@ class LatentAttention(Attention):
 
     @property
     def _ranks(self) -> list[int]:
-        return [rank for rank in (self.shape.q_lora_rank, self.shape.kv_lora_rank) if rank]
+        return [rank for rank in (self.q_lora_rank, self.kv_lora_rank) if rank]
 
     def _projection(self, sharding: Sharding) -> Parameter:
-        width = self.model.num_attention_heads * self.shape.v_head_dim / sharding.tp
+        width = self.num_attention_heads * self.v_head_dim / sharding.tp
         return Parameter(
-            "linear_proj", self.model.hidden_size, width, kind="matrix", split="row", quantized=True
+            "linear_proj", self.trunk.hidden_size, width, kind="matrix", split="row", quantized=True
         )
 
     def _down(self) -> list[Parameter]:
         """Every rank of a tensor group holds these whole."""
-        shape, h = self.shape, self.model.hidden_size
+        h = self.trunk.hidden_size
         widths = {
-            "linear_q_down_proj": shape.q_lora_rank,
-            "linear_kv_down_proj": shape.kv_lora_rank + shape.qk_pos_emb_head_dim,
+            "linear_q_down_proj": self.q_lora_rank,
+            "linear_kv_down_proj": self.kv_lora_rank + self.qk_pos_emb_head_dim,
         }
         return [Parameter(name, n, h, kind="matrix", quantized=True) for name, n in widths.items() if n]
 
     def _up(self, sharding: Sharding) -> list[Parameter]:
-        shape, heads = self.shape, self.model.num_attention_heads / sharding.tp
+        heads = self.num_attention_heads / sharding.tp
         sizes = {
-            "linear_q_up_proj": (heads * shape.query_head_dim, shape.q_lora_rank or self.model.hidden_size),
-            "linear_kv_up_proj": (heads * (shape.qk_head_dim + shape.v_head_dim), shape.kv_lora_rank),
+            "linear_q_up_proj": (heads * self.query_head_dim, self.q_lora_rank or self.trunk.hidden_size),
+            "linear_kv_up_proj": (heads * (self.qk_head_dim + self.v_head_dim), self.kv_lora_rank),
         }
         return [
             Parameter(name, *size, kind="matrix", split="column", quantized=True)
@@ -148,3 +184,22 @@ class LatentAttention(Attention):
             return [Stream("joining", 4 * (sizes.key + sizes.value) + sizes.query, 2), Launches("joining", 4)]
         moved = 10 * sizes.query + 4 * (sizes.key + sizes.value)
         return [Stream("joining", moved, 12), Launches("joining", UNFUSED_ROPE_OPERATORS + 4)]
+
+
+def hf_latent_attention(config: ConfigKeys, yarn: Json) -> Json:
+    """Reads a Hugging Face config's latent attention. It takes YaRN's factor and scales out of `yarn`."""
+    config.ignore("qk_head_dim")  # transformers saves this sum of two other keys
+    config.expect("rope_interleave", True)
+    config.expect("attention_bias", False)
+    config.expect("partial_rotary_factor", 1)
+    mla = {
+        "q_lora_rank": config.get("q_lora_rank"),
+        "kv_lora_rank": config["kv_lora_rank"],
+        "qk_head_dim": config["qk_nope_head_dim"],
+        "qk_pos_emb_head_dim": config["qk_rope_head_dim"],
+        "v_head_dim": config["v_head_dim"],
+        "rotary_scaling_factor": yarn.pop("yarn_rotary_scaling_factor", 1.0),
+        "mscale": yarn.pop("yarn_mscale", 1.0),
+        "mscale_all_dim": yarn.pop("yarn_mscale_all_dim", 0.0),
+    }
+    return {"mla": mla, "qk_layernorm": True, "num_query_groups": None, "kv_channels": config["v_head_dim"]}

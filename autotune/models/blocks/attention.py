@@ -1,12 +1,16 @@
 """Self-attention, with grouped queries and context parallelism."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
+from pydantic import model_validator
 
 from autotune.models.block import MicroBatch
+from autotune.models.blocks.layer_block import SizeRule, narrow, tensor_rule
+from autotune.models.blocks.residual import ResidualBlock
+from autotune.models.config_keys import ConfigKeys, Json
 from autotune.models.costs import (
     ATTENTION,
     CONTEXT,
@@ -26,7 +30,8 @@ from autotune.models.costs import (
     in_graph,
     in_module,
 )
-from autotune.models.residual import ResidualBlock
+from autotune.models.settings import Setting
+from autotune.models.trunk import LayerPattern, Probability, Size
 
 CORE = ("core_attn",)
 # The backward kernel's time in forward kernels: it repeats one of the two products and adds four. In
@@ -47,37 +52,134 @@ class Sizes(NamedTuple):
     scores: Array
 
 
-@dataclass(frozen=True)
 class Attention(ResidualBlock):
+    pattern = "window_attn_skip_freq"
+    recompute_modules: ClassVar[tuple[str, ...]] = ("core_attn", "layernorm")
+    offload_modules = ("attn_norm", "qkv_linear", "core_attn", "attn_proj")
+    fusable_norm = True
+    has_qkv_tensor: ClassVar[bool] = True  # one linear layer makes the queries, keys and values
+    operand_modules: ClassVar[tuple[str, ...]] = CORE  # recomputing these drops the kernel's three inputs
+
+    num_attention_heads: Size
+    num_query_groups: Size
+    kv_channels: Size
+    add_qkv_bias: bool = False
+    qk_layernorm: bool = False
+    qk_layernorm_across_heads: bool = False  # Megatron has no setting for this
+    attention_dropout: Probability = 0.0
+    softmax_type: Literal["vanilla", "off-by-one", "learnable"] = "vanilla"
+    window_size: Size | None = None  # how many earlier tokens a query attends to; None in a full layer
+    window_attn_skip_freq: LayerPattern | None = None  # selects the layers with a window; None selects all
+
+    @model_validator(mode="before")
+    @classmethod
+    def _derive_sizes(cls, data: Any) -> Any:
+        try:
+            hidden, heads = data["trunk"].hidden_size, int(data["num_attention_heads"])
+            width, rest = divmod(hidden, heads)
+        except (KeyError, TypeError, ValueError, ArithmeticError):
+            return data  # Field validation then names the fault.
+        if rest and data.get("kv_channels") is None:
+            raise ValueError(f"The hidden size {hidden} is not a multiple of the {heads} attention heads.")
+        derived = {"num_query_groups": heads, "kv_channels": width}
+        return data | {key: value for key, value in derived.items() if data.get(key) is None}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        heads, groups = self.num_attention_heads, self.num_query_groups
+        if heads % groups:
+            raise ValueError(f"{heads} heads do not divide into {groups} query groups.")
+        if self.window_size and self.trunk.masked_lm:
+            raise ValueError("A sliding window needs a GPT-style model.")
+        return self
+
+    def in_each_layer(self) -> Sequence[Self]:
+        full = self.but(window_size=None)
+        return [self if windowed else full for windowed in self.selected_layers()]
+
+    @staticmethod
+    def frequency_selects(layer: int, frequency: int) -> bool:
+        """With a frequency of 4, every fourth layer has full attention and the others have a window."""
+        return (layer + 1) % frequency != 0
+
+    def custom_parts(self) -> list[str]:
+        return ["one norm across all heads' queries and keys"] if self.qk_layernorm_across_heads else []
+
+    @classmethod
+    def megatron_settings(cls) -> dict[str, Setting]:
+        settings = super().megatron_settings()
+        settings.pop("qk_layernorm_across_heads", None)
+        return settings | {"attention_dropout": Setting("number", 0.1), "window_size": Setting("counts")}
+
+    def to_megatron(self) -> dict[str, Any]:
+        """Megatron's window has two sides: the tokens before the query, and those after it."""
+        return super().to_megatron() | {"window_size": self.window_size and (self.window_size, 0)}
+
+    @classmethod
+    def from_megatron(cls, values: Mapping[str, Any]) -> dict[str, Any] | None:
+        before, _ = values["window_size"] or (-1, 0)
+        no_window = dict.fromkeys(("window_size", "window_attn_skip_freq"))
+        return super().from_megatron({**values, **(no_window if before == -1 else {"window_size": before})})
+
+    def size_rules(self) -> list[SizeRule]:
+        heads, groups = self.num_attention_heads, self.num_query_groups
+        return [
+            tensor_rule(heads, f"the {heads} attention heads"),
+            SizeRule(
+                "tensor_model_parallel_size",
+                f"Tensor parallelism must divide the {groups} query groups, "
+                "or be a multiple of them that divides their width.",
+                lambda t: (groups % t.tp != 0) & ((t.tp % groups != 0) | (2 * self.kv_size % t.tp != 0)),
+            ),
+            SizeRule(
+                "cp_comm_type",
+                "An all-to-all must divide the query groups of a tensor-parallel rank.",
+                lambda t: np.maximum(groups // t.tp, 1) % t.all_to_all_ranks != 0,
+            ),
+        ]
+
+    def narrowed(self, real: Sharding, proxy: Sharding) -> Self:
+        return self.but(
+            num_attention_heads=narrow(self.num_attention_heads, real.tp, proxy.tp),
+            num_query_groups=narrow(self.num_query_groups, real.tp, proxy.tp),
+        )
+
+    @property
+    def query_size(self) -> int:
+        return self.num_attention_heads * self.kv_channels
+
+    @property
+    def kv_size(self) -> int:
+        """The width of the keys, which is also the width of the values."""
+        return self.num_query_groups * self.kv_channels
+
     def parameters(self, sharding: Sharding) -> list[Parameter]:
-        model, h, tp = self.model, self.model.hidden_size, sharding.tp
-        qkv = (model.query_size + 2 * model.kv_size) / tp
+        h, tp = self.trunk.hidden_size, sharding.tp
+        qkv = (self.query_size + 2 * self.kv_size) / tp
         parameters = [
             *self.outer_parameters("input_layernorm"),
-            Parameter("linear_proj", h, model.query_size / tp, kind="matrix", split="row", quantized=True),
+            Parameter("linear_proj", h, self.query_size / tp, kind="matrix", split="row", quantized=True),
             Parameter("linear_qkv", qkv, h, kind="matrix", split="column", quantized=True),
         ]
-        if model.add_bias_linear:
+        if self.trunk.add_bias_linear:
             parameters.append(Parameter("linear_proj.bias", h))
-        if model.add_bias_linear or model.add_qkv_bias:
+        if self.trunk.add_bias_linear or self.add_qkv_bias:
             parameters.append(Parameter("linear_qkv.bias", qkv))
-        if model.qk_layernorm:
-            whole = model.qk_layernorm_across_heads
-            parameters += self.norm_parameters(
-                "q_layernorm", model.query_size if whole else model.kv_channels
-            )
-            parameters += self.norm_parameters("k_layernorm", model.kv_size if whole else model.kv_channels)
-        if model.softmax_type == "learnable":
-            parameters.append(Parameter("softmax_offset", model.num_attention_heads / tp))
+        if self.qk_layernorm:
+            whole = self.qk_layernorm_across_heads
+            parameters += self.norm_parameters("q_layernorm", self.query_size if whole else self.kv_channels)
+            parameters += self.norm_parameters("k_layernorm", self.kv_size if whole else self.kv_channels)
+        if self.softmax_type == "learnable":
+            parameters.append(Parameter("softmax_offset", self.num_attention_heads / tp))
         return parameters
 
     @property
     def head_sizes(self) -> tuple[int, int]:
         """Of a query or a key, and of a value."""
-        return self.model.kv_channels, self.model.kv_channels
+        return self.kv_channels, self.kv_channels
 
     def attention_flops(self, seq_length: int) -> float:
-        return 2 * self.model.num_attention_heads * sum(self.head_sizes) * self._keys_met(seq_length)
+        return 2 * self.num_attention_heads * sum(self.head_sizes) * self._keys_met(seq_length)
 
     def saved_tensors(self, batch: MicroBatch) -> list[SavedTensor]:
         sizes = self.sizes(batch)
@@ -85,7 +187,7 @@ class Attention(ResidualBlock):
             *self.outer_tensors(batch, "attention", "attn_norm", "qkv_linear"),
             *self.core_tensors(batch),
         ]
-        if self.model.qk_layernorm:
+        if self.qk_layernorm:
             tensors += [*self.norm_tensors(batch, sizes.query), *self.norm_tensors(batch, sizes.key)]
         return tensors
 
@@ -124,11 +226,16 @@ class Attention(ResidualBlock):
             return 2 * self.sizes(batch).scores
         return 0
 
+    def idle_bytes(self, batch: MicroBatch) -> Array:
+        """The keys and values that NCCL passes round a context-parallel ring stay reserved."""
+        sizes = self.sizes(batch)
+        return (batch.ring_ranks - 1) * 2 * (sizes.key + sizes.value)
+
     def sizes(self, batch: MicroBatch) -> Sizes:
-        model, (key_size, value_size) = self.model, self.head_sizes
-        heads = model.num_attention_heads / batch.tp
+        key_size, value_size = self.head_sizes
+        heads = self.num_attention_heads / batch.tp
         # With fewer query groups than ranks, each rank still works on a whole group.
-        queries, keys = batch.tokens * heads, batch.tokens * np.maximum(model.num_query_groups / batch.tp, 1)
+        queries, keys = batch.tokens * heads, batch.tokens * np.maximum(self.num_query_groups / batch.tp, 1)
         return Sizes(
             heads=heads,
             query=queries * key_size,
@@ -139,13 +246,11 @@ class Attention(ResidualBlock):
         )
 
     def _keys_met(self, seq_length: int) -> float:
-        """By a query, on average over the sequence and over the layers."""
-        model = self.model
-        if model.masked_lm:
+        """Returns the number of keys that a query attends to, on average over the sequence."""
+        if self.trunk.masked_lm:
             return seq_length
-        window = min(model.window_size or seq_length, seq_length)
-        within_window = window * (1 - window / seq_length / 2)
-        return model.windowed_share * within_window + (1 - model.windowed_share) * seq_length / 2
+        window = min(self.window_size or seq_length, seq_length)
+        return window * (1 - window / seq_length / 2)
 
     def _score_bytes(self, batch: MicroBatch) -> Array:
         """Of one tensor of scores, where there is one."""
@@ -157,7 +262,7 @@ class Attention(ResidualBlock):
         """As Megatron passes them: the values are a view that keeps the unrotated queries and keys alive."""
         sizes = self.sizes(batch)
         elements = {"qkv": sizes.query + 2 * sizes.key}
-        if self.model.rotary:
+        if self.trunk.rotary:
             elements |= {"rotated query": sizes.query, "rotated key": sizes.key}
         return [SavedTensor(name, count, modules=CORE) for name, count in elements.items()]
 
@@ -166,15 +271,15 @@ class Attention(ResidualBlock):
         kernels, sizes = batch.kernels, self.sizes(batch)
         dtype = Dtype.FLOAT if kernels.attention == "math" else Dtype.HALF
         scores = {"probabilities": Dtype.FLOAT if kernels.softmax_in_fp32 else dtype}
-        if self.model.attention_dropout:
+        if self.attention_dropout:
             mask = dtype if kernels.attention == "math" else Dtype.BYTE
             scores |= {"attention dropout mask": mask, "dropped probabilities": dtype}
         elif kernels.softmax_in_fp32:
             scores["narrowed probabilities"] = dtype
         inputs = self._operands(sizes.query, sizes.query, sizes.context, dtype)
         megatrons_own = kernels.attention == "unfused" and not kernels.transformer_engine
-        if megatrons_own and self.model.kv_size == self.model.query_size and not self.model.mla:
-            inputs = self._core_inputs(batch)  # nothing to repeat, so no copies
+        if megatrons_own and self.kv_size == self.query_size and self.has_qkv_tensor:
+            inputs = self._core_inputs(batch)  # There is nothing to repeat, so it makes no copies.
         return [
             *inputs,
             *(
@@ -187,20 +292,20 @@ class Attention(ResidualBlock):
         self, query: Array, key: Array, value: Array, dtype: Dtype = Dtype.HALF
     ) -> list[SavedTensor]:
         elements = {"query": query, "key": key, "value": value}
-        modules = ("mla_up_proj",) if self.model.mla else CORE  # whose checkpoint keeps these very tensors
+        modules = self.operand_modules
         return [SavedTensor(name, n, dtype, modules, offload="core_attn") for name, n in elements.items()]
 
     def _fused_tensors(self, batch: MicroBatch) -> list[SavedTensor]:
-        model, kernels, sizes = self.model, batch.kernels, self.sizes(batch)
-        if kernels.fused or model.mla:
+        kernels, sizes = batch.kernels, self.sizes(batch)
+        if kernels.fused or not self.has_qkv_tensor:
             tensors = self._operands(sizes.query, sizes.key, sizes.value)
         else:
             tensors = self._core_inputs(batch)
-        if model.rotary and not self._fuses_rotation(batch):
-            tensors.append(SavedTensor("cosines and sines", 4 * batch.seq_length * model.kv_channels))
+        if self.trunk.rotary and not self._fuses_rotation(batch):
+            tensors.append(SavedTensor("cosines and sines", 4 * batch.seq_length * self.kv_channels))
         # The kernel keeps its output. The projection keeps the same tensor, unless it has to be rearranged
         # first: flash-attn's is batch first, and unpadded, and an all-to-all's is split by head.
-        by_flash = (kernels.attention == "flash") & ((batch.samples > 1) | model.masked_lm)
+        by_flash = (kernels.attention == "flash") & ((batch.samples > 1) | self.trunk.masked_lm)
         rearranged = np.where(batch.cp > 1, batch.all_to_all_ranks > 1, by_flash)
         return [
             *tensors,
@@ -210,16 +315,16 @@ class Attention(ResidualBlock):
 
     def _fuses_rotation(self, batch: MicroBatch) -> bool:
         """Megatron-LM turns the fusion off under YaRN."""
-        return batch.kernels.rope_fusion and self.model.position_embedding_type != "yarn"
+        return batch.kernels.rope_fusion and self.trunk.position_embedding_type != "yarn"
 
     def _rearranging(self, batch: MicroBatch) -> list[Operation]:
         """Splitting the queries, keys and values, then rotating and normalising the first two."""
-        model, sizes, fused = self.model, self.sizes(batch), self._fuses_rotation(batch)
+        sizes, fused = self.sizes(batch), self._fuses_rotation(batch)
         passes, operators = 0, 2
-        if model.rotary:
+        if self.trunk.rotary:
             passes += 1 if fused else UNFUSED_ROPE_PASSES
             operators += 3 if fused else UNFUSED_ROPE_OPERATORS
-        if model.qk_layernorm:
+        if self.qk_layernorm:
             passes += 1 if batch.kernels.transformer_engine else 5
         moved = 4 * (sizes.query + 2 * sizes.key) + 4 * passes * (sizes.query + sizes.key)
         return [Stream("rearranging", moved), Launches("rearranging", operators)]
@@ -232,7 +337,7 @@ class Attention(ResidualBlock):
             score_bytes = 2 * score_bytes + 12
         if not kernels.softmax_fusion:  # the mask, and any scale, makes a pass of its own
             score_bytes += 12 if kernels.layer_scaling else 4
-        if self.model.attention_dropout:
+        if self.attention_dropout:
             score_bytes += 5
         repeats = 2 if backward else 1
         operations = [
@@ -241,12 +346,12 @@ class Attention(ResidualBlock):
             Stream("softmax", score_bytes * sizes.scores + 4 * sizes.query, 3, part=ATTENTION),
             Launches("core attention", 6),
         ]
-        if self.model.attention_dropout and not backward:
+        if self.attention_dropout and not backward:
             operations.append(RandomDraws("dropout", sizes.scores))
         return operations
 
     def _fused_core(self, batch: MicroBatch, backward: bool) -> list[Operation]:
-        model, kernels, ring = self.model, batch.kernels, batch.ring_ranks
+        kernels, ring = batch.kernels, batch.ring_ranks
         queries = batch.tokens * self.sizes(batch).heads
         keys = self._keys_met(batch.seq_length) / ring
         cost = 1.0
@@ -256,7 +361,7 @@ class Attention(ResidualBlock):
         work: list[Operation] = [
             FusedAttention("attention", queries, keys, sum(self.head_sizes) / 2, flash, repeats=cost * ring)
         ]
-        if model.attention_dropout:  # the backward pass draws the same numbers again
+        if self.attention_dropout:  # the backward pass draws the same numbers again
             work.append(RandomDraws("dropout", queries * keys * ring))
         launches = Launches("core attention", 6 * batch.cp)
         if np.all(batch.cp == 1):
@@ -291,3 +396,15 @@ class Attention(ResidualBlock):
                 transfer("last gradient", "send", keys_and_values, repeats=np.minimum(ring - 1, 1))
             )
         return operations
+
+
+def hf_window(config: ConfigKeys, pattern: int | list[int] | None = None) -> Json:
+    """Reads a Hugging Face config's sliding window, whose size there includes the query's own token."""
+    kinds, window = config.get("layer_types"), config.get("sliding_window")
+    if set(kinds or ()) - {"sliding_attention", "full_attention"}:
+        config.reject("layer_types")
+    if not (config.get("use_sliding_window", True) and window):
+        return {}
+    if kinds is not None:
+        pattern = [int(kind == "sliding_attention") for kind in kinds]
+    return {"window_size": window - 1, "window_attn_skip_freq": pattern}

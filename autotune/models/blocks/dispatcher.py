@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,7 +18,9 @@ from autotune.models.costs import (
     Stream,
     Transfer,
 )
-from autotune.models.variants import Moe
+
+if TYPE_CHECKING:
+    from autotune.models.blocks.experts import Experts
 
 # Operators that count the tokens and permute them, in one pass.
 PREPROCESS_OPERATORS, PERMUTE_OPERATORS, FUSED_PERMUTE_OPERATORS = 6, 16, 6
@@ -27,7 +30,7 @@ SYNC_OPERATORS = 6
 
 @dataclass(frozen=True)
 class Dispatcher:
-    shape: Moe
+    shape: "Experts"
     batch: MicroBatch
 
     @cached_property

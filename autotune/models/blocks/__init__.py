@@ -1,0 +1,1 @@
+"""The blocks that layers are made of, one in each file. `registry.py` lists them."""

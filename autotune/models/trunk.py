@@ -1,0 +1,72 @@
+"""The settings of a model that all its blocks share, under Megatron's names."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from autotune.schema import Record
+
+Size = Annotated[int, Field(gt=0, le=2**24)]
+Probability = Annotated[float, Field(ge=0, lt=1)]
+# Selects some of the layers: either a frequency, or a 0 or a 1 for each layer.
+LayerPattern = Size | tuple[Annotated[int, Field(ge=0, le=1)], ...]
+
+
+class Trunk(Record):
+    # "esm2" and "bert" train as Megatron's BertModel, the others as its GPTModel.
+    family: Literal["esm2", "bert", "gpt", "llama"]
+    num_layers: Annotated[int, Field(gt=0, le=1024)]
+    hidden_size: Size
+    vocab_size: Size
+    make_vocab_size_divisible_by: Size = 128
+    num_tokentypes: NonNegativeInt = 0
+    share_embeddings_and_output_weights: bool = True
+    mtp_num_layers: Annotated[int, Field(ge=0, le=64)] = 0
+    position_embedding_type: Literal["rope", "yarn", "learned_absolute", "none"] = "rope"
+    max_position_embeddings: Size | None = None
+    rotary_base: PositiveInt = 10_000
+    rotary_percent: Annotated[float, Field(gt=0, le=1)] = 1.0
+    add_bias_linear: bool = True
+    hidden_dropout: Probability = 0.0
+    # Dense MLPs and experts use the same activation, which is GELU unless one of the next two is set.
+    gated_linear_unit: bool = False
+    squared_relu: bool = False
+    gate_activation: Literal["silu", "gelu", "quick_gelu"] = "silu"
+    glu_linear_offset: float = 0.0
+    activation_func_clamp_value: float | None = None
+    normalization: Literal["LayerNorm", "RMSNorm"] = "LayerNorm"
+    layernorm_epsilon: PositiveFloat = 1e-5
+    # Megatron has no setting for these two, so other values need a custom layer spec.
+    norm_placement: Literal["before", "after", "both"] = "before"  # relative to each block
+    norm_weights: bool = True
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.squared_relu and self.gated_linear_unit:
+            raise ValueError("An MLP has either SwiGLU or a squared ReLU, not both.")
+        if self.learned_positions and self.max_position_embeddings is None:
+            raise ValueError("Learned positions need max_position_embeddings.")
+        if self.mtp_num_layers and self.masked_lm:
+            raise ValueError("Multi-token prediction needs a GPT-style model.")
+        return self
+
+    @property
+    def masked_lm(self) -> bool:
+        return self.family in ("esm2", "bert")
+
+    @property
+    def learned_positions(self) -> bool:
+        return self.position_embedding_type == "learned_absolute"
+
+    @property
+    def rotary(self) -> bool:
+        return self.position_embedding_type in ("rope", "yarn")
+
+    @property
+    def norms_per_block(self) -> int:
+        return 2 if self.norm_placement == "both" else 1
+
+    def padded_vocab_size(self, tensor_parallel_size: Any) -> Any:
+        """Returns the vocabulary size after Megatron's padding. It takes one size or an array of sizes."""
+        multiple = self.make_vocab_size_divisible_by * tensor_parallel_size
+        return -(-self.vocab_size // multiple) * multiple
