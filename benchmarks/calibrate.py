@@ -15,7 +15,7 @@ import numpy as np
 from published import read_runs
 from sweeps import any_run_inputs
 
-from autotune.calibration.fit import robust_step
+from autotune.error_model import robust_step
 from autotune.knobs.table import ConfigTable
 from autotune.predictor.error_bands import COVERAGE, kind_of
 from autotune.predictor.kernel_time import Constants

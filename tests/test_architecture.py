@@ -12,6 +12,7 @@ RECORDS = ["trials", "errors", "units", "files", "redaction", "schema", "models"
 LAYERS = [
     *RECORDS,
     "predictor",
+    "error_model",
     "space",
     "projection",
     "cluster",

@@ -106,7 +106,7 @@ def _rate_lines(gpu: Gpu, fit: Calibration) -> Iterator[str]:
     from autotune.predictor.rates import RATES
 
     yield f"Rates, as a share of {gpu.name}'s:"
-    for rate, factor, learned in zip(RATES, fit.factors, fit.learned, strict=True):
+    for rate, factor, learned in zip(RATES, fit.rates.factors, fit.rates.learned, strict=True):
         note = "  (these runs say little of it)" if learned < LEAST_LEARNED else ""
         yield f"  {rate.name:<34}{1 / factor:>6.0%}{note}"
     if (more_gib := fit.gpu.extra_memory_gib - gpu.extra_memory_gib) > 0:

@@ -147,6 +147,11 @@ class Setup(Record):
         return "predicted" if self.backend == "predict" else "projected" if self.projects else "measured"
 
     @property
+    def model_is_unknown(self) -> bool:
+        """Whether the user's script trains a model with parts that the predictor does not know."""
+        return bool(self.script and self.script.unmodelled)
+
+    @property
     def trial_gpus(self) -> int:
         return self.measure_on or self.job.gpus
 
