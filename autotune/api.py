@@ -89,9 +89,8 @@ def megatron_configs(best: Best) -> tuple[Any, Any, Any]:
     Megatron, so put `best.env` in the environment first."""
     from autotune.models.details import UNRECORDED
     from autotune.space.rules import release_held
-    from autotune.trainers.builtin import check_whole_model
-    from autotune.trainers.builtin_settings import add_users_settings, builtin_settings, users_optimizer
-    from autotune.trainers.megatron_lm.arguments import Arguments
+    from autotune.trainers.builtin.adapter import check_whole_model
+    from autotune.trainers.builtin.settings import add_users_settings, builtin_settings, users_optimizer
     from autotune.trials.builtin import configs
     from autotune.trials.errors import SetupError
 
@@ -104,8 +103,8 @@ def megatron_configs(best: Best) -> tuple[Any, Any, Any]:
         software = plain_torch("cuda")
         config, _ = release_held(best.job, software, config, second_round=True)
     settings = builtin_settings(best.job, config, software)
-    settings["optimizer"] |= users_optimizer(Arguments(best.user_arguments))
-    add_users_settings(settings, Arguments(best.user_arguments))
+    settings["optimizer"] |= users_optimizer(best.user_arguments)
+    add_users_settings(settings, best.user_arguments)
     try:
         return configs.megatron_configs(settings)
     except SetupError as error:

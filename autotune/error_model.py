@@ -11,6 +11,7 @@ The model works on logarithms, so a spread of 0.05 means a standard deviation of
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import product
+from statistics import geometric_mean
 from typing import NamedTuple
 
 import numpy as np
@@ -22,17 +23,20 @@ from autotune.job.software import Software
 from autotune.knobs.arrays import Floats
 from autotune.knobs.config import Config
 from autotune.knobs.table import ConfigTable
-from autotune.predictor.rates import RATES, step_time_s, time_shares
+from autotune.predictor.rates import RATES, step_time_s
 
 # The model's causes are one for each rate, and one that slows every rate, as a lower power limit would.
 SPREADS = np.array([*(rate.spread for rate in RATES), 0.08])
 RATES_OF_CAUSES = np.column_stack([np.eye(len(RATES)), np.ones(len(RATES))])
 # Equally likely multiples of those spreads. Half of all clusters are much like their GPU type.
 SPREAD_SCALES = (0.2, 0.2, 1, 2)
+TYPICAL_SPREADS = SPREADS * geometric_mean(SPREAD_SCALES)
 # Equally likely sizes of the error in one run that no rate explains. All runs of one job share a second
 # error of that size, so the trials of one study do not count as independent evidence.
 RUN_ERRORS = (0.01, 0.02, 0.04, 0.08)
 ROUNDS = 3
+# The slowdowns at which sensitivity is measured. The wide one reveals a link that nearly sets the pace.
+NARROW_STEP, WIDE_STEP = 0.05, 0.22
 
 
 class Timing(NamedTuple):
@@ -44,9 +48,11 @@ class Timing(NamedTuple):
     step_time_s: float
 
 
-def sensitivity(table: ConfigTable, factors: Floats | None = None) -> Floats:
+def sensitivity(table: ConfigTable, factors: Floats | None = None, step: float = WIDE_STEP) -> Floats:
     """Returns how strongly each row's step time depends on each cause, as rows x causes."""
-    return time_shares(table, factors)[1] @ RATES_OF_CAUSES
+    factors = np.ones(len(RATES)) if factors is None else factors
+    slower = np.column_stack([step_time_s(table, factors * np.exp(step * one)) for one in np.eye(len(RATES))])
+    return np.log(slower / step_time_s(table, factors)[:, None]) / step @ RATES_OF_CAUSES
 
 
 class RateFit:
@@ -71,8 +77,8 @@ class RateFit:
         # Each error is the logarithm of a predicted step time over the measured one.
         self.errors_before = self.errors = self._errors()
         for round_ in range(ROUNDS):
-            of_causes = np.concatenate([sensitivity(table, self.factors) for table in self._tables])
-            self._slopes = np.column_stack([of_causes[self._order], self._jobs])
+            of_causes = [sensitivity(table, self.factors, NARROW_STEP) for table in self._tables]
+            self._slopes = np.column_stack([np.concatenate(of_causes)[self._order], self._jobs])
             if round_ == 0:
                 self._run_error, self._spreads = self._likely_spreads(spread_scales)
             self._unknowns = self._step(np.ones(len(timings)))

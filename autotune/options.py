@@ -7,6 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from autotune.errors import InputError
+from autotune.units import parse_duration
+
+DEFAULT_BUDGET = "90%"
+
 
 class Flag(NamedTuple):
     """How the command line shows and parses a field."""
@@ -112,8 +117,26 @@ class Options:
     )
     command: Sequence[str] = ()  # the user's own launch command, which follows `--`
 
+    @property
+    def budget_text(self) -> str:
+        """The memory budget as it was typed. Unlike its size in bytes, this is the same on every node."""
+        return "".join((self.memory_budget or DEFAULT_BUDGET).lower().split())
+
+    def seconds(self, name: str) -> float | None:
+        """Returns the duration that the option with this name spells, if it is set."""
+        text = getattr(self, name)
+        return None if text is None else parse_duration(text)
+
+    def fewer_gpus(self, gpus: int) -> int | None:
+        """Returns how many GPUs trials run on, if that is fewer than the job's `gpus`."""
+        if self.measure_on is not None and not 1 <= self.measure_on <= gpus:
+            raise InputError(
+                f"--measure-on must be from 1 to the job's {gpus:,} GPUs, not {self.measure_on:,}."
+            )
+        return None if self.measure_on == gpus else self.measure_on
+
     def command_line(self) -> list[str]:
-        """The flags that give these options again."""
+        """Returns the flags that give these options again."""
         words = []
         for option in flag_fields():
             name, value = flag_name_of(option), getattr(self, option.name)

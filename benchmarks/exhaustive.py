@@ -17,11 +17,11 @@ from scipy.special import stdtrit
 from autotune.knobs.config import Config
 from autotune.launch.runner import TrialRunner
 from autotune.options import Options
-from autotune.study.measurement import step_times
-from autotune.study.plan import StudyPlan, plan_study
+from autotune.search.problem import SearchProblem
+from autotune.study.measured import step_times
+from autotune.study.plan import plan_study
 from autotune.study.run import require_winner, run_study
-from autotune.study.trial_plan import TIMED_PAIRS, longest_step_s, request_for
-from autotune.study.trial_spec import TrialSpec
+from autotune.study.trial_spec import TIMED_PAIRS, TrialSpec, longest_step_s, request_for
 from autotune.trials.step_time import fit_step_time
 
 MODEL = {"model_type": "esm", "position_embedding_type": "rotary", "vocab_size": 33, "num_hidden_layers": 2}
@@ -37,7 +37,7 @@ SPACE = {
 ROUNDS = 3
 
 
-def whole_and_extrapolated(study: StudyPlan, runner: TrialRunner, config: Config) -> tuple[float, float]:
+def whole_and_extrapolated(study: SearchProblem, runner: TrialRunner, config: Config) -> tuple[float, float]:
     """A study's own short trial, with whole steps between its steps, so that drift hits both alike."""
     request, whole = (
         request_for(study.setup, TrialSpec(config, "search")),
@@ -57,14 +57,14 @@ def main() -> None:
         model.write_text(json.dumps(MODEL))
         space.write_text(json.dumps({"knobs": SPACE}))
         flags = {"gpus": 2, "backend": "cpu", "seq_length": 64, "global_batch_size": 64}
-        request = plan_study(Options(model=str(model), space=space, out=Path(scratch, "study"), **flags))
-        study = run_study(request)
-        runner = TrialRunner(request.request.resources, request.setup.job, request.folder)
-        table = request.problem.candidates.table
+        problem = plan_study(Options(model=str(model), space=space, out=Path(scratch, "study"), **flags))
+        study = run_study(problem)
+        runner = TrialRunner(problem.request.resources, problem.setup.job, problem.folder)
+        table = problem.candidates.table
         runs = {table.config(row): [] for row in range(len(table))}
         for _ in range(ROUNDS):
             for config, times in runs.items():
-                times.append(whole_and_extrapolated(request, runner, config))
+                times.append(whole_and_extrapolated(problem, runner, config))
 
     whole = {config: [seconds for seconds, _ in times] for config, times in runs.items()}
     errors = {config: [guess / seconds - 1 for seconds, guess in times] for config, times in runs.items()}

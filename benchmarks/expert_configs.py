@@ -25,7 +25,7 @@ CLOSE = 0.15
 
 def compare(run, folder):
     plan = plan_study(run_options(run, folder, memory_budget="100%", out=folder / "study"))
-    request, candidates = plan.request, plan.problem.candidates
+    request, candidates = plan.request, plan.candidates
     winner = candidates.fastest(candidates.fits)
     job, software, theirs = request.job, request.software, config_to_predict(request)
     predicted = predict_config(job, theirs, software)

@@ -24,7 +24,7 @@ TRIALS = 2000
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        problem = plan_study(Options(model="esm2-15b", gpus=8, backend="predict", out=folder)).problem
+        problem = plan_study(Options(model="esm2-15b", gpus=8, backend="predict", out=folder))
         setup, table = problem.setup, problem.candidates.table
         rows = np.random.default_rng(0).choice(np.flatnonzero(problem.candidates.fits), TRIALS, replace=False)
         configs = [table.config(row) for row in rows]

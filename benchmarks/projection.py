@@ -26,16 +26,16 @@ from autotune.records.result import Failure, Result
 from autotune.records.study import Study
 from autotune.request import resolve
 from autotune.search.problem import SearchProblem, prepare
-from autotune.search.sampler import GuidedSampler
-from autotune.search.shortlist import ShortlistSampler
 from autotune.storage.journal import Journal
 from autotune.study.confirm import confirm
-from autotune.study.plan import CONFIRMING_TRIALS, DEFAULT_TRIALS
+from autotune.study.executor import Executor
+from autotune.study.projected import ProjectedExecutor
 from autotune.study.recommendation import conclude
+from autotune.study.run import sampler_for
 from autotune.study.scheduler import Scheduler
 from autotune.study.search_loop import search
-from autotune.study.trial_plan import request_for
-from autotune.study.trial_spec import TrialSpec
+from autotune.study.trial_spec import TrialSpec, request_for
+from autotune.trainers.builtin.adapter import trial_rules
 from autotune.units import GIB
 
 GPUS, MEASURE_ON = 512, 8
@@ -43,9 +43,7 @@ LAUNCH_S = 90.0
 NOISE = 0.005
 
 
-class Cluster:
-    slots = 1
-
+class Cluster(Executor):
     def __init__(self, seed: int) -> None:
         self.seed, self.random = seed, np.random.default_rng(seed)
         # Half as wide again as the projection assumes, and slower on average.
@@ -72,36 +70,27 @@ class Cluster:
     def study(self, problem: SearchProblem) -> tuple[Study, float]:
         """And its GPU-hours. The checks are left out, at either size."""
         self.setup, self.gpu_hours = problem.setup, 0.0
-        if problem.projected:
-            sampler = ShortlistSampler(problem.candidates, problem.projected, goes_on=False)
-        else:
-            sampler = GuidedSampler(problem.candidates)
-        trials = CONFIRMING_TRIALS if problem.projected else DEFAULT_TRIALS
-        with closing(Scheduler(Journal(None, problem.setup), self)) as scheduler:
-            reason = search(scheduler, sampler, problem.baseline, trials=trials)
+        executor = ProjectedExecutor(self) if problem.setup.projects else self
+        with closing(Scheduler(Journal(None, problem.setup), executor)) as scheduler:
+            reason = search(scheduler, sampler_for(problem, []), problem.baseline, trials=problem.trial_limit)
             confirm(scheduler, problem)
         return conclude(problem, scheduler.trials, reason, final=False), self.gpu_hours
 
-    def measure(self, number: int, spec: TrialSpec) -> tuple[Result, None]:
+    def evaluate(self, number: int, spec: TrialSpec) -> Result:
         result = Result(evidence="measured", backend="cuda", losses=(3.0, 2.0), grad_norms=(3.0, 2.0))
         if spec.subject:
-            return result, None
+            return result
         request = request_for(self.setup, spec)
         job = request.job
         (seconds,), (gib,) = self.truth(ConfigTable.of(job, self.setup.software, [request.config]))
         self.gpu_hours += job.gpus * LAUNCH_S / 3600
         if gib > job.gpu.memory_gib:
-            return result.but(failure=Failure(cause="out_of_memory", message="simulated")), None
+            return result.but(failure=Failure(cause="out_of_memory", message="simulated"))
         self.gpu_hours += job.gpus * _steps(job, request) * seconds / 3600
         seconds *= math.exp(self.random.normal(0, NOISE))
         figures = {"peak_memory_gib": float(gib), "peak_allocated_gib": float(self.allocated[0])}
         speed = job.tokens_per_s_per_gpu(float(seconds))
-        return result.but(
-            step_time_s=float(seconds), tokens_per_s_per_gpu=speed, noise=NOISE, **figures
-        ), None
-
-    def cancel(self) -> None:
-        pass
+        return result.but(step_time_s=float(seconds), tokens_per_s_per_gpu=speed, noise=NOISE, **figures)
 
 
 def _steps(job: Job, request: TrialRequest) -> float:
@@ -115,9 +104,11 @@ def main() -> None:
     arguments = parser.parse_args()
     options = Options(arguments.model, GPUS, gpu_type="h100", backend="predict", host_memory_budget="1TiB")
     request = resolve(options)
-    request = replace(request, resources=replace(request.resources, backend="cuda"))
-    whole = prepare(request, options)
-    small = prepare(request, replace(options, measure_on=MEASURE_ON))
+    request = replace(
+        request, resources=replace(request.resources, backend="cuda"), extra_rules=(trial_rules(),)
+    )
+    whole = prepare(request)
+    small = prepare(request.with_options(measure_on=MEASURE_ON))
     table, job = whole.candidates.table, request.job
 
     titles = ("predicted", "projected", "confirmed", "full size", "speed off", "band", "memory off", "band")

@@ -12,6 +12,7 @@ from autotune.search.baseline import hand_tuned
 from autotune.search.sampler import CandidateSampler, Proposal
 from autotune.space.candidates import Candidates
 from autotune.storage.journal import Journal
+from autotune.study.executor import Executor
 from autotune.study.scheduler import Scheduler
 from autotune.study.search_loop import search
 from autotune.study.trial_spec import TrialSpec
@@ -25,19 +26,19 @@ class PredictedOrder(CandidateSampler):
         return Proposal(int(untried[np.lexsort((-candidates.speed[untried], ~candidates.fits[untried]))[0]]))
 
 
-class ReplayExecutor:
+class ReplayExecutor(Executor):
     """Answers one trial at a time, so a result is revealed only once its config has been proposed."""
 
-    slots = 1
-
-    def __init__(self, reveal: Callable[[Config], Result]) -> None:
+    def __init__(self, setup: Setup, reveal: Callable[[Config], Result]) -> None:
+        super().__init__(setup)
         self._reveal = reveal
 
-    def measure(self, number: int, spec: TrialSpec) -> tuple[Result, None]:
-        return self._reveal(spec.config), None
+    def evaluate(self, number: int, spec: TrialSpec) -> Result:
+        return self._reveal(spec.config)
 
-    def cancel(self) -> None:
-        pass
+    def predict(self, spec: TrialSpec) -> Result:
+        """Only reports read a trial's prediction, so the benchmarks save its time."""
+        return Result(evidence="predicted", backend="predict")
 
 
 class ReplayScheduler(Scheduler):
@@ -63,9 +64,8 @@ def replay(
         if until(trial):
             scheduler.stop("the benchmark has its answer")
 
-    with closing(
-        ReplayScheduler(Journal(None, setup), ReplayExecutor(reveal), on_finish=on_finish)
-    ) as scheduler:
+    with closing(ReplayScheduler(Journal(None, setup), ReplayExecutor(setup, reveal))) as scheduler:
+        scheduler.on_finish = on_finish
         search(
             scheduler,
             sampler,

@@ -8,10 +8,10 @@ from standin import MACHINES, Machine, Problem
 
 from autotune.job.loading import make_job
 from autotune.records.study import Trial
+from autotune.search.problem import DEFAULT_TRIALS
 from autotune.search.sampler import CandidateSampler, GuidedSampler
 from autotune.space.candidates import Candidates
 from autotune.space.space import Space, load_space
-from autotune.study.plan import DEFAULT_TRIALS
 
 NEAR = 0.02
 SAMPLERS = (GuidedSampler, PredictedOrder)

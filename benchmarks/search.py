@@ -23,9 +23,9 @@ from autotune.knobs.table import ConfigTable
 from autotune.predictor.predict import predict_config
 from autotune.records.result import Budget, Failure, Result
 from autotune.search.optuna_samplers import OPTUNA_SAMPLERS, OptunaSampler
+from autotune.search.problem import DEFAULT_TRIALS
 from autotune.search.sampler import CandidateSampler, GuidedSampler
 from autotune.space.candidates import Candidates
-from autotune.study.plan import DEFAULT_TRIALS
 
 NEAR = 0.98
 IN_ORDER = "predicted order"

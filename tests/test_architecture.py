@@ -21,10 +21,9 @@ LAYERS = [
     "launch",
     "capture",
     "options",
-    "request",
     "storage",
 ]
-LAYERS += ["search", "planning", "calibration", "report", "study", "selftest", "api", "cli"]
+LAYERS += ["search", "request", "planning", "calibration", "report", "study", "selftest", "api", "cli"]
 
 
 def imported(path):

@@ -6,20 +6,25 @@ from autotune.records.best import Best
 from autotune.records.result import Point, Result
 from autotune.report import wording
 from autotune.report.terminal import Terminal
+from autotune.search.problem import SearchProblem
 from autotune.study.checkpoint import checkpoint_gib, checkpoint_s, load_warning, why_no_checkpoint
-from autotune.study.cost import likely_winner, predicted_cost_s, predicted_resume_s
-from autotune.study.plan import StudyPlan
+from autotune.study.cost import (
+    STARTUP_S,
+    learned_startup_s,
+    likely_winner,
+    predicted_cost_s,
+    predicted_resume_s,
+)
 from autotune.study.recommendation import predicted_point
-from autotune.study.trial_plan import STARTUP_S
 from autotune.trainers.resume_notes import harm_warnings, holding_notes
 from autotune.units import format_gib, format_seconds
 
 NO_FIGURES = Result(evidence="predicted", backend="predict")
 
 
-def announce(terminal: Terminal, plan: StudyPlan) -> None:
-    setup, candidates = plan.setup, plan.problem.candidates
-    for note in (*plan.request.notes(), *plan.problem.notes):
+def announce(terminal: Terminal, problem: SearchProblem) -> None:
+    setup, candidates = problem.setup, problem.candidates
+    for note in (*problem.request.notes(), *problem.request.baseline_notes()):
         terminal.say(note, "yellow")
     terminal.say(f"Job: {setup.job}", "bold")
     if setup.script:
@@ -27,15 +32,15 @@ def announce(terminal: Terminal, plan: StudyPlan) -> None:
     host_gib = setup.budget.host_memory_gib
     host = f", {format_gib(host_gib)} of host memory a node" if host_gib else ""
     terminal.say(f"Budget: {format_gib(setup.budget.memory_gib)} a GPU{host}")
-    if setup.backend != "predict":  # whose answer follows at once, and says the same
-        announce_holding(terminal, plan)
+    if setup.runs_trials:  # whose answer follows at once, and says the same
+        announce_holding(terminal, problem)
     weighed = len(candidates.table)
     pruned = f", pruned to {weighed:,} candidates" if weighed < setup.candidates else ""
     terminal.say(
         f"Space: {setup.space}, {setup.candidates:,} legal configs{pruned}, "
         f"{candidates.fits.sum():,} predicted to fit"
     )
-    if setup.backend == "predict":
+    if not setup.runs_trials:
         terminal.say("Plan: no trials. Every figure below is PREDICTED.")
         return
     if setup.projects:
@@ -43,43 +48,46 @@ def announce(terminal: Terminal, plan: StudyPlan) -> None:
             f"Trials run proxies on {setup.measure_on} of the job's {setup.job.gpus:,} GPUs. Every figure is "
             f"PROJECTED to the whole job, at {setup.job.gpus_per_node} a node (--gpus-per-node)."
         )
-    elif projected := plan.problem.projected:
+    elif projected := problem.projected:
         terminal.say(f"This confirms the best of {len(projected)} projected configs at full size.")
-    terminal.say(f"Trials run in: {plan.request.resources.stack_line}")
+    terminal.say(f"Trials run in: {problem.request.resources.stack_line}")
     for reason in setup.exclusions:
         if "needs Transformer Engine" in reason:
             terminal.say(f"  Left out: {reason}")
-    announce_cost(terminal, plan, plan.request.resources.slots)
+    announce_cost(terminal, problem, problem.request.resources.slots)
 
 
-def announce_holding(terminal: Terminal, plan: StudyPlan) -> None:
-    for note in holding_notes(plan.setup):
+def announce_holding(terminal: Terminal, problem: SearchProblem) -> None:
+    for note in holding_notes(problem.setup):
         terminal.say(note, "yellow")
-    if plan.request.fixed and (users := plan.request.baseline(**plan.request.fixed)[0]):
-        for warning in harm_warnings(Best.of(plan.setup, Point(config=users, result=NO_FIGURES))):
+    if problem.request.fixed and (users := problem.request.runnable_config(**problem.request.fixed)[0]):
+        for warning in harm_warnings(Best.of(problem.setup, Point(config=users, result=NO_FIGURES))):
             terminal.say(f"With your --fix: {warning}", "bold red")
 
 
-def announce_cost(terminal: Terminal, plan: StudyPlan, slots: int = 1) -> None:
-    trials = min(plan.trials, plan.setup.candidates)
-    checks = "" if plan.setup.measure_on else " and checks of the winner"
-    then = f", then repeats of the finalists{checks}" if plan.confirm else ""
+def announce_cost(terminal: Terminal, problem: SearchProblem, slots: int = 1) -> None:
+    startup_s = learned_startup_s(problem)
+    trials = min(problem.trial_limit, problem.setup.candidates)
+    checks = "" if problem.setup.measure_on else " and checks of the winner"
+    then = f", then repeats of the finalists{checks}" if problem.request.options.confirm else ""
     terminal.say(f"Plan: up to {trials} short trials, the baseline first{then}.")
-    trial_s, confirm_s = predicted_cost_s(plan)
-    seconds = min((trials * trial_s + confirm_s) / slots, plan.time_budget_s or float("inf"))
-    gpu_hours = seconds * slots * plan.setup.trial_gpus / 3600
-    cost = "on CPU ranks" if plan.setup.backend == "cpu" else f"or {gpu_hours:,.1f} GPU-hours"
+    trial_s, confirm_s = predicted_cost_s(problem)
+    seconds = min(
+        (trials * trial_s + confirm_s) / slots, problem.request.options.seconds("time_budget") or float("inf")
+    )
+    gpu_hours = seconds * slots * problem.setup.trial_gpus / 3600
+    cost = "on CPU ranks" if problem.setup.backend == "cpu" else f"or {gpu_hours:,.1f} GPU-hours"
     terminal.say(
         f"Cost: roughly {format_seconds(seconds)} {cost} (predicted), less if the search stops early."
     )
-    launch = f"{format_seconds(plan.startup_s or STARTUP_S[plan.setup.software.device])} a launch"
-    terminal.say(f"  That is at {launch}, {'as measured here' if plan.startup_s else 'a guess'}.")
-    if plan.confirm and not plan.setup.measure_on:
-        announce_checkpoint(terminal, plan)
+    launch = f"{format_seconds(startup_s or STARTUP_S[problem.setup.software.device])} a launch"
+    terminal.say(f"  That is at {launch}, {'as measured here' if startup_s else 'a guess'}.")
+    if problem.request.options.confirm and not problem.setup.measure_on:
+        announce_checkpoint(terminal, problem)
 
 
-def announce_checkpoint(terminal: Terminal, plan: StudyPlan) -> None:
-    setup, config = plan.setup, likely_winner(plan)
+def announce_checkpoint(terminal: Terminal, problem: SearchProblem) -> None:
+    setup, config = problem.setup, likely_winner(problem)
     size = format_gib(checkpoint_gib(setup.job))
     if why_not := why_no_checkpoint(setup, config):
         terminal.say(f"  The checkpoint of {size} will not be tried. {why_not}")
@@ -88,7 +96,7 @@ def announce_checkpoint(terminal: Terminal, plan: StudyPlan) -> None:
             f"  It includes about {format_seconds(checkpoint_s(setup.job))} to write and read a checkpoint "
             f"of {size} in the study's folder. --no-checkpoint skips that alone."
         )
-    if resume_s := predicted_resume_s(setup, config, plan.startup_s):
+    if resume_s := predicted_resume_s(setup, config, learned_startup_s(problem)):
         terminal.say(
             f"  It includes about {format_seconds(resume_s)} to save under your config and resume under the "
             "winner, in the study's folder. --no-checkpoint skips that too."
@@ -97,16 +105,16 @@ def announce_checkpoint(terminal: Terminal, plan: StudyPlan) -> None:
         terminal.say(warning, "yellow")
 
 
-def preview(terminal: Terminal, plan: StudyPlan, ran_setup: bool) -> None:
+def preview(terminal: Terminal, problem: SearchProblem, ran_setup: bool) -> None:
     """Shows the rest of the plan, for `--dry-run`."""
-    setup, candidates = plan.setup, plan.problem.candidates
-    if setup.backend == "predict":
-        announce_holding(terminal, plan)
+    setup, candidates = problem.setup, problem.candidates
+    if not setup.runs_trials:
+        announce_holding(terminal, problem)
         terminal.say("\nMeasured on those GPUs instead:")
-        announce_cost(terminal, plan)
+        announce_cost(terminal, problem)
     row = candidates.fastest(candidates.fits)
     first = {
-        "Baseline": plan.problem.baseline(),
+        "Baseline": problem.baseline(),
         "Predicted best": row is not None and candidates.table.config(row),
     }
     for name, config in first.items():

@@ -8,7 +8,8 @@ from autotune.cli.options import choice
 from autotune.errors import InputError
 from autotune.records.best import BEST_FILE, FRONT_FILE
 from autotune.storage.choose import choose
-from autotune.trainers.export import TRAINERS, export, script_changes, write_export
+from autotune.trainers.export import export, script_changes, write_export
+from autotune.trainers.registry import TRAINERS
 
 
 @click.command()

@@ -16,7 +16,7 @@ from autotune.options import Options
 from autotune.units import format_gib
 
 if TYPE_CHECKING:
-    from autotune.planning.plan import Option, Plan
+    from autotune.planning.plan import Forecast, Option
 
 MUCH_HOST_GIB = 128
 EPILOG = """\b
@@ -88,7 +88,7 @@ def command(
         click.echo(f"Wrote {page}", err=True)
 
 
-def _lines(plan: Plan) -> Iterator[str]:
+def _lines(plan: Forecast) -> Iterator[str]:
     from autotune.predictor.error_bands import COVERAGE, error_bands
 
     job = plan.request.job
@@ -135,7 +135,7 @@ def _days(option: Option) -> str:
     return f"{days:,.0f}" if days >= 100 else f"{days:.3g}"
 
 
-def _cells(plan: Plan, option: Option) -> dict[str, str]:
+def _cells(plan: Forecast, option: Option) -> dict[str, str]:
     cells = {
         "GPUs": ("* " if option is plan.cheapest_in_time else "") + f"{option.job.gpus:,}",
         "batch": f"{option.job.global_batch_size:,}",

@@ -16,7 +16,7 @@ from autotune.units import format_gib, format_seconds
 if TYPE_CHECKING:
     from autotune.knobs.config import Config
     from autotune.predictor.prediction import Prediction
-    from autotune.request import Request
+    from autotune.search.request import Request
 
 BAR_WIDTH = 30
 SMALLEST_SHARE = 0.005  # smaller parts are shown as one
@@ -38,7 +38,7 @@ def command(launch: tuple[str, ...], as_json: bool, trace: bool, **job_flags: An
     from autotune.request import config_to_predict, resolve
     from autotune.space.rules import refused_now
 
-    request = resolve(options := Options(backend="predict", command=launch, **job_flags))
+    request = resolve(Options(backend="predict", command=launch, **job_flags))
     config = config_to_predict(request)
     prediction = predict_config(request.job, config, request.software)
     for note in (*request.notes(**request.fixed), *refused_now(request.job, request.software, config)):
@@ -46,9 +46,7 @@ def command(launch: tuple[str, ...], as_json: bool, trace: bool, **job_flags: An
     if trace:
         from autotune.cli.trace import show_trace
 
-        show_trace(
-            options, request, config, prediction_document(request, config, prediction) if as_json else None
-        )
+        show_trace(request, config, prediction_document(request, config, prediction) if as_json else None)
     elif as_json:
         click.echo(json.dumps(prediction_document(request, config, prediction), indent=2))
     else:

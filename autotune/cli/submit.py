@@ -9,10 +9,11 @@ from autotune.cluster.sbatch import submit_study
 from autotune.errors import NothingFitsError
 from autotune.options import Options
 from autotune.report.terminal import Terminal
+from autotune.search.problem import SearchProblem
 from autotune.storage.identity import default_folder
 from autotune.storage.study_dir import check_job_of_folder
 from autotune.study.nothing_fits import advise
-from autotune.study.plan import StudyPlan, plan_study
+from autotune.study.plan import plan_study
 from autotune.units import parse_size
 
 
@@ -27,20 +28,20 @@ def submit(terminal: Terminal, options: Options, batch: BatchJob, dry_run: bool)
     # A typo must not wait in the queue. The nodes' sizes are unknown here, so budgets are only read.
     for text in filter(None, (options.memory_budget, options.host_memory_budget)):
         parse_size(text, whole=1.0)
-    plan = plan_study(
+    problem = plan_study(
         replace(options, memory_budget=None, host_memory_budget=None, out=None, backend="predict")
     )
-    job = plan.setup.job
-    folder = Path(options.out or f"{default_folder(plan.setup)}-slurm").expanduser().absolute()
-    for warning in plan.request.warnings:
+    job = problem.setup.job
+    folder = Path(options.out or f"{default_folder(problem.setup)}-slurm").expanduser().absolute()
+    for warning in problem.request.warnings:
         terminal.say(warning, "yellow")
     if options.backend != "cpu":
         terminal.say(
             f"Job: {job}" + ("" if options.gpu_type else " (the GPU type is a guess until the job starts)")
         )
-        briefing.announce_cost(terminal, plan)
-        _refuse_unless_something_fits(options, plan)
-    check_job_of_folder(folder, plan.setup)
+        briefing.announce_cost(terminal, problem)
+        _refuse_unless_something_fits(options, problem)
+    check_job_of_folder(folder, problem.setup)
     # A job that finds no GPU must fail, not predict.
     queued = replace(options, out=folder, backend="cuda" if options.backend == "auto" else options.backend)
     if options.command:  # in the job, the command sees another allocation than it would ask for itself
@@ -48,8 +49,8 @@ def submit(terminal: Terminal, options: Options, batch: BatchJob, dry_run: bool)
     answer = submit_study(
         queued.command_line(),
         folder,
-        gpus=plan.setup.trial_gpus,
-        gpus_per_node=min(job.gpus_per_node, plan.setup.trial_gpus),
+        gpus=problem.setup.trial_gpus,
+        gpus_per_node=min(job.gpus_per_node, problem.setup.trial_gpus),
         backend=options.backend,
         dry_run=dry_run,
         **batch._asdict(),
@@ -62,14 +63,14 @@ def submit(terminal: Terminal, options: Options, batch: BatchJob, dry_run: bool)
     )
 
 
-def _refuse_unless_something_fits(options: Options, plan: StudyPlan) -> None:
+def _refuse_unless_something_fits(options: Options, problem: SearchProblem) -> None:
     """Against the whole card, since trials may find the prediction too high."""
-    if plan.setup.script and plan.setup.script.unmodelled:
+    if problem.setup.model_is_unknown:
         return
-    job, least_gib = plan.setup.job, plan.problem.candidates.memory.min()
+    job, least_gib = problem.setup.job, problem.candidates.memory.min()
     if least_gib > job.gpu.memory_gib:
         guess = (
             "" if options.gpu_type else f"If the nodes have other GPUs than {job.gpu_type}, pass --gpu-type."
         )
-        lines = filter(None, [*advise(plan.problem, []), guess])
+        lines = filter(None, [*advise(problem, []), guess])
         raise NothingFitsError("\n  ".join(["No config is predicted to fit, so nothing was queued.", *lines]))

@@ -6,29 +6,28 @@ from typing import Any
 import click
 
 from autotune.knobs.config import Config
-from autotune.options import Options
 from autotune.predictor.predict import predict_config
-from autotune.request import Request
-from autotune.study.trace import trace_memory
+from autotune.search.request import Request
+from autotune.study.traced import TracedExecutor
+from autotune.study.trial_spec import TrialSpec
 from autotune.units import format_gib
 
 
-def show_trace(options: Options, request: Request, config: Config, document: dict[str, Any] | None) -> None:
+def show_trace(request: Request, config: Config, document: dict[str, Any] | None) -> None:
     """`document` is the prediction's JSON, if that was asked for. The trace replaces its memory figures."""
-    trace, job, budget = trace_memory(options, request, config), request.job, request.budget
+    job, budget = request.job, request.budget
+    trace = TracedExecutor(request).evaluate(0, TrialSpec(config, "search"))
     prediction = predict_config(job, config, request.software)
-    allocated = max(trace.stage_allocated_gib.values())
-    # Meta tensors have no allocator, CUDA context or NCCL.
-    overhead = prediction.peak_memory_gib - prediction.peak_allocated_gib
-    headroom = budget.memory_gib - allocated - overhead
+    allocated = max(trace.traced_stages.values())
+    overhead, headroom = trace.memory - allocated, budget.memory_gib - trace.memory
     for note in trace.notes:
         click.echo(note, err=True)
     if document is not None:
         figures = {
-            "evidence": "traced",
+            "evidence": trace.evidence,
             "peak_allocated_gib": allocated,
-            "peak_memory_gib": allocated + overhead,
-            "traced_stage_allocated_gib": trace.stage_allocated_gib,
+            "peak_memory_gib": trace.memory,
+            "traced_stage_allocated_gib": trace.traced_stages,
             "traced_offloaded_gib": trace.offloaded_gib,
             "predicted_peak_allocated_gib": prediction.peak_allocated_gib,
             "headroom_gib": headroom,
@@ -38,7 +37,7 @@ def show_trace(options: Options, request: Request, config: Config, document: dic
         return
     click.echo(f"Job     {job}\nConfig  {config}, data-parallel size {config.data_parallel_size(job):,}\n")
     click.secho(f"Traced peak memory: {format_gib(allocated)} allocated a GPU", bold=True)
-    for stage, gib in trace.stage_allocated_gib.items():
+    for stage, gib in trace.traced_stages.items():
         click.echo(f"  stage {stage:<4}{format_gib(gib):>12}")
     if trace.offloaded_gib:
         click.echo(f"Offloaded to host memory: {format_gib(trace.offloaded_gib)} a GPU")

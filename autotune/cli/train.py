@@ -59,10 +59,8 @@ def command(
     from autotune.records.best import load_best
     from autotune.records.protocol import TrialRequest
     from autotune.space.rules import check_config
-    from autotune.trainers.builtin import check_trainable, check_whole_model, trainable_config
-    from autotune.trainers.builtin_settings import add_users_settings
-    from autotune.trainers.megatron_lm.arguments import Arguments
-    from autotune.trainers.megatron_lm.other_flags import NOT_IN_TRIALS
+    from autotune.trainers.builtin.adapter import check_trainable, check_whole_model, trainable_config
+    from autotune.trainers.builtin.settings import add_users_settings
     from autotune.trainers.rank_plan import rank_plan
     from autotune.trials.builtin.train import Run
     from autotune.units import GIB, format_gib
@@ -108,7 +106,7 @@ def command(
         job=job, config=config, software=software, seed=seed, warmup_steps=(), timed_steps=()
     )
     plan = rank_plan(request)
-    add_users_settings(plan.trainer, Arguments(best.user_arguments), skipped=NOT_IN_TRIALS)
+    add_users_settings(plan.trainer, best.user_arguments, as_in_trials=True)
     if lr:
         plan.trainer["optimizer"]["lr"] = lr
     figures = {"evidence", "backend", "tokens_per_s_per_gpu", "peak_memory_gib", "memory_budget_gib"}

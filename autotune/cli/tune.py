@@ -77,13 +77,13 @@ def command(
     if slurm:
         submit.submit(terminal, options, batch, dry_run)
         return
-    plan = plan_study(options)
-    briefing.announce(terminal, plan)
+    problem = plan_study(options)
+    briefing.announce(terminal, problem)
     if dry_run:
-        briefing.preview(terminal, plan, ran_setup=options.run_setup and bool(options.command))
+        briefing.preview(terminal, problem, ran_setup=options.run_setup and bool(options.command))
         return
-    lines = TrialLines(terminal, plan.setup.budget, plan.folder)
+    lines = TrialLines(terminal, problem.setup.budget, problem.folder)
     with lines.spinners if terminal.live else nullcontext():
-        study = run_study(plan, lines)
-    terminal.summary(study, plan.folder, written_files(plan.folder))
+        study = run_study(problem, lines)
+    terminal.summary(study, problem.folder, written_files(problem.folder))
     require_winner(study)

@@ -14,7 +14,8 @@ from autotune.knobs.config import Config
 from autotune.options import Options
 from autotune.planning.sizing import Sizes, Sizing
 from autotune.predictor.error_bands import COVERAGE, likely_ranges
-from autotune.request import Request, resolve
+from autotune.request import resolve
+from autotune.search.request import Request
 from autotune.units import format_gib, parse_count, parse_duration
 
 DAY_S = 86400
@@ -57,7 +58,7 @@ class LeftOut(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class Forecast:
     request: Request
     fewest_gpus: dict[str, int | None]
     options: list[Option]
@@ -121,7 +122,7 @@ def make_plan(
     prices: Sequence[str] = (),
     deadline: str | None = None,
     on_progress: Callable[[str, float], None] = lambda doing, share: None,
-) -> Plan:
+) -> Forecast:
     sizes = sorted(set(sizes))
     for gpus in sizes:
         check_gpu_count(gpus, "--gpus")
@@ -138,11 +139,11 @@ def make_plan(
     gpus_by_name = gpus_by_name or {request.job.gpu_type: request.job.gpu}
     price_of = _prices(prices, gpus_by_name)
     # A plan sizes a whole run from its start, so no checkpoint holds its knobs.
-    base = Sizing(replace(request, checkpoint=None), options)
+    base = Sizing(replace(request, checkpoint=None).with_options(baseline=None))
     for gpu in gpus_by_name.values():  # refuses a budget or a precision before any work
         base.but(1, gpu)
 
-    plan = Plan(
+    plan = Forecast(
         request=request, fewest_gpus={}, options=[], left_out=[], tokens=count, deadline_days=deadline_days
     )
     steps = (len(sizes) or USUAL_SIZES) + 1
@@ -158,7 +159,7 @@ def make_plan(
     return plan
 
 
-def _add(plan: Plan, by_count: Sizes, gpus: int, price: float | None) -> None:
+def _add(plan: Forecast, by_count: Sizes, gpus: int, price: float | None) -> None:
     try:
         sizing = by_count[gpus]
         if sizing.candidates.fits.any():
@@ -169,7 +170,7 @@ def _add(plan: Plan, by_count: Sizes, gpus: int, price: float | None) -> None:
         plan.left_out.append(LeftOut(by_count.gpu.name, gpus, str(error), legal=False))
 
 
-def _usual_sizes(plan: Plan, by_count: Sizes, fewest: int | None) -> Iterator[int]:
+def _usual_sizes(plan: Forecast, by_count: Sizes, fewest: int | None) -> Iterator[int]:
     """The fewest, then doublings: more of them while they bring a missed deadline nearer."""
     if fewest is None:
         yield by_count.node  # to say why not

@@ -11,15 +11,11 @@ from autotune.errors import InputError
 from autotune.job.gpus import Gpu
 from autotune.job.loading import make_job
 from autotune.models.presets import Preset
-from autotune.options import Options
-from autotune.request import Request
-from autotune.search.problem import resumable
-from autotune.search.scope import Scope, scope_of
+from autotune.search.problem import predicted_winner, resumable
+from autotune.search.request import Request
 from autotune.space.candidates import Candidates
 from autotune.space.legal import legal_configs
-from autotune.space.precision import LEAST_GAIN, lowered
 from autotune.space.pruning import select_candidates
-from autotune.space.quick import quick_candidates
 
 MOST_GPUS = 2**16
 # Whatever is offloaded, the GPUs hold each weight in a byte or more, and its gradient in two.
@@ -35,13 +31,12 @@ class Sizing:
     """One request, predicted. `memory_factor` is what trials showed of measured over predicted memory."""
 
     request: Request
-    options: Options
     memory_factor: float = 1.0
 
     def node_size(self, gpu: Gpu) -> int:
         job = self.request.job
         same_nodes = job.nodes > 1 and gpu.name == job.gpu_type
-        return self.options.gpus_per_node or (job.gpus_per_node if same_nodes else gpu.gpus_per_node)
+        return self.request.options.gpus_per_node or (job.gpus_per_node if same_nodes else gpu.gpus_per_node)
 
     def but(self, gpus: int | None = None, gpu: Gpu | None = None, seq_length: int | None = None) -> "Sizing":
         """As if the command had these flags. Raises `InputError` as the command would."""
@@ -55,24 +50,19 @@ class Sizing:
             optimizer=old.optimizer,
             precision=old.precision_name,
         )
-        budget = request.budget.but(memory_gib=job.budget_gib(request.budget_text))
+        budget = request.budget.but(memory_gib=job.budget_gib(request.options.budget_text))
         return replace(self, request=replace(request, job=job, budget=budget))
 
     @cached_property
-    def scope(self) -> Scope:
-        # The baseline need not be legal on other GPUs.
-        return scope_of(self.request, replace(self.options, baseline=None))
-
-    @cached_property
     def candidates(self) -> Candidates:
-        """Raises `InputError` where no config is legal."""
-        job, software, scope = self.request.job, self.request.software, self.scope
-        budget = self.request.budget.but(memory_gib=self.request.budget.memory_gib / self.memory_factor)
-        found = quick_candidates(job, software, scope.space, scope.rules, budget, scope.max_depth)
+        """Raises `InputError` if no config is legal."""
+        request = self.request
+        budget = request.budget.but(memory_gib=request.budget.memory_gib / self.memory_factor)
+        found = request.quick_candidates(budget)
         if abs(found.least_memory / budget.memory_gib - 1) > CLOSE_CALL:
             return found
-        legal = legal_configs(job, software, scope.space, scope.rules)
-        return select_candidates(legal, budget, max_depth=scope.max_depth)
+        legal = legal_configs(request.job, request.software, request.space, request.rules)
+        return select_candidates(legal, budget, max_depth=request.max_depth)
 
     @cached_property
     def legal(self) -> bool:
@@ -91,15 +81,9 @@ class Sizing:
         return self.least_gib <= self.request.budget.memory_gib
 
     def winner(self) -> Candidates:
-        """The one that a predicted study would choose: with a margin, and lower precision only if it pays."""
-        candidates = resumable(self.candidates.with_margin().without_marginal_gains(), self.scope.target)
-        fastest = candidates.fastest(candidates.fits)
-        exact = candidates.fastest(candidates.fits & candidates.table.full_precision)
-        assert fastest is not None, "ask only where something fits"
-        chosen = set(lowered(candidates.table.config(fastest))) <= set(self.scope.lowered_by_user)
-        if exact is None or chosen or candidates.speed[fastest] >= (1 + LEAST_GAIN) * candidates.speed[exact]:
-            return candidates.take(np.array([fastest]))
-        return candidates.take(np.array([exact]))
+        """Returns the one candidate that a predicted study would choose. Something must fit."""
+        candidates = resumable(self.candidates.with_margin().without_marginal_gains(), self.request.target)
+        return candidates.take(np.array([predicted_winner(candidates, self.request)]))
 
 
 class Sizes:

@@ -79,6 +79,7 @@ class RankReport(Record):
     # The mean and the most that this rank's experts got in one layer, from one micro batch.
     routed_tokens: tuple[float, int] | None = None
     effective_config: dict[str, Any]  # read back from Megatron's own objects
+    unread_knobs: tuple[str, ...] = ()  # knobs that none of Megatron's objects could confirm
     # Seconds of the profiled step in "compute", "communication" (exposed), "copies", "optimizer" and "idle",
     # and with a pipeline "pipeline wait".
     profile_s: dict[str, float] = {}

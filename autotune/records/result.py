@@ -7,6 +7,8 @@ from pydantic import PlainSerializer, PlainValidator, field_validator
 from autotune.knobs.config import KNOBS, Config
 from autotune.schema import Record, normal_key
 
+NEGLIGIBLE_GAIN = 0.005  # predictions have no noise, but they cannot resolve a smaller gain than this
+
 
 def _parse_config(value: Any) -> Config:
     if not isinstance(value, Config | dict):
@@ -14,7 +16,14 @@ def _parse_config(value: Any) -> Config:
     return value if isinstance(value, Config) else Config.parse(value)
 
 
+def changes_of(config: Config) -> dict[str, Any]:
+    """Returns the knobs that are not at their defaults, as they are stored."""
+    changed = config.changes()
+    return {name: value for name, value in config.to_dict().items() if name in changed}
+
+
 StoredConfig = Annotated[Config, PlainValidator(_parse_config), PlainSerializer(Config.to_dict)]
+ShortConfig = Annotated[StoredConfig, PlainSerializer(changes_of)]
 
 Cause = Literal[
     # The config's own failures, which count against it.
@@ -67,7 +76,7 @@ class Projection(Record):
 class Result(Record):
     """A failed trial has a `failure`, and no figures that it did not measure."""
 
-    evidence: Literal["measured", "projected", "predicted"]
+    evidence: Literal["measured", "projected", "traced", "predicted"]
     backend: Literal["cuda", "cpu", "predict"]
     device: str = ""
     tokens_per_s_per_gpu: float | None = None

@@ -1,10 +1,9 @@
 """The checkpoint that a study's answer has to resume, and what the study holds for its sake."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from pydantic import PlainSerializer
 
 from autotune.job.job import Job
 from autotune.job.software import Software
@@ -13,15 +12,8 @@ from autotune.knobs.checkpoints import CheckpointFormat
 from autotune.knobs.config import KNOBS, Config
 from autotune.knobs.knob import SavedShape
 from autotune.knobs.table import ConfigTable
-from autotune.records.result import StoredConfig
+from autotune.records.result import ShortConfig
 from autotune.schema import Record
-
-
-def _changes_only(config: Config) -> dict[str, Any]:
-    return {name: value for name, value in config.to_dict().items() if name in config.changes()}
-
-
-ShortConfig = Annotated[StoredConfig, PlainSerializer(_changes_only)]
 
 
 class Checkpoint(Record):

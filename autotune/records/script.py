@@ -1,14 +1,12 @@
 """The user's own training script, as far as it may be stored."""
 
-from typing import Literal
-
 from autotune.schema import Record
 
 
 class Script(Record):
     command: tuple[str, ...]  # that launches it, less any secret
     cwd: str  # where the command was given
-    trainer: Literal["megatron-lm", "bridge"]
+    trainer: str
     path: str
     digest: str  # of the script's own source, so that a change to it starts another study
     # What the predictor does not know. With any, the prior is weak and only the safe knobs are searched.
@@ -20,6 +18,7 @@ class Script(Record):
         if not self.unmodelled:
             return None
         return (
-            f"The prior is weak: the predictor does not know {'; '.join(self.unmodelled)}. That is held as "
-            "it is, and predictions leave it out. `autotune predict --trace` gives its memory."
+            "Predictions may be wrong severalfold, because autotune cannot predict "
+            f"{'; '.join(self.unmodelled)}. Trials and the export keep that part of your run unchanged. "
+            "To get its memory without a GPU, run `autotune predict --trace`."
         )

@@ -139,12 +139,16 @@ class Setup(Record):
     search_id: str = Field("", alias="question")
 
     @property
+    def runs_trials(self) -> bool:
+        return self.backend != "predict"
+
+    @property
     def projects(self) -> bool:
-        return self.measure_on is not None and self.backend != "predict"
+        return self.evidence == "projected"
 
     @property
     def evidence(self) -> str:
-        return "predicted" if self.backend == "predict" else "projected" if self.projects else "measured"
+        return "predicted" if not self.runs_trials else "projected" if self.measure_on else "measured"
 
     @property
     def model_is_unknown(self) -> bool:

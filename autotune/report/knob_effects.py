@@ -15,7 +15,7 @@ from autotune.records.study import Study
 from autotune.space.legal import legal_configs
 from autotune.space.rules import can_act
 from autotune.space.space import AUTO, Space
-from autotune.trainers.export import TARGETS
+from autotune.trainers.registry import TARGETS
 
 # The predictor cannot tell smaller changes from none, and allocators move memory by as much.
 SMALLEST_CHANGE = 0.003

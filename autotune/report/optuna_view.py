@@ -14,15 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.storages import InMemoryStorage, JournalStorage
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState
 
 from autotune.files import write_atomic
 from autotune.job.job import Job
-from autotune.knobs.config import KNOBS, Config
-from autotune.knobs.knob import spell_value
+from autotune.knobs.config import Config
 from autotune.records.result import Point
 from autotune.records.study import Study, Trial
 from autotune.report import wording
@@ -43,15 +41,19 @@ def storage_of(study: Study, folder: Path, running: Sequence[RunningTrial]) -> I
         storage, f"{setup.job}, within {format_gib(setup.budget.memory_gib)} ({setup.evidence})"
     )
     finished, active = {t.number: t for t in study.trials}, {t.number: t for t in running}
-    journal_times = _journal_times(folder / journal_file(setup))
+    journal = _journal_trials(folder / journal_file(setup))
     written = datetime.fromtimestamp((folder / STUDY_FILE).stat().st_mtime)
     for number in range(max([*finished, *active], default=-1) + 1):
-        start, end = journal_times.get(number, (None, None))
+        start, end, knobs = None, None, {}
+        if logged := journal.get(number):
+            start, end, knobs = logged.datetime_start, logged.datetime_complete, logged.distributions
         if trial := finished.get(number):
-            frozen, end = _finished(study, trial), end or written
+            frozen, end = _finished(study, trial, knobs), end or written
             start = start or end - timedelta(seconds=trial.wall_s)
         elif now := active.get(number):
-            frozen = optuna.create_trial(state=TrialState.RUNNING, **_parameters(setup.job, now.config))
+            frozen = optuna.create_trial(
+                state=TrialState.RUNNING, **_parameters(setup.job, now.config, knobs)
+            )
             start, end = datetime.fromtimestamp(now.started), None
         elif running and number > min(active):  # its folder is still being written
             frozen, end = optuna.create_trial(state=TrialState.RUNNING), None
@@ -103,7 +105,7 @@ def restore_notes(storage: InMemoryStorage, study: Study, notes: dict[str, Any])
 
 def _lasting_names(storage: InMemoryStorage, study: Study) -> dict[str, str]:
     """By trial number. Each predicted search numbers its configs anew, and proxies are numbered apart."""
-    if study.setup.backend == "predict":
+    if not study.setup.runs_trials:
         return {str(trial.number): str(trial.config) for trial in study.trials}
     kind = "proxy " if study.setup.projects else ""
     return {str(number): f"{kind}{number}" for number in range(storage.get_n_trials(0))}
@@ -119,18 +121,18 @@ def write_notes(folder: Path, notes: dict[str, Any]) -> None:
     write_atomic(folder / NOTES_FILE, json.dumps(notes, indent=1))
 
 
-def _journal_times(path: Path) -> dict[int, tuple[datetime | None, datetime | None]]:
+def _journal_trials(path: Path) -> dict[int, FrozenTrial]:
     if not path.is_file():  # opening it would create it
         return {}
     with suppress(OSError, ValueError, KeyError, TypeError):
         journal = optuna.load_study(
             study_name=STUDY_NAME, storage=JournalStorage(JournalFileBackend(str(path)))
         )
-        return {t.number: (t.datetime_start, t.datetime_complete) for t in journal.get_trials(deepcopy=False)}
+        return {trial.number: trial for trial in journal.get_trials(deepcopy=False)}
     return {}
 
 
-def _finished(study: Study, trial: Trial) -> FrozenTrial:
+def _finished(study: Study, trial: Trial, knobs: params.Distributions) -> FrozenTrial:
     setup, result = study.setup, trial.result
     violations = list(params.constraints(result, setup.budget).values())
     outcome = wording.outcome(result, setup.budget)
@@ -149,21 +151,11 @@ def _finished(study: Study, trial: Trial) -> FrozenTrial:
         values=[result.speed, next(filter(None, peaks), math.inf)] if result.ok else None,
         user_attrs=facts | {"evidence": wording.evidence(result)},
         system_attrs={CONSTRAINT_LIST: violations},
-        **_parameters(setup.job, trial.config),
+        **_parameters(setup.job, trial.config, knobs),
     )
 
 
-def _parameters(job: Job, config: Config) -> dict[str, Any]:
-    """They follow from the job and the config alone, so that a later trial changes none."""
-    values: dict[str, Any] = {}
-    distributions: dict[str, BaseDistribution] = {}
-    for name, knob in KNOBS.items():
-        value, choices = getattr(config, name), list(knob.values(job))
-        if value == knob.default and (knob.held or knob.second_round or len(choices) < 2):
-            continue
-        if knob.kind == "count":
-            values[name], distributions[name] = value or 0, IntDistribution(0, 2**40)
-        else:
-            words = dict.fromkeys(map(spell_value, [knob.default, *choices, value]))
-            values[name], distributions[name] = spell_value(value), CategoricalDistribution(list(words))
-    return {"params": values, "distributions": distributions}
+def _parameters(job: Job, config: Config, in_journal: params.Distributions) -> dict[str, Any]:
+    """Returns the journal's parameters, and any other knob that the config changes."""
+    changed = {name: params.distribution_of(name, [value], job) for name, value in config.changes().items()}
+    return params.parameters(config, {**changed, **in_journal})

@@ -1,10 +1,10 @@
 """A plan as one file: a chart of cost against days, and its table."""
 
-from autotune.planning.plan import Plan
+from autotune.planning.plan import Forecast
 from autotune.report.page import template
 
 
-def render_plan(plan: Plan) -> str:
+def render_plan(plan: Forecast) -> str:
     """The plan needs a number of tokens. Unless every type has a price, cost is in GPU-hours."""
     priced = all(option.cost for option in plan.options)
     options = [

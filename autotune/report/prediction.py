@@ -6,7 +6,7 @@ from autotune.knobs.config import Config
 from autotune.predictor.assumptions import routing_imbalance
 from autotune.predictor.error_bands import COVERAGE, likely_ranges
 from autotune.predictor.prediction import Prediction
-from autotune.request import Request
+from autotune.search.request import Request
 
 
 def prediction_document(request: Request, config: Config, prediction: Prediction) -> dict[str, Any]:

@@ -1,18 +1,21 @@
 """The knobs that keep the user's values, so that their checkpoint resumes and the same tokens are dropped."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from autotune.errors import InputError
 from autotune.knobs.config import KNOBS, Config
 from autotune.knobs.experts import drops_tokens
 from autotune.knobs.knob import Rule, spell_value
 from autotune.knobs.table import ConfigTable
-from autotune.request import Request
 from autotune.space.legal import legal_configs
 from autotune.space.rules import ExtraRules, can_act, release_held, violations
-from autotune.space.space import AUTO, HELD, Space
+from autotune.space.space import AUTO, HELD
+
+if TYPE_CHECKING:
+    from autotune.search.request import Request
 
 
 def for_checkpoint(request: Request) -> dict[str, Any]:
@@ -53,9 +56,9 @@ def for_routing(request: Request) -> dict[str, Any]:
     return {name: getattr(own, name) for name in names}
 
 
-def pinned(request: Request, space: Space, rules: ExtraRules) -> dict[str, Any]:
+def pinned(request: Request) -> dict[str, Any]:
     """What to fix in the space besides --fix."""
-    routing = for_routing(request)
+    space, routing = request.free_space, for_routing(request)
     values = {
         name: value
         for name, value in (for_checkpoint(request) | routing).items()
@@ -71,7 +74,7 @@ def pinned(request: Request, space: Space, rules: ExtraRules) -> dict[str, Any]:
     any_layout = {name: value for name, value in still_legal.items() if KNOBS[name].group != "layout"}
     for fewer in (values, still_legal, any_layout, routing):
         try:
-            legal_configs(request.job, request.software, space.fix(fewer), rules)
+            legal_configs(request.job, request.software, space.fix(fewer), request.rules)
         except InputError:
             continue
         return fewer
@@ -91,8 +94,13 @@ def _fix_regroups(request: Request) -> bool:
     return any(KNOBS[name].groups_tokens for name in changed)
 
 
-def worth_naming(request: Request, space: Space, values: Mapping[str, Any]) -> dict[str, str]:
-    """Returns those of the held knobs that the space would have varied by themselves."""
+def worth_naming(request: Request) -> tuple[dict[str, str], dict[str, str]]:
+    """Returns the pinned knobs that the space would have varied: for the checkpoint, and for routing."""
+    return _varied(request, for_checkpoint(request)), _varied(request, for_routing(request))
+
+
+def _varied(request: Request, wanted: dict[str, Any]) -> dict[str, str]:
+    space, values = request.free_space, {name: wanted[name] for name in wanted if name in request.pinned}
     table = ConfigTable.of(request.job, request.software, [Config(**values)])
 
     def varies(name: str) -> bool:

@@ -1,9 +1,10 @@
-"""One search: its candidates, its baseline, and which configs may win."""
+"""What a request gives a search to work on: the predicted candidates, and which configs may win."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from importlib.metadata import version
+from pathlib import Path
 
 import numpy as np
 
@@ -11,53 +12,66 @@ from autotune.errors import InputError
 from autotune.knobs.config import Config
 from autotune.knobs.knob import spell_value
 from autotune.knobs.table import ConfigTable
-from autotune.options import Options
 from autotune.predictor.predict import load_peak_gib
 from autotune.records.result import Point
+from autotune.records.resume import Checkpoint, Gain, Resume
 from autotune.records.study import Setup, Trial
-from autotune.request import Request, measure_on
 from autotune.search import holding
 from autotune.search.baseline import hand_tuned
-from autotune.search.freer import resume_of
-from autotune.search.scope import Scope, scope_of
+from autotune.search.request import Request
 from autotune.space.candidates import PROJECTED_MEMORY_DOUBT, Candidates
 from autotune.space.legal import LegalConfigs, contains, legal_configs
-from autotune.space.precision import shallow_enough
+from autotune.space.precision import LEAST_GAIN, lowered, shallow_enough
 from autotune.space.pruning import candidates_for_any_budget, select_candidates
 from autotune.space.rules import violations
 from autotune.storage.identity import search_id
+from autotune.trainers.registry import adapter_of
+
+DEFAULT_TRIALS = 16
+CONFIRMING_TRIALS = 6  # after a study on fewer GPUs: the baseline, the best three, and two for surprises
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SearchProblem:
+    request: Request
     setup: Setup
     candidates: Candidates
     in_space: Callable[[Config], bool]  # the candidates are only a part of the space
-    users_baseline: Config | None
-    users_baseline_can_win: bool
-    notes: tuple[str, ...] = ()  # sentences to announce
-    asked: tuple[Request, Options] | None = None  # to ask the same of other jobs
-    projections: tuple[Trial, ...] = ()  # of a study on fewer GPUs, which this one confirms
-    for_any_budget: Candidates | None = None  # of a predicted study, before its own budget narrows them
+    for_any_budget: Candidates | None = None  # a predicted study's candidates, before its budget narrows them
+    folder: Path = Path()
+    earlier: tuple[Trial, ...] = ()  # the trials that the folder held when this command began
+    projections: tuple[Trial, ...] = ()  # the trials on fewer GPUs that this study confirms
 
     @property
     def projected(self) -> list[Trial]:
         return [trial for trial in self.projections if trial.searched]
 
+    @property
+    def trial_limit(self) -> int:
+        return self.request.options.trials or (CONFIRMING_TRIALS if self.projected else DEFAULT_TRIALS)
+
+    @cached_property
+    def _users_config_can_win(self) -> bool:
+        """The user's own config may lie outside the space, and can win unless their flags rule it out."""
+        request, users = self.request, self.request.baseline
+        if users is None or users != users.but(**request.space.fixed):
+            return False
+        return not violations(request.job, request.software, users, request.rules)
+
     def eligible(self, config: Config) -> bool:
-        return self.users_baseline_can_win if config == self.users_baseline else self.in_space(config)
+        return self._users_config_can_win if config == self.request.baseline else self.in_space(config)
 
     def fits(self, point: Point) -> bool:
-        """The user's own config needs no margin, since they run it already."""
-        budget = self.setup.budget if point.config == self.users_baseline else self.candidates.budget
+        """The user's own config needs no memory margin, since they already run it."""
+        budget = self.setup.budget if point.config == self.request.baseline else self.candidates.budget
         return budget.admits(point.result)
 
     def baseline(self, points: Sequence[Point] = ()) -> Config | None:
-        return self.users_baseline or hand_tuned(self.candidates, [*self.projected, *points])
+        return self.request.baseline or hand_tuned(self.candidates, [*self.projected, *points])
 
 
 def basic_setup(request: Request) -> Setup:
-    """As much of a study's setup as tells its folder."""
+    """Returns the part of a study's setup that decides its folder."""
     return Setup(
         job=request.job,
         autotune_version=version("megatron-autotune"),
@@ -71,94 +85,125 @@ def basic_setup(request: Request) -> Setup:
     )
 
 
-def prepare(request: Request, options: Options, earlier: Sequence[Trial] = ()) -> SearchProblem:
-    """`earlier` are the trials that the study's folder holds."""
-    job, software, scope = request.job, request.software, scope_of(request, options)
-    space, rules, users, max_depth = scope.space, scope.rules, scope.baseline, scope.max_depth
-    measured = request.resources.backend != "predict"
-    legal = _legal_configs(request, scope)
-    exclusions = list(legal.exclusions)
-    if legal.passes.table.micro_batches.max() > max_depth and not legal.updates.table.full_precision.all():
-        exclusions.append(f"16-bit gradients round too much away over more than {max_depth} micro batches.")
+def prepare(request: Request, earlier: Sequence[Trial] = ()) -> SearchProblem:
+    """Lists and predicts the candidates. `earlier` are the trials that the study's folder holds."""
+    job, software, options = request.job, request.software, request.options
+    space, max_depth, legal = request.space, request.max_depth, _legal_configs(request)
     setup = basic_setup(request).but(
         space=space.name,
         fixed={name: spell_value(value) for name, value in request.fixed.items()},
-        candidates=len(legal),
-        exclusions=tuple(exclusions),
-        target=scope.target,
+        target=request.target,
         seed=options.seed,
         checkpoint=options.checkpoint,
-        measure_on=measure_on(options, job.gpus),
-        baseline_is_users=users is not None,
+        measure_on=options.fewer_gpus(job.gpus),
+        baseline_is_users=request.baseline is not None,
         user_arguments=request.user_arguments,
         ignored_knobs=tuple(request.ignored),
         saved_under=holding.saved_under(request),
-        lowered_by_user=scope.lowered_by_user,
-        search_id=search_id(job, request.budget_text, space, scope.target, users, earlier),
+        lowered_by_user=request.lowered_by_user,
+        search_id=search_id(job, options.budget_text, space, request.target, request.baseline, earlier),
     )
-    can_win = (
-        users is not None
-        and users == users.but(**space.fixed)
-        and not violations(job, software, users, rules)
-    )
-    if measured:
-        candidates = select_candidates(legal, request.budget, max_depth=max_depth, measured=True)
+    if setup.runs_trials:
+        found = select_candidates(legal, request.budget, max_depth=max_depth, measured=True)
+        kept, for_any_budget = resumable(found, request.target), None
+        candidates = kept.with_margin(PROJECTED_MEMORY_DOUBT) if setup.projects else kept
     else:
-        candidates = candidates_for_any_budget(legal, request.budget, job.gpu.memory_gib, max_depth)
-    setup = setup.but(
-        candidates=len(legal) + candidates.second_round, resume=resume_of(request, options, scope, candidates)
-    )
-    fewer = resumable(candidates, scope.target)
-    if fewer.fits.sum() < candidates.fits.sum():
-        reason = "Some configs would train, but run out of memory when they load a checkpoint."
-        setup = setup.but(exclusions=(*setup.exclusions, reason))
-    candidates = fewer
-    if not measured:
-        candidates = candidates.with_margin().without_marginal_gains()
-    elif setup.projects:
-        candidates = candidates.with_margin(PROJECTED_MEMORY_DOUBT)
+        found = candidates_for_any_budget(legal, request.budget, job.gpu.memory_gib, max_depth)
+        kept = for_any_budget = resumable(found, request.target)
+        candidates = kept.with_margin().without_marginal_gains()
+    exclusions = list(legal.exclusions)
+    if legal.passes.table.micro_batches.max() > max_depth and not legal.updates.table.full_precision.all():
+        exclusions.append(
+            f"16-bit gradients lose too much to rounding over more than {max_depth} micro batches."
+        )
+    if kept.fits.sum() < found.fits.sum():
+        exclusions.append("Some configs would train, but run out of memory when they load a checkpoint.")
 
     @cache
     def in_space(config: Config) -> bool:
         if candidates.table.find(config) is not None:
             return True
         shallow = shallow_enough(ConfigTable.of(job, software, [config]), max_depth).all()
-        return bool(shallow) and contains(job, software, space, rules, config)
+        return bool(shallow) and contains(job, software, space, request.rules, config)
 
+    resume, count = _resume_of(request, found), len(legal) + found.second_round
     return SearchProblem(
-        setup,
-        candidates,
-        in_space,
-        users,
-        can_win,
-        scope.notes,
-        (request, options),
-        for_any_budget=None if measured else fewer,
+        request=request,
+        setup=setup.but(candidates=count, exclusions=tuple(exclusions), resume=resume),
+        candidates=candidates,
+        in_space=in_space,
+        for_any_budget=for_any_budget,
+        earlier=tuple(earlier),
     )
 
 
-def _legal_configs(request: Request, scope: Scope) -> LegalConfigs:
+def _legal_configs(request: Request) -> LegalConfigs:
+    space, rules = request.space, request.rules
     try:
-        return legal_configs(request.job, request.software, scope.space, scope.rules)
+        return legal_configs(request.job, request.software, space, rules)
     except InputError as error:
-        why = [str(error)]
-        if scope.held and request.checkpoint:
+        why, (held, held_for_routing) = [str(error)], holding.worth_naming(request)
+        if held and request.checkpoint:
             why.append(
                 f"So that the checkpoint in {request.checkpoint.folder} resumes, these keep your values: "
-                f"{', '.join(scope.held)}. If it need not resume, pass --new-run."
+                f"{', '.join(held)}. If it need not resume, pass --new-run."
             )
-        if scope.held_for_routing:
+        if held_for_routing:
             why.append(
                 "So that your experts drop the same tokens, these keep your values unless --fix changes "
-                f"them: {', '.join(scope.held_for_routing)}."
+                f"them: {', '.join(held_for_routing)}."
             )
         raise InputError(" ".join(why)) from None
 
 
+def _resume_of(request: Request, candidates: Candidates) -> Resume | None:
+    """Returns the knobs that the user's checkpoint pins, and the predicted gain from freeing them."""
+    if request.users_config is None:
+        return None
+    checkpoint, (held, held_for_routing) = request.checkpoint, holding.worth_naming(request)
+    resume = Resume(checkpoint=checkpoint, held=held, held_for_routing=held_for_routing)
+    if checkpoint is None or not held or request.model_is_unknown:
+        return resume
+    row = predicted_winner(candidates, request)
+
+    def gain(other: Checkpoint | None) -> Gain | None:
+        try:
+            freer = replace(request, checkpoint=other).quick_candidates(request.budget)
+        except InputError:
+            return None
+        freer = replace(freer, budget=candidates.budget).without_marginal_gains()  # under the same margin
+        if (best := predicted_winner(freer, request)) is None:
+            return None
+        speed = None if row is None else max(float(freer.speed[best] / candidates.speed[row]) - 1, 0.0)
+        return Gain(config=freer.table.config(best), speed=speed)
+
+    resaved = checkpoint.resaved()
+    return resume.but(as_new_run=gain(None), if_resaved=resaved and gain(resaved))
+
+
+def predicted_winner(candidates: Candidates, request: Request) -> int | None:
+    """Returns the fastest row that fits. Lower precision must gain enough, unless the user chose it."""
+    fastest = candidates.fastest(candidates.fits)
+    exact = candidates.fastest(candidates.fits & candidates.table.full_precision)
+    if fastest is None or exact is None:
+        return fastest
+    chosen = set(lowered(candidates.table.config(fastest))) <= set(request.lowered_by_user)
+    return (
+        fastest
+        if chosen or candidates.speed[fastest] >= (1 + LEAST_GAIN) * candidates.speed[exact]
+        else exact
+    )
+
+
 def resumable(candidates: Candidates, target: str | None) -> Candidates:
-    """Without the configs that train but could not load a checkpoint, save any leaner than all that can."""
+    """Drops the configs that would train, but run out of memory while they load a checkpoint.
+
+    Those that need less memory than every config that can load one are kept, as a last resort.
+    """
+    if not adapter_of(target).doubles_moments_on_load:
+        return candidates
     card_gib, memory = candidates.table.job.gpu.memory_gib, candidates.memory
     resumes = load_peak_gib(candidates.table) <= card_gib
     leanest_gib = memory[resumes & candidates.host_fits].min(initial=np.inf)
     stranded = ~resumes & (leanest_gib <= memory) & (memory <= card_gib)
-    return candidates.take(np.flatnonzero(~stranded)) if target != "bridge" and stranded.any() else candidates
+    return candidates.take(np.flatnonzero(~stranded)) if stranded.any() else candidates

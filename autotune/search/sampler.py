@@ -1,25 +1,19 @@
 """Optuna samplers that propose only legal configs, and none twice."""
 
-from abc import abstractmethod
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import optuna
-from optuna.distributions import BaseDistribution
-from optuna.trial import FrozenTrial
 
 from autotune.knobs.arrays import Floats, Mask, Rows
 from autotune.knobs.config import Config
-from autotune.records.outages import reclassify
 from autotune.records.result import Result
 from autotune.records.study import Trial
-from autotune.search.error_model import Beliefs, Draws, ErrorModel, fitted
+from autotune.search.beliefs import Beliefs, Draws, Learner, fitted
 from autotune.search.posterior import DRAWS
 from autotune.space.candidates import Candidates
-from autotune.storage import params
-from autotune.storage.format1 import DISTRIBUTIONS
 
 # A trial is worth its cost when it is expected to add this much speed, or this much of the front's area.
 WORTHWHILE_SPEED = 0.003
@@ -41,13 +35,12 @@ class Proposal(NamedTuple):
     memory_gib: float | None = None  # the sampler's own estimate
 
 
-class CandidateSampler(optuna.samplers.BaseSampler):
+class CandidateSampler(ABC):
     """Picks a whole candidate, since the knobs are not independent."""
 
     def __init__(self, candidates: Candidates) -> None:
         self.candidates = candidates
         self._row_of = cache(candidates.table.find)
-        self._finished: dict[int, Trial] = {}
         self._last: tuple[Any, Proposal | None] = (None, None)
         self.front_first = False  # a hint that the last few trials should go to the lean side of the front
 
@@ -55,19 +48,16 @@ class CandidateSampler(optuna.samplers.BaseSampler):
     def choose(self, results: Mapping[int, Result], pending: Rows, untried: Rows) -> Proposal:
         """One of `untried`, given the results by row."""
 
-    def take_as_evidence(self, configs: list[Config]) -> None:
+    def take_as_evidence(self, configs: list[Config]) -> None:  # noqa: B027
         """Told of configs that ran but are not candidates, such as the user's baseline."""
 
-    def propose(self, study: optuna.Study) -> Proposal | None:
-        """What the next `study.ask()` will get. None once every config has been tried."""
-        trials = study.get_trials(deepcopy=False)
-        new = params.finished(trial for trial in trials if trial.number not in self._finished)
-        self._finished |= {trial.number: trial for trial in new}
-        searched = [t for t in reclassify([self._finished[n] for n in sorted(self._finished)]) if t.searched]
+    def propose(self, searched: Sequence[Trial], running: Sequence[Config]) -> Proposal | None:
+        """Returns the next config to try, or None once every config has been tried."""
+        searched = sorted(searched, key=lambda trial: trial.number)
         self.take_as_evidence([t.config for t in searched if self._row_of(t.config) is None])
         done = {self._row_of(trial.config): trial.result for trial in searched}
         results = {row: result for row, result in done.items() if row is not None}
-        pending = [row for config in params.running(trials) if (row := self._row_of(config)) is not None]
+        pending = [row for config in running if (row := self._row_of(config)) is not None]
         state = (list(results), pending, self.front_first)
         if state != self._last[0]:
             untried = np.setdiff1d(
@@ -80,22 +70,6 @@ class CandidateSampler(optuna.samplers.BaseSampler):
     def config(self, proposal: Proposal) -> Config:
         return self.candidates.table.config(proposal.row)
 
-    def infer_relative_search_space(
-        self, study: optuna.Study, trial: FrozenTrial
-    ) -> dict[str, BaseDistribution]:
-        return DISTRIBUTIONS
-
-    def sample_relative(self, study: optuna.Study, trial: FrozenTrial, search_space: Any) -> dict[str, Any]:
-        proposal = self.propose(study)
-        assert proposal is not None, "ask only while propose() has an answer"
-        config = self.config(proposal)
-        # The parameters cannot name every knob. Optuna's own samplers leave notes on a trial this way.
-        study._storage.set_trial_user_attr(trial._trial_id, params.CONFIG, params.config_attribute(config))
-        return params.to_params(config)
-
-    def sample_independent(self, study: Any, trial: Any, param_name: str, param_distribution: Any) -> Any:
-        raise AssertionError(f"{param_name} is not a knob")
-
 
 class GuidedSampler(CandidateSampler):
     """Starts from the predictor and corrects it. First it seeks the fastest config that fits, then the
@@ -104,17 +78,17 @@ class GuidedSampler(CandidateSampler):
     def __init__(self, candidates: Candidates, *, speed_only: bool = False) -> None:
         super().__init__(candidates)
         self._speed_only = speed_only  # where trials are too dear for small gains, or for the front
-        self._error_model = ErrorModel(candidates)
+        self._learner = Learner(candidates)
         self._offered = len(candidates.table)  # any later rows are only evidence
 
     def take_as_evidence(self, configs: list[Config]) -> None:
         if configs:
             self.candidates = self.candidates.including(configs)
             self._row_of = cache(self.candidates.table.find)
-            self._error_model = ErrorModel(self.candidates)
+            self._learner = Learner(self.candidates)
 
     def choose(self, results: Mapping[int, Result], pending: Rows, untried: Rows) -> Proposal:
-        beliefs = self._error_model.beliefs(results)
+        beliefs = self._learner.beliefs(results)
         rows = np.arange(self._offered)
         is_untried = np.isin(rows, untried)
         rough = beliefs.draw(rows, FEW_DRAWS if len(rows) > SHORTLIST else DRAWS)
@@ -184,7 +158,7 @@ class GuidedSampler(CandidateSampler):
         """The tried rows and the best others: half of all, and half the best of their partitions."""
         order = rows[np.lexsort((self.candidates.memory[rows], -scores))]
         order = order[is_untried[order]]
-        firsts = np.sort(np.unique(self._error_model.partition[order], return_index=True)[1])
+        firsts = np.sort(np.unique(self._learner.partition[order], return_index=True)[1])
         half = SHORTLIST // 2
         return np.unique(np.concatenate([rows[~is_untried[rows]], order[:half], order[firsts[:half]]]))
 

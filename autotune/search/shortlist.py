@@ -7,7 +7,7 @@ import numpy as np
 
 from autotune.knobs.arrays import Rows
 from autotune.records.result import Point, Result
-from autotune.search.error_model import ErrorModel, fitted
+from autotune.search.beliefs import Learner, fitted
 from autotune.search.sampler import GuidedSampler, Proposal
 from autotune.space.candidates import Candidates
 
@@ -21,7 +21,7 @@ class ShortlistSampler(GuidedSampler):
         rows = {candidates.table.find(point.config): point.result for point in projected}
         results = {row: result for row, result in rows.items() if row is not None}
         super().__init__(_corrected(candidates, results), speed_only=not goes_on)
-        self._order = _best_first(candidates, results, self._error_model.partition)
+        self._order = _best_first(candidates, results, self._learner.partition)
         self._projected = results
 
     def choose(self, results: Mapping[int, Result], pending: Rows, untried: Rows) -> Proposal:
@@ -56,6 +56,6 @@ def _best_first(candidates: Candidates, results: Mapping[int, Result], partition
 
 def _corrected(candidates: Candidates, results: Mapping[int, Result]) -> Candidates:
     """With what the projections say of every config in place of its bare prediction."""
-    beliefs, rows = ErrorModel(candidates).beliefs(results), np.arange(len(candidates.table))
+    beliefs, rows = Learner(candidates).beliefs(results), np.arange(len(candidates.table))
     speed = candidates.speed * np.exp(beliefs.speed.mean(rows))
     return replace(candidates, speed=speed, memory=candidates.memory * np.exp(beliefs.memory.mean(rows)))

@@ -17,9 +17,9 @@ from autotune.selftest.cases import Case, tiny_job
 from autotune.selftest.effects import Run
 from autotune.space.rules import violations
 from autotune.study.checks import GRAD_NORM_TOLERANCE, LOSS_TOLERANCE, divergence
-from autotune.study.measurement import summarise
-from autotune.study.trial_plan import longest_step_s
-from autotune.trainers.builtin import check_trainable, trial_rules
+from autotune.study.measured import summarise
+from autotune.study.trial_spec import longest_step_s
+from autotune.trainers.builtin.adapter import check_trainable, trial_rules
 
 Status = Literal["passed", "FAILED", "skipped"]
 LOG_LINES = 200  # enough to reach past torchrun's summary to a rank's traceback

@@ -7,38 +7,20 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
-
 from autotune.job.job import Job
 from autotune.job.software import Software
 from autotune.knobs.config import Config
 from autotune.knobs.knob import divisors
 from autotune.space.space import AUTO, Space
 
-_COUNT, _FLAG = IntDistribution(0, 2**40), CategoricalDistribution((False, True))
-_MODULES = "core_attn layernorm mlp core_attn,layernorm core_attn,mlp layernorm,mlp core_attn,layernorm,mlp"
-# Optuna refuses a change of distribution within a study.
-DISTRIBUTIONS: dict[str, BaseDistribution] = {
-    "tensor_model_parallel_size": _COUNT,
-    "pipeline_model_parallel_size": _COUNT,
-    "context_parallel_size": _COUNT,
-    "micro_batch_size": _COUNT,
-    "virtual_pipeline_model_parallel_size": _COUNT,
-    "sequence_parallel": _FLAG,
-    "tp_comm_overlap": _FLAG,
-    "recompute_granularity": CategoricalDistribution(("null", "selective", "full")),
-    "recompute_modules": CategoricalDistribution(("null", *_MODULES.split())),
-    "recompute_method": CategoricalDistribution(("null", "uniform", "block")),
-    "recompute_num_layers": _COUNT,
-    "cpu_offloading_num_layers": _COUNT,
-    "use_distributed_optimizer": _FLAG,
-    "grad_reduce_in_fp32": _FLAG,
-    "overlap_grad_reduce": _FLAG,
-    "overlap_param_gather": _FLAG,
-    "bucket_size": _COUNT,
-    "average_in_collective": _FLAG,
-    "muon_ns_batch_size": _COUNT,
-}
+# Its knobs. They were also the Optuna parameters of every journal, until those became the searched knobs.
+KNOBS = (
+    *("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"),
+    *("micro_batch_size", "virtual_pipeline_model_parallel_size", "sequence_parallel", "tp_comm_overlap"),
+    *("recompute_granularity", "recompute_modules", "recompute_method", "recompute_num_layers"),
+    *("cpu_offloading_num_layers", "use_distributed_optimizer", "grad_reduce_in_fp32", "overlap_grad_reduce"),
+    *("overlap_param_gather", "bucket_size", "average_in_collective", "muon_ns_batch_size"),
+)
 # The fields that a default folder's name covers even at their defaults. Later ones count only when set.
 JOB_FIELDS = {"gpus", "gpu_type", "gpus_per_node", "seq_length", "global_batch_size", "optimizer"}
 MODEL_FIELDS = {
@@ -72,9 +54,9 @@ def search_description(
     auto = _auto_values(job)
     values = {
         name: auto.get(name, (False, True)) if space.listing(name) == AUTO else space.values(name, job)
-        for name in DISTRIBUTIONS
+        for name in KNOBS
     }
-    knobs = baseline and {name: getattr(baseline, name) for name in DISTRIBUTIONS}
+    knobs = baseline and {name: getattr(baseline, name) for name in KNOBS}
     return [budget, values, space.fixed, target, knobs]
 
 

@@ -2,30 +2,29 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import optuna
 from optuna.storages import BaseStorage, InMemoryStorage, JournalStorage
-from optuna.storages.journal import JournalFileBackend
-from optuna.storages.journal._file import BaseJournalFileLock
-from optuna.trial import TrialState
+from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
+from optuna.trial import FrozenTrial, TrialState
 
 from autotune.errors import AutotuneError
 from autotune.files import writing
-from autotune.knobs.config import Config
+from autotune.knobs.config import KNOBS, Config
 from autotune.records.outages import reclassify
+from autotune.records.result import changes_of
 from autotune.records.study import Setup, Trial
-from autotune.storage import params
-from autotune.storage.format1 import DISTRIBUTIONS
+from autotune.storage import format1, params
 
 STUDY_NAME = "autotune"
 # optuna-dashboard reads constraints only from this list, which `set_constraint` no longer writes.
 CONSTRAINT_LIST = "constraints"
 
 
-class _NoLock(BaseJournalFileLock):
+class _NoLock(JournalFileOpenLock):
     """The folder's lock admits one writer already, and Optuna's own lock would outlive a killed one."""
 
     def acquire(self) -> bool:
@@ -37,7 +36,7 @@ class _NoLock(BaseJournalFileLock):
 
 class _JournalFile(JournalFileBackend):
     def __init__(self, path: Path) -> None:
-        super().__init__(str(path), lock_obj=_NoLock())
+        super().__init__(str(path), lock_obj=_NoLock(str(path)))
         self._path = path
 
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
@@ -48,14 +47,20 @@ class _JournalFile(JournalFileBackend):
 class Journal:
     """Only the driver's main thread uses it. With no path it lives in memory."""
 
-    def __init__(self, path: Path | None, setup: Setup) -> None:
+    def __init__(self, path: Path | None, setup: Setup, knobs: params.Distributions | None = None) -> None:
+        """`knobs` are the knobs that the search varies. They become Optuna's parameters."""
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self.setup = setup
         self._storage: BaseStorage = _open(path) if path else InMemoryStorage()
         self.study = create_study(self._storage)
         self._study_id = self._storage.get_study_id_from_name(STUDY_NAME)
         frozen = self.study.get_trials(deepcopy=False)
-        self.trials = params.finished(frozen)
+        self.trials = _finished(frozen)
+        stored = {
+            name: each for trial in frozen for name, each in trial.distributions.items() if name in KNOBS
+        }
+        # A stored parameter keeps its distribution. Earlier releases wrote a fixed set, which stays as it is.
+        self._distributions = stored if stored.keys() == set(format1.KNOBS) else {**(knobs or {}), **stored}
         recorded = {trial.number: trial for trial in self.trials}
         for number in [trial.number for trial in frozen if trial.state == TrialState.RUNNING]:
             if number in recorded:
@@ -63,20 +68,12 @@ class Journal:
             else:
                 self.study.tell(number, state=TrialState.FAIL)
 
-    def ask(self) -> tuple[int, Config]:
-        """Starts a trial of the sampler's choice."""
-        trial = self.study.ask(DISTRIBUTIONS)
-        return trial.number, Config.parse(self._storage.get_trial_user_attrs(trial._trial_id)[params.CONFIG])
-
     def start(self, config: Config) -> int:
-        """Starts a trial of this config."""
+        """Records that a trial of this config has started, and returns its number."""
+        parameters = params.parameters(config, self._distributions)
+        attributes = {params.CONFIG: changes_of(config)}
         self.study.add_trial(
-            optuna.create_trial(
-                state=TrialState.RUNNING,
-                params=params.to_params(config),
-                distributions=DISTRIBUTIONS,
-                user_attrs={params.CONFIG: params.config_attribute(config)},
-            )
+            optuna.create_trial(state=TrialState.RUNNING, user_attrs=attributes, **parameters)
         )
         return self.study.get_trials(deepcopy=False)[-1].number
 
@@ -122,13 +119,18 @@ def create_study(storage: BaseStorage, name: str = STUDY_NAME) -> optuna.Study:
     return study
 
 
+def _finished(trials: Iterable[FrozenTrial]) -> list[Trial]:
+    records = (trial.user_attrs[params.RECORD] for trial in trials if params.RECORD in trial.user_attrs)
+    return reclassify([Trial.model_validate(record) for record in records])
+
+
 def read_trials(path: Path) -> list[Trial]:
     """Without changing the file. A damaged one has none."""
     if not path.is_file():
         return []
     try:
         storage = JournalStorage(_JournalFile(path))
-        return params.finished(storage.get_all_trials(storage.get_study_id_from_name(STUDY_NAME)))
+        return _finished(storage.get_all_trials(storage.get_study_id_from_name(STUDY_NAME)))
     except (ValueError, KeyError, TypeError):
         return []
 

@@ -1,63 +1,78 @@
-"""Configs and results as Optuna stores them."""
+"""Translates configs and results into Optuna's parameters, objectives and constraints."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from optuna.distributions import BaseDistribution, CategoricalDistribution
+import numpy as np
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.study import StudyDirection
-from optuna.trial import FrozenTrial, TrialState
 
 from autotune.job.job import Job
-from autotune.knobs.config import Config
+from autotune.knobs.config import KNOBS, Config
 from autotune.knobs.knob import spell_value
-from autotune.records.outages import reclassify
+from autotune.knobs.table import ConfigTable
 from autotune.records.result import Budget, Result
-from autotune.records.study import Trial
-from autotune.storage.format1 import DISTRIBUTIONS
 
 DIRECTIONS = (StudyDirection.MAXIMIZE, StudyDirection.MINIMIZE)
 OBJECTIVES = ("tokens/s/GPU", "peak memory (GiB)")
 RECORD = "autotune"  # the user attribute that holds the whole `Trial`, once it has finished
-CONFIG = "config"  # the one that holds every knob that is not at its default, from the trial's start
+CONFIG = "config"  # the user attribute that holds every knob that is not at its default
+
+Distributions = Mapping[str, BaseDistribution]
 
 
-def config_attribute(config: Config) -> dict[str, Any]:
-    return {name: value for name, value in config.to_dict().items() if name in config.changes()}
+def searched_knobs(candidates: ConfigTable, baseline: Config | None = None) -> Distributions:
+    """Returns a distribution for each knob on which the candidates differ."""
+    distributions = {}
+    for name, (values, codes) in candidates.columns.items():
+        used = [values[code] for code in np.flatnonzero(np.bincount(codes))]
+        if len(used) > 1:
+            used += [getattr(baseline, name)] if baseline else []
+            distributions[name] = distribution_of(name, used, candidates.job)
+    return distributions
 
 
-def to_params(config: Config) -> dict[str, Any]:
-    """As much of the config as the fixed distributions can say. A null count is 0."""
-    return {name: _param(getattr(config, name), distribution) for name, distribution in DISTRIBUTIONS.items()}
+def distribution_of(name: str, values: Iterable[Any], job: Job) -> BaseDistribution:
+    """A count's range covers `values`, with 0 for null. Any other knob is categorical.
+
+    Optuna lets a study widen a range but not add a choice, so the choices include all the knob's usual ones.
+    """
+    knob = KNOBS[name]
+    if knob.kind == "count":
+        counts = [int(value or 0) for value in values]
+        return IntDistribution(min(counts), max(counts))
+    words = map(spell_value, [knob.default, *knob.values(job), *values])
+    return CategoricalDistribution(list(dict.fromkeys(words)))
 
 
-def _param(value: Any, distribution: BaseDistribution) -> Any:
-    if not isinstance(distribution, CategoricalDistribution):
-        return value or 0
-    if isinstance(value, bool):
-        return value
-    return ",".join(word for word in spell_value(value).split(",") if word in distribution.choices) or "null"
+def parameters(config: Config, distributions: Distributions) -> dict[str, Any]:
+    """Returns the `params` and `distributions` arguments of `optuna.create_trial`.
+
+    A count outside its range widens the range. Any other value that is not among the choices is left out.
+    """
+    values, used = {}, dict(distributions)
+    for name, distribution in distributions.items():
+        value = getattr(config, name)
+        if isinstance(distribution, IntDistribution):
+            values[name] = count = value or 0
+            used[name] = IntDistribution(min(distribution.low, count), max(distribution.high, count))
+        elif isinstance(distribution, CategoricalDistribution):
+            choices = {spell_value(choice): choice for choice in distribution.choices}
+            if spell_value(value) in choices:
+                values[name] = choices[spell_value(value)]
+    return {"params": values, "distributions": {name: used[name] for name in values}}
 
 
 def objectives(result: Result, job: Job) -> tuple[float, float]:
-    """A failed trial did no work, and counts as filling the card."""
+    """A failed trial counts as having no speed and filling the GPU."""
     return result.speed, result.peak_memory_gib or job.gpu.memory_gib
 
 
 def constraints(result: Result, budget: Budget) -> dict[str, float]:
-    """Each is met at zero or below."""
+    """A constraint is met when its value is zero or less."""
+    host_gib = (result.host_memory_gib or 0) - budget.host_memory_gib if budget.host_memory_gib else 0.0
     return {
         "GiB over the GPU budget": (result.peak_memory_gib or 0) - budget.memory_gib,
-        "GiB over the host budget": (result.host_memory_gib or 0) - budget.host_memory_gib
-        if budget.host_memory_gib
-        else 0.0,
+        "GiB over the host budget": host_gib,
         "failed": float(not result.ok),
     }
-
-
-def finished(trials: Iterable[FrozenTrial]) -> list[Trial]:
-    return reclassify([Trial.model_validate(t.user_attrs[RECORD]) for t in trials if RECORD in t.user_attrs])
-
-
-def running(trials: Iterable[FrozenTrial]) -> list[Config]:
-    started = (t.user_attrs for t in trials if t.state == TrialState.RUNNING)
-    return [Config.parse(attrs[CONFIG]) for attrs in started if CONFIG in attrs and RECORD not in attrs]

@@ -15,7 +15,8 @@ from autotune.schema import check_format
 from autotune.storage.identity import study_identity
 from autotune.storage.journal import Journal, read_trials
 from autotune.storage.lock import locked
-from autotune.trainers.export import TARGETS
+from autotune.storage.params import Distributions
+from autotune.trainers.registry import TARGETS
 from autotune.units import MIB
 
 STUDY_FILE = "study.json"
@@ -87,7 +88,7 @@ def check_job_of_folder(folder: Path, setup: Setup) -> None:
         return
     with suppress(DamagedStudyError):
         stored = load_study(folder).setup
-        if stored.backend != "predict":
+        if stored.runs_trials:
             nodes = {name: getattr(stored.job, name) for name in ("gpu", "gpu_type", "gpus_per_node")}
             setup = stored.but(job=setup.job.but(**nodes), script=setup.script)
         else:
@@ -117,17 +118,17 @@ def _is_same_job(job: Job, setup: Setup) -> bool:
     return same_rest and study_identity(setup.but(job=job)) == study_identity(setup)
 
 
-def whole_journal(folder: Path, setup: Setup) -> Journal:
+def whole_journal(folder: Path, setup: Setup, knobs: Distributions | None = None) -> Journal:
     """If it has lost trials that study.json holds, it is set aside and written again from those."""
     file, study = folder / journal_file(setup), load_study(folder)
     known = study.trials if study.setup.projects == setup.projects else ()
     if {trial.number for trial in known} <= {trial.number for trial in read_trials(file)}:
-        return Journal(file, setup)
+        return Journal(file, setup, knobs)
     rebuilt = file.with_suffix(".rebuilt")
     rebuilt.unlink(missing_ok=True)
-    Journal(rebuilt, setup).restore(known)
+    Journal(rebuilt, setup, knobs).restore(known)
     _set_aside(file)
-    return Journal(rebuilt.replace(file), setup)
+    return Journal(rebuilt.replace(file), setup, knobs)
 
 
 def _set_aside(file: Path) -> None:

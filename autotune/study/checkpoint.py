@@ -5,6 +5,7 @@ from autotune.knobs.config import Config
 from autotune.knobs.table import ConfigTable
 from autotune.predictor.predict import load_peak_gib, predict_config
 from autotune.records.study import Setup
+from autotune.trainers.registry import TARGETS, adapter_of
 from autotune.trials.files import CHECKPOINT_BYTES_PER_PARAMETER
 from autotune.units import GIB, format_gib
 
@@ -43,10 +44,12 @@ def load_warning(setup: Setup, config: Config) -> str | None:
     """Where the config is predicted to train but not to resume. Megatron-Bridge avoids the second copy."""
     job = setup.job
     peak_gib = load_peak_gib(ConfigTable.of(job, setup.software, [config]))[0]
-    if setup.target == "bridge" or not setup.software.transformer_engine or peak_gib <= job.gpu.memory_gib:
+    doubles = setup.software.transformer_engine and adapter_of(setup.target).doubles_moments_on_load
+    if not doubles or peak_gib <= job.gpu.memory_gib:
         return None
+    leaner = " or ".join(each.title for each in TARGETS.values() if not each.doubles_moments_on_load)
     return (
         f"`{config}` is predicted to run out of memory when it loads a checkpoint: that takes "
         f"{format_gib(peak_gib)}, since Transformer Engine's Adam then holds its moments twice. "
-        "To resume, use more GPUs or Megatron-Bridge."
+        f"To resume, use more GPUs or {leaner}."
     )

@@ -14,8 +14,8 @@ from autotune.space.script_limits import SAFE_KNOBS
 from autotune.space.space import AUTO
 from autotune.study import resume_check
 from autotune.study.checkpoint import SKIPPED_BY_USER, load_warning
-from autotune.study.trial_plan import check_job
-from autotune.study.trial_spec import TrialSpec
+from autotune.study.trial_spec import TrialSpec, check_job
+from autotune.trainers.registry import adapter_of
 from autotune.units import format_count, format_gib
 
 NUMERICS = "loss and gradient norm"
@@ -37,7 +37,7 @@ def plain_config(setup: Setup, subject: Config) -> Config:
     split = layout.but(sequence_parallel=subject.sequence_parallel)
     lean = split.but(**{knob.name: knob.lean[0] for knob in KNOBS.values() if knob.lean not in ((), AUTO)})
     simpler: Sequence[Config] = (simplest, layout, split)
-    if setup.script and setup.script.unmodelled:  # whose layers may not be right under another layout
+    if setup.model_is_unknown:  # whose layers may not be right under another layout
         split = subject.but(**{name: KNOBS[name].default for name in SAFE_KNOBS})
         simpler, lean = (split,), split.but(**{name: getattr(lean, name) for name in SAFE_KNOBS})
     for config in (*simpler, lean):
@@ -113,8 +113,7 @@ def _checkpoint_error(setup: Setup, trials: Sequence[Trial], subject: Config) ->
     """Why it did not get through the rehearsal's save and load. Bridge loads in less memory than a trial."""
     own = _own_check(setup, trials, subject)
     for rehearsal in own.result.rehearsals if own else ():
-        excused = setup.target == "bridge" and rehearsal.name == "checkpoint load" and _ran_out(rehearsal)
-        if rehearsal.error and rehearsal.name != "evaluation" and not excused:
+        if rehearsal.error and rehearsal.name != "evaluation" and not _spares_production(setup, rehearsal):
             return f"In the {rehearsal.name}: {rehearsal.error}"
     return None
 
@@ -129,9 +128,7 @@ def _training_checks(
 ) -> tuple[list[Check], Failure | None]:
     own, plain = _check_trials(setup, trials, subject, check_job(setup.job, subject).global_batch_size)
     if own is None:
-        reason = (
-            "Nothing ran: the figures are predicted." if setup.backend == "predict" else "It did not run."
-        )
+        reason = "It did not run." if setup.runs_trials else "Nothing ran: the figures are predicted."
         return [_check(subject, name, "not tried", reason) for name in (NUMERICS, *REHEARSALS)], None
     if failure := own.result.failure:
         return [_check(subject, "check run", "failed", failure.message)], failure
@@ -156,12 +153,16 @@ def _ran_out(rehearsal: Rehearsal) -> bool:
     return "CUDA out of memory" in (rehearsal.error or "")
 
 
+def _spares_production(setup: Setup, rehearsal: Rehearsal) -> bool:
+    """Whether a load ran out of memory, although the user's trainer loads in less memory than a trial."""
+    loads_in_less = not adapter_of(setup.target).doubles_moments_on_load
+    return loads_in_less and rehearsal.name == "checkpoint load" and _ran_out(rehearsal)
+
+
 def _disqualifies(setup: Setup, subject: Config, rehearsal: Rehearsal) -> bool:
-    if not _ran_out(rehearsal):
-        return False
-    # Bridge loads in less memory than a trial, and where the failure was foreseen no config does better.
-    excused = setup.target == "bridge" or load_warning(setup, subject)
-    return not (rehearsal.name == "checkpoint load" and excused)
+    # If the load was predicted to run out of memory, no other config would do better.
+    foreseen = rehearsal.name == "checkpoint load" and load_warning(setup, subject)
+    return _ran_out(rehearsal) and not foreseen and not _spares_production(setup, rehearsal)
 
 
 def _check_trials(

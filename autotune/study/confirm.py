@@ -7,8 +7,7 @@ from autotune.study import resume_check
 from autotune.study.checks import pending_checks
 from autotune.study.ranking import Ranking
 from autotune.study.scheduler import Scheduler
-from autotune.study.trial_plan import runs_apart
-from autotune.study.trial_spec import TrialSpec
+from autotune.study.trial_spec import TrialSpec, runs_apart
 
 
 def confirm(scheduler: Scheduler, problem: SearchProblem) -> None:

@@ -1,19 +1,51 @@
-"""What a resumed study keeps from its first command, so that its new trials compare with its old ones."""
+"""Finds the stored study that a command continues, and keeps its new trials comparable with its old ones."""
 
 import re
+import sys
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
+from autotune.errors import AutotuneError
 from autotune.job.software import STANDIN_KERNELS
 from autotune.records.study import Setup, Study
 from autotune.redaction import is_secret_flag
-from autotune.request import Request
+from autotune.request import resolve
+from autotune.search.problem import basic_setup
+from autotune.search.request import Request
+from autotune.storage.identity import default_folder
+from autotune.storage.study_dir import load_study
 
 _ENGINE = "transformer-engine"
 
 
-def as_stored(request: Request, stored: Setup) -> Request:
-    """The request as the stored study read it, where only autotune's reading of it has changed since."""
-    return _with_stored_script(_on_stored_layers(request, stored), stored)
+def folder_of(request: Request) -> Path:
+    out = request.options.out
+    return Path(out).expanduser() if out else default_folder(basic_setup(request))
+
+
+def as_first_asked(request: Request) -> Request:
+    """Returns the request as the study that it continues first read it, if there is such a study.
+
+    The study may have begun in another interpreter, or under a release that read the command differently.
+    Either gives another digest in the folder's name, so folders that differ only in the digest are tried.
+    """
+    options, usual = request.options, folder_of(request)
+    similar = Path().glob(usual.name.rpartition("-")[0] + "-*")
+    may_switch = not (options.python or options.command) and request.resources.backend != "predict"
+    for folder in [usual] if usual.exists() or options.out else sorted(similar):
+        # If the study is damaged or its interpreter is gone, `check_folder` reports it later.
+        with suppress(AutotuneError):
+            stored, earlier = load_study(folder).setup, request
+            now = request.resources
+            if may_switch and stored.python != now.python and stored.backend == now.backend:
+                earlier = resolve(replace(options, python=stored.python or sys.executable))
+            earlier = _with_stored_script(
+                _on_stored_layers(replace(earlier, options=options), stored), stored
+            )
+            if folder_of(earlier) == folder:
+                return earlier
+    return request
 
 
 def _on_stored_layers(request: Request, stored: Setup) -> Request:
@@ -33,7 +65,7 @@ def _on_stored_layers(request: Request, stored: Setup) -> Request:
         versions=resources.versions | {_ENGINE: stored.versions[_ENGINE]},  # no trial imports it
         notes=tuple(notes),
     )
-    return replace(request, resources=resources).on(resources.software)
+    return replace(request, resources=resources).drop_unsupported_knobs(resources.software)
 
 
 def _with_stored_script(request: Request, stored: Setup) -> Request:
@@ -69,7 +101,7 @@ def under_first_settings(request: Request, stored: Study) -> Request:
             "This study began before autotune recorded the environment. It takes its earlier trials to have "
             f"run under the present {', '.join(changed)}. If they did not, start afresh with another --out."
         )
-        return replace(request, warnings=(*request.warnings, warning))
+        return request.with_warning(warning)
     warning = (
         f"The environment is not as when this study began ({', '.join(changed)}). Trials keep the values "
         "that it recorded, and run without the variables that are new. Another --out starts afresh."
@@ -78,10 +110,5 @@ def under_first_settings(request: Request, stored: Study) -> Request:
     program = request.program and replace(
         request.program, env={**request.program.env, **dict.fromkeys(added)}
     )
-    return replace(
-        request,
-        env=first,
-        program=program,
-        resources=replace(request.resources, unset_variables=added),
-        warnings=(*request.warnings, warning),
-    )
+    resources = replace(request.resources, unset_variables=added)
+    return replace(request, env=first, program=program, resources=resources).with_warning(warning)

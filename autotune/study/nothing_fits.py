@@ -10,12 +10,13 @@ import numpy as np
 from autotune.errors import InputError
 from autotune.job.gpus import load_gpu
 from autotune.knobs.knob import spell_value
+from autotune.options import DEFAULT_BUDGET
 from autotune.planning.sizing import Sizes, Sizing
 from autotune.predictor.predict import predict_config
 from autotune.records.result import Point
-from autotune.request import DEFAULT_BUDGET
 from autotune.search.baseline import BACK_OFF
 from autotune.search.problem import SearchProblem
+from autotune.search.request import Request
 from autotune.space.candidates import Candidates
 from autotune.space.precision import ACCUMULATION
 from autotune.units import format_gib
@@ -34,8 +35,8 @@ def advise(problem: SearchProblem, points: Sequence[Point]) -> Iterator[str]:
     tried = [row for point in ran if (row := candidates.table.find(point.config)) is not None]
     if np.delete(candidates.fits, tried).any():
         yield "Some untried configs are predicted to fit. Run again with more --trials."
-    elif problem.asked:
-        yield from _other_commands(Sizing(*problem.asked, factor))
+    else:  # the user's --baseline need not be legal under another command
+        yield from _other_commands(Sizing(problem.request.with_options(baseline=None), factor))
 
 
 def _memory_factor(problem: SearchProblem, ran: Sequence[Point]) -> float:
@@ -94,14 +95,14 @@ def _rounded_up(gib: float, most: float = math.inf) -> str:
 
 def _other_commands(own: Sizing) -> Iterator[str]:
     """Each sentence names one change that is predicted to be enough."""
-    job, wider = own.request.job, dict(_relaxations(own))
-    enough = [change for change, sizing in wider.items() if sizing.fits]
+    job = own.request.job
+    enough = [change for change, wider in _relaxations(own.request) if replace(own, request=wider).fits]
     yield from (f"It is predicted to fit {change}." for change in enough)
     deep = replace(own, request=replace(own.request, fixed={ACCUMULATION: False} | own.request.fixed))
-    if not enough and ACCUMULATION not in own.scope.space.fixed and deep.fits:
+    if not enough and ACCUMULATION not in own.request.space.fixed and deep.fits:
         yield (
-            f"It is predicted to fit with --fix {ACCUMULATION}=false. But beyond {own.scope.max_depth} micro "
-            "batches, adding them up in 16 bits loses a part of the gradient."
+            f"It is predicted to fit with --fix {ACCUMULATION}=false. But adding up more than "
+            f"{own.request.max_depth} micro batches in 16 bits loses a part of the gradient."
         )
     if fewest := Sizes(own, job.gpu).fewest():
         yield f"It is predicted to fit on --gpus {fewest}, and on no fewer."
@@ -114,46 +115,40 @@ def _other_commands(own: Sizing) -> Iterator[str]:
     yield from _shorter_sequence(own)
 
 
-def _relaxations(own: Sizing) -> Iterator[tuple[str, Sizing]]:
-    request, options = own.request, own.options
+def _relaxations(request: Request) -> Iterator[tuple[str, Request]]:
     for name, value in request.fixed.items():
         others = {other: kept for other, kept in request.fixed.items() if other != name}
-        yield (
-            f"without --fix {name}={spell_value(value)}",
-            replace(own, request=replace(request, fixed=others)),
-        )
+        yield f"without --fix {name}={spell_value(value)}", replace(request, fixed=others)
     if len(request.fixed) > 1:
-        yield "without any --fix", replace(own, request=replace(request, fixed={}))
+        yield "without any --fix", replace(request, fixed={})
     if request.checkpoint:
         if resaved := request.checkpoint.resaved():
             change = "once your checkpoint is saved again in a format that reshards (docs/resuming.md)"
-            yield change, replace(own, request=replace(request, checkpoint=resaved))
+            yield change, replace(request, checkpoint=resaved)
         change = "with --new-run, under a config that cannot resume your checkpoint"
-        yield change, replace(own, request=replace(request, checkpoint=None))
-    if options.space != "default":
-        yield "with --space default", replace(own, options=replace(options, space="default"))
-    if options.target:
-        yield "without --target", replace(own, options=replace(options, target=None))
+        yield change, replace(request, checkpoint=None)
+    if request.options.space != "default":
+        yield "with --space default", request.with_options(space="default")
+    if request.options.target:
+        yield "without --target", request.with_options(target=None)
 
 
 def _with_nothing_held(own: Sizing) -> Iterator[str]:
-    request, job = own.request, own.request.job
+    request, job, options = own.request, own.request.job, own.request.options
     budget = request.budget.but(memory_gib=job.budget_gib(DEFAULT_BUDGET))
-    if own.options.host_memory_budget:
+    if options.host_memory_budget:
         budget = budget.but(host_memory_gib=None)
-    free = replace(
-        own,
-        request=replace(request, fixed={}, budget=budget, budget_text=DEFAULT_BUDGET),
-        options=replace(own.options, space="default", target=None),
+    free = replace(request, fixed={}, budget=budget).with_options(
+        space="default", target=None, memory_budget=None
     )
     given = {
         "--fix": request.fixed,
-        "--space": own.options.space != "default",
-        "--target": own.options.target,
-        "--memory-budget": own.options.memory_budget,
-        "--host-memory-budget": own.options.host_memory_budget,
+        "--space": options.space != "default",
+        "--target": options.target,
+        "--memory-budget": options.memory_budget,
+        "--host-memory-budget": options.host_memory_budget,
     }
-    if any(given.values()) and (fewest := Sizes(free, job.gpu).fewest()):
+    if any(given.values()) and (fewest := Sizes(replace(own, request=free), job.gpu).fewest()):
         dropped = " and ".join(flag for flag, value in given.items() if value)
         yield f"It is predicted to fit on --gpus {fewest} without {dropped}."
 

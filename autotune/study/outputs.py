@@ -10,7 +10,8 @@ from autotune.report.page import render_report
 from autotune.report.spreadsheet import trials_csv
 from autotune.storage.study_dir import ANSWER_FILES, REPORT_FILE, RESULT_FILES, STUDY_FILE, TRIALS_FILE
 from autotune.trainers.draft import comment
-from autotune.trainers.export import TARGETS, export, write_export
+from autotune.trainers.export import export, write_export
+from autotune.trainers.registry import TARGETS
 from autotune.trainers.resume_notes import harm_warnings
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from scipy.special import stdtrit
 
 from autotune.knobs.config import Config
-from autotune.records.result import Failure, Point, Result
+from autotune.records.result import NEGLIGIBLE_GAIN, Failure, Point, Result
 from autotune.records.study import Check, Finalist, Trial
 from autotune.search.problem import SearchProblem
 from autotune.space.precision import LEAST_GAIN, lowered
@@ -24,7 +24,6 @@ FINALIST_MARGIN = 0.10
 LEAST_TIE = 0.01
 # One run of each shows a gap this large to be real, on a machine whose steps are steady.
 CLEAR_GAP = 0.03
-NEGLIGIBLE_GAIN = 0.005  # predictions have no noise, but are not that fine
 SAME_MEMORY = 0.02
 # However noisy the machine, no more speed than this is given up for a leaner config.
 MOST_CONCEDED = 0.05
@@ -183,7 +182,7 @@ class Ranking:
 
     def _tie_margin(self) -> float:
         """The gap between two means that noise alone exceeds one time in twenty."""
-        if self.setup.backend == "predict":
+        if not self.setup.runs_trials:
             return 0.0
         within = [t.result.noise for t in self.trials if t.result.noise is not None and t.role != "check"]
         groups = [speeds for speeds in self._repeated.values() if len(speeds) > 1]

@@ -8,7 +8,7 @@ from autotune.knobs.arrays import Mask
 from autotune.knobs.config import Config
 from autotune.predictor.assumptions import assumptions, measured_routing
 from autotune.predictor.predict import predict_config
-from autotune.records.result import Point
+from autotune.records.result import NEGLIGIBLE_GAIN, Point
 from autotune.records.study import Recommendation, Setup, Study, Trial
 from autotune.search.problem import SearchProblem
 from autotune.space.candidates import MEMORY_DOUBT, Candidates
@@ -16,7 +16,7 @@ from autotune.space.precision import ACCUMULATION, lowered, safe_depth
 from autotune.study.budgets import choices_by_budget
 from autotune.study.checkpoint import load_warning
 from autotune.study.nothing_fits import advise
-from autotune.study.ranking import MOST_CONCEDED, NEGLIGIBLE_GAIN, Ranking, complexity
+from autotune.study.ranking import MOST_CONCEDED, Ranking, complexity
 
 # A runner-up is safer for needing this much less memory.
 SAFER_MEMORY = 0.05
@@ -134,8 +134,8 @@ def _runner_up(ranking: Ranking, candidates: Candidates, winner: Point) -> Point
         candidates,
         on_device & as_exact & (candidates.memory <= predicted.memory * (1 - SAFER_MEMORY)),
     )
-    if ranking.setup.backend == "predict":
-        roomier += filter(None, [leaner])
+    if leaner and leaner.result.evidence == winner.result.evidence:  # a prediction never displaces a trial
+        roomier.append(leaner)
     simplest = min(others, key=lambda point: complexity(point.config), default=None)
     return (
         _fastest(roomier)
@@ -149,8 +149,8 @@ def _runner_up(ranking: Ranking, candidates: Candidates, winner: Point) -> Point
 def _full_precision(ranking: Ranking, candidates: Candidates) -> Point | None:
     tried = [point for point in ranking.fitting if not point.config.lowers_precision]
     untried = _fastest_untried(ranking, candidates, candidates.table.full_precision)
-    if ranking.setup.backend == "predict":
-        tried += filter(None, [untried])
+    if untried and untried.result.evidence == ranking.setup.evidence:
+        tried.append(untried)
     return _fastest(tried) or untried
 
 
@@ -164,7 +164,7 @@ def _warnings(ranking: Ranking) -> Iterator[str]:
         yield "So many finalists failed that the study fell back to the baseline."
     if ranking.gave_up:
         yield "So many finalists failed that the checks stopped, with no winner. Find the cause first."
-    if setup.backend == "cpu" and winner:
+    if winner and winner.result.backend == "cpu":
         yield "These speeds were measured on CPU ranks and say nothing about GPUs."
         if setup.software.standin_kernels:
             yield STANDIN_KERNELS

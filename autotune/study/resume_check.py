@@ -12,8 +12,7 @@ from autotune.knobs.config import Config
 from autotune.records.result import Failure, Result
 from autotune.records.study import Check, Setup, Trial
 from autotune.study.checkpoint import why_no_checkpoint
-from autotune.study.trial_plan import RESUMED_STEPS
-from autotune.study.trial_spec import TrialSpec
+from autotune.study.trial_spec import RESUMED_STEPS, TrialSpec
 
 RESUME = "resume of a baseline checkpoint"
 # Both runs start from the same state, so only three steps' rounding parts them. docs/resuming.md has figures.
@@ -27,7 +26,7 @@ def is_needed(setup: Setup, subject: Config) -> bool:
 
 def why_not_tried(setup: Setup, subject: Config) -> str | None:
     assert setup.resume and setup.resume.checkpoint
-    if setup.backend == "predict" or setup.measure_on:
+    if setup.evidence != "measured":
         return "It takes trials at the job's full size."
     if setup.script is None:
         return "The built-in trainer does not save and load as your trainer does. Use `autotune -- COMMAND`."

@@ -1,50 +1,51 @@
-"""A whole study, from its plan to the files in its folder."""
+"""Runs a planned study, and keeps the files in its folder current."""
 
 from contextlib import closing
-from typing import Protocol
 
 from autotune.errors import AutotuneError, NothingFitsError
-from autotune.records.protocol import Progress
 from autotune.records.result import Point
 from autotune.records.study import Study, Trial
+from autotune.report.terminal import TrialLines
 from autotune.search.optuna_samplers import OptunaSampler
+from autotune.search.problem import CONFIRMING_TRIALS, SearchProblem
 from autotune.search.sampler import CandidateSampler, GuidedSampler
 from autotune.search.shortlist import ShortlistSampler
 from autotune.storage.journal import Journal
+from autotune.storage.params import searched_knobs
 from autotune.storage.study_dir import JOURNAL_FILE, claimed, whole_journal
 from autotune.study.confirm import confirm, measure_winner_afresh
 from autotune.study.cost import predicted_cost_s
-from autotune.study.measurement import RankExecutor
+from autotune.study.executor import Executor
+from autotune.study.measured import MeasuredExecutor
 from autotune.study.outputs import write_outputs
-from autotune.study.plan import CONFIRMING_TRIALS, StudyPlan
-from autotune.study.predict_only import record_predictions
+from autotune.study.predicted import PredictedExecutor
+from autotune.study.projected import ProjectedExecutor
 from autotune.study.recommendation import conclude
 from autotune.study.scheduler import Scheduler
 from autotune.study.search_loop import search
-from autotune.study.signals import stopping_on_signals
-from autotune.study.trial_spec import TrialSpec
 
-# Confirmation may take up to this share of a time budget from the search.
+# Up to this fraction of a time budget is kept from the search, for confirming its result.
 CONFIRM_SHARE = 0.4
 
 
-class Watcher(Protocol):
-    """Is told what a study does."""
+def run_study(problem: SearchProblem, lines: TrialLines | None = None) -> Study:
+    """`lines` shows the trials' progress."""
+    with claimed(problem.folder, problem.setup), closing(executor_for(problem, lines)) as executor:
+        if executor.listed is None:
+            return _run_sampled(problem, executor, lines)
+        # These trials cost nothing to redo, and stored ones may come from another release.
+        (path := problem.folder / JOURNAL_FILE).unlink(missing_ok=True)
+        journal = Journal(path, problem.setup, searched_knobs(problem.candidates.table, problem.baseline()))
+        for spec in executor.listed:
+            journal.finish(executor.run(journal.start(spec.config), spec))
+        return _publish(problem, journal.trials, "every config was predicted", final=True)
 
-    def resumed(self, trials: list[Trial]) -> None: ...
 
-    def started(self, number: int, role: str, label: str) -> None: ...
-
-    def progressed(self, number: int, progress: Progress) -> None: ...
-
-    def finished(self, trial: Trial) -> None: ...
-
-    def estimated(self, startup_s: float, remaining_s: float) -> None: ...
-
-
-def run_study(plan: StudyPlan, watcher: Watcher | None = None) -> Study:
-    with claimed(plan.folder, plan.setup):
-        return _predict(plan) if plan.setup.backend == "predict" else _measure(plan, watcher)
+def executor_for(problem: SearchProblem, lines: TrialLines | None) -> Executor:
+    if problem.setup.evidence == "predicted":
+        return PredictedExecutor(problem)
+    ranks = MeasuredExecutor(problem, lines.progressed if lines else lambda number, progress: None)
+    return ProjectedExecutor(ranks) if problem.setup.evidence == "projected" else ranks
 
 
 def require_winner(study: Study) -> Point:
@@ -52,9 +53,7 @@ def require_winner(study: Study) -> Point:
     if recommendation.winner:
         return recommendation.winner
     if recommendation.advice:
-        raise NothingFitsError(
-            "\n".join(["No config fits.", *(f"  {line}" for line in recommendation.advice)])
-        )
+        raise NothingFitsError("\n  ".join(["No config fits.", *recommendation.advice]))
     failures = [point.result.failure for point in study.points if point.result.failure]
     first = f" The first error: {failures[0].message}" if failures else ""
     raise AutotuneError(
@@ -62,82 +61,70 @@ def require_winner(study: Study) -> Point:
     )
 
 
-def _predict(plan: StudyPlan) -> Study:
-    # Predictions cost nothing to redo, and old ones may be another release's.
-    (plan.folder / JOURNAL_FILE).unlink(missing_ok=True)
-    journal = Journal(plan.folder / JOURNAL_FILE, plan.setup)
-    record_predictions(journal, plan.problem.candidates, plan.problem.baseline())
-    return _publish(plan, journal.trials, "every config was predicted", final=True)
-
-
-def _measure(plan: StudyPlan, watcher: Watcher | None) -> Study:
-    setup, problem, folder = plan.setup, plan.problem, plan.folder
-    journal = whole_journal(folder, setup)
-    _publish(plan, journal.trials, reason=None)
-    if watcher:
-        watcher.resumed(journal.trials)
-
-    def on_start(number: int, spec: TrialSpec) -> None:
-        if watcher:
-            watcher.started(number, spec.role, str(spec.config))
+def _run_sampled(problem: SearchProblem, executor: Executor, lines: TrialLines | None) -> Study:
+    setup, options = problem.setup, problem.request.options
+    knobs = searched_knobs(problem.candidates.table, problem.baseline())
+    journal = whole_journal(problem.folder, setup, knobs)
+    _publish(problem, journal.trials, reason=None)
+    scheduler = Scheduler(journal, executor, time_budget_s=options.seconds("time_budget"))
 
     def on_finish(trial: Trial) -> None:
-        if watcher:
-            watcher.finished(trial)
+        if lines:
+            lines.finished(trial)
             if len(journal.trials) == 1 and (startup_s := trial.result.startup_s):
-                trial_s, confirm_s = predicted_cost_s(plan, startup_s)
-                remaining_s = (
-                    (min(plan.trials, setup.candidates) - 1) * trial_s + confirm_s
-                ) / executor.slots
-                watcher.estimated(startup_s, min(remaining_s, scheduler.seconds_left))
-        _publish(plan, journal.trials, reason=None)
+                trial_s, confirm_s = predicted_cost_s(problem, startup_s)
+                left_s = (min(problem.trial_limit, setup.candidates) - 1) * trial_s + confirm_s
+                lines.estimated(startup_s, min(left_s / executor.slots, scheduler.seconds_left))
+        _publish(problem, journal.trials, reason=None)
 
-    executor = RankExecutor(plan, watcher.progressed if watcher else lambda number, progress: None)
-    scheduler = Scheduler(
-        journal, executor, time_budget_s=plan.time_budget_s, on_start=on_start, on_finish=on_finish
-    )
-    reserve_s = min(predicted_cost_s(plan)[1] / executor.slots, CONFIRM_SHARE * scheduler.seconds_left)
-    with closing(executor), closing(scheduler), stopping_on_signals(scheduler.stop):
-        sampler = _sampler(plan, journal.trials)
-        reason = search(scheduler, sampler, problem.baseline, trials=plan.trials, reserve_s=reserve_s)
-        if plan.confirm:
+    scheduler.on_finish = on_finish
+    if lines:
+        lines.resumed(journal.trials)
+        scheduler.on_start = lambda number, spec: lines.started(number, spec.role, str(spec.config))
+    reserve_s = min(predicted_cost_s(problem)[1] / executor.slots, CONFIRM_SHARE * scheduler.seconds_left)
+    with closing(scheduler), scheduler.stopping_on_signals():
+        sampler = sampler_for(problem, journal.trials)
+        reason = search(scheduler, sampler, problem.baseline, trials=problem.trial_limit, reserve_s=reserve_s)
+        if options.confirm:
             confirm(scheduler, problem)
         else:
             measure_winner_afresh(scheduler, problem)
-        study = _publish(
-            plan, journal.trials, scheduler.stopped_because or reason, final=not scheduler.stopped_because
-        )
+        stopped = scheduler.stopped_because
+        study = _publish(problem, journal.trials, stopped or reason, final=not stopped)
     if scheduler.broken_by and (failure := scheduler.broken_by.result.failure):
-        log = f"\n  Log: {folder / failure.log}" if failure.log else ""
+        log = f"\n  Log: {problem.folder / failure.log}" if failure.log else ""
         raise AutotuneError(
             f"The study stopped, since trials cannot run here: {failure.message}{log}\n"
-            "  Once that is mended, the same command continues the study and redoes the failed trials.\n"
+            "  Once that is fixed, the same command continues the study and redoes the failed trials.\n"
             "  If one knob is at fault, hold it with --fix; if only checks fail, --no-confirm skips them."
         )
     return study
 
 
-def _sampler(plan: StudyPlan, earlier: list[Trial]) -> CandidateSampler:
-    """What an earlier search measured is evidence too, though this one's pruning may have left it out."""
-    problem = plan.problem
+def sampler_for(problem: SearchProblem, earlier: list[Trial]) -> CandidateSampler:
+    """Configs that earlier searches ran become candidates, even if this search's pruning dropped them."""
     candidates = problem.candidates.including(
         t.config for t in (*problem.projected, *earlier) if t.searched and problem.in_space(t.config)
     )
     if problem.projected:
-        return ShortlistSampler(candidates, problem.projected, goes_on=plan.trials > CONFIRMING_TRIALS)
-    if plan.sampler == "guided":
+        return ShortlistSampler(
+            candidates, problem.projected, goes_on=problem.trial_limit > CONFIRMING_TRIALS
+        )
+    if (name := problem.request.options.sampler.lower()) == "guided":
         return GuidedSampler(candidates)
-    return OptunaSampler(candidates.near_budget(), plan.sampler, plan.setup.seed + len(earlier))
+    return OptunaSampler(candidates.near_budget(), name, problem.setup.seed + len(earlier))
 
 
-def _publish(plan: StudyPlan, trials: list[Trial], reason: str | None, *, final: bool = False) -> Study:
-    """`reason` is why the study stopped, or None while it runs."""
-    study = conclude(plan.problem, trials, reason or "", final=final)
-    limit = min(plan.trials, plan.setup.candidates)
+def _publish(
+    problem: SearchProblem, trials: list[Trial], reason: str | None, *, final: bool = False
+) -> Study:
+    """Writes the study's files. `reason` is why the study stopped, or None while it runs."""
+    study = conclude(problem, trials, reason or "", final=final)
+    limit = min(problem.trial_limit, problem.setup.candidates)
     if reason is None:
         study = study.but(trial_limit=limit)
     elif not final:
         when = f"after {study.searched} of {limit} trials" if study.searched < limit else "while confirming"
         study = study.but(stopped_early=f"Stopped {when}, since {reason}.")
-    write_outputs(plan.folder, study)
+    write_outputs(problem.folder, study)
     return study

@@ -1,44 +1,24 @@
 """Runs trials, side by side where there is room, and writes each to the journal from one thread."""
 
+import signal
+import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Protocol
+from contextlib import ExitStack, contextmanager
 
-from autotune.predictor.predict import predict_config
-from autotune.projection.project import project
-from autotune.projection.proxy import proxy_of
 from autotune.records.outages import blame_environment, is_outage
-from autotune.records.result import Point, Result
 from autotune.records.study import Trial
 from autotune.storage.journal import Journal
-from autotune.study.trial_plan import trial_job
+from autotune.study.executor import Executor
 from autotune.study.trial_spec import TrialSpec
 
 
-class Executor(Protocol):
-    """Where trials run: real ranks, or a replay in the benchmarks."""
-
-    slots: int
-
-    def measure(self, number: int, spec: TrialSpec) -> tuple[Result, str | None]:
-        """The result, and the folder that holds the trial's files."""
-
-    def cancel(self) -> None: ...
-
-
 class Scheduler:
-    def __init__(
-        self,
-        journal: Journal,
-        executor: Executor,
-        *,
-        time_budget_s: float | None = None,
-        on_start: Callable[[int, TrialSpec], None] = lambda number, spec: None,
-        on_finish: Callable[[Trial], None] = lambda trial: None,
-    ) -> None:
+    def __init__(self, journal: Journal, executor: Executor, *, time_budget_s: float | None = None) -> None:
         self.journal, self.setup, self._executor = journal, journal.setup, executor
-        self._on_start, self._on_finish = on_start, on_finish
+        self.on_start: Callable[[int, TrialSpec], None] = lambda number, spec: None
+        self.on_finish: Callable[[Trial], None] = lambda trial: None
         self._deadline = time.monotonic() + (time_budget_s or float("inf"))
         self._pool = ThreadPoolExecutor(executor.slots)
         self._running: dict[Future[Trial], TrialSpec] = {}
@@ -67,15 +47,27 @@ class Scheduler:
         self.stopped_because = self.stopped_because or reason
         self._executor.cancel()
 
+    @contextmanager
+    def stopping_on_signals(self) -> Iterator[None]:
+        """Lets Ctrl-C, SIGTERM and Slurm's early warning stop the study with its best result so far."""
+
+        def stop(number: int, _: object) -> None:
+            self.stop(f"it was interrupted by {signal.Signals(number).name}")
+
+        with ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
+                for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+                    stack.callback(signal.signal, number, signal.signal(number, stop))
+            yield
+
     def close(self) -> None:
         if self._running:
             self._executor.cancel()
         self._pool.shutdown()
 
-    def start(self, spec: TrialSpec, number: int | None = None) -> None:
-        """`number` is that of a trial already asked of the study."""
-        number = self.journal.start(spec.config) if number is None else number
-        self._on_start(number, spec)
+    def start(self, spec: TrialSpec) -> None:
+        number = self.journal.start(spec.config)
+        self.on_start(number, spec)
         self._running[self._pool.submit(self._run, number, spec)] = spec
 
     def run_all(self, specs: Iterable[TrialSpec]) -> None:
@@ -105,32 +97,11 @@ class Scheduler:
                 self.stop("the environment is broken")
             elif not trial.conclusive:  # Slurm ended its step, and is about to end the driver
                 self.stop("it was interrupted")
-            self._on_finish(trial)
+            self.on_finish(trial)
 
     def _run(self, number: int, spec: TrialSpec) -> Trial:
         started = time.monotonic()
-        result, folder = self._executor.measure(number, spec)
-        job, proxy_run = trial_job(self.setup, spec), None
-        predicted = predict_config(job if spec.subject else self.setup.job, spec.config, self.setup.software)
-        if self.setup.projects:
-            proxy = proxy_of(self.setup, spec.config)
-            proxy_run = Point(config=proxy.config, result=result)
-            result = project(self.setup, spec.config, proxy, result)
-        return Trial(
-            number=number,
-            role=spec.role,
-            config=spec.config,
-            subject=spec.subject,
-            saves=spec.saves,
-            loads=spec.loads,
-            job=job,
-            result=result,
-            predicted=predicted.result(),
-            proxy=proxy_run,
-            folder=folder,
-            wall_s=time.monotonic() - started,
-            search_id=self.setup.search_id,
-        )
+        return self._executor.run(number, spec).but(wall_s=time.monotonic() - started)
 
     def _in_outage(self) -> bool:
         # An outage may hit only the checks, through their checkpoint folder say, while repeats still run.

@@ -29,7 +29,6 @@ def search(
 ) -> str:
     """Returns why it stopped. `reserve_s` is the part of the time budget to leave for what follows.
     `exhaustive` goes on, for speed alone, when the sampler sees nothing left to gain."""
-    scheduler.journal.study.sampler = sampler
 
     def start_next() -> str | None:
         done = [trial for trial in scheduler.trials if trial.searched]
@@ -43,11 +42,12 @@ def search(
         left = trials - spent
         sampler.front_first = not exhaustive and left <= int(trials * FRONT_SHARE)
         usual = baseline(done)
-        if usual in [*(trial.config for trial in done), *(spec.config for spec in scheduler.running)]:
+        running = [spec.config for spec in scheduler.running]
+        if usual in [*(trial.config for trial in done), *running]:
             usual = None
         # After a baseline ran out of memory, the next one waits for the search, whose trials show what fits.
         may_wait = left >= MAX_ATTEMPTS and not sampler.front_first and _baseline_ran_out(scheduler, done)
-        proposal = sampler.propose(scheduler.journal.study) if may_wait or not usual else None
+        proposal = sampler.propose(done, running) if may_wait or not usual else None
         if usual and not (proposal and proposal.promising):
             scheduler.start(TrialSpec(usual, "baseline"))
             return None
@@ -55,8 +55,9 @@ def search(
             return "every config has been tried"
         if not (proposal.promising or exhaustive):
             return "no untried config is likely to win"
-        number, config = scheduler.journal.ask()
-        scheduler.start(TrialSpec(config, "search", _losing_step_s(scheduler, done, proposal)), number)
+        scheduler.start(
+            TrialSpec(sampler.config(proposal), "search", _losing_step_s(scheduler, done, proposal))
+        )
         return None
 
     while True:

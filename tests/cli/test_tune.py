@@ -98,7 +98,6 @@ def test_stock_optuna_opens_the_journal_and_agrees(flagship):
     )
     winner = package.load_best(flagship[1]).config
     assert Config.parse(fastest.user_attrs["config"]) == winner
-    # The parameters are the first release's knobs alone, so that stored studies keep their distributions.
     assert Config.parse(fastest.user_attrs["config"] | fastest.params) == winner
 
 

@@ -1,20 +1,27 @@
 """Studies whose trials are answered by a script, to put the study's own logic in situations on demand."""
 
 from contextlib import closing
+from pathlib import Path
 
+from autotune.cluster.resources import Resources
 from autotune.job.loading import make_job
 from autotune.job.software import Software
+from autotune.options import Options
 from autotune.predictor.predict import predict_config
 from autotune.records.result import Budget, Failure, Rehearsal, Result
 from autotune.records.study import Setup, Study
 from autotune.search.problem import SearchProblem
+from autotune.search.request import Request
 from autotune.search.sampler import GuidedSampler
 from autotune.space.candidates import Candidates
 from autotune.space.legal import legal_configs
 from autotune.space.space import Space
 from autotune.storage.journal import Journal
+from autotune.storage.params import searched_knobs
 from autotune.study.checks import REHEARSALS
 from autotune.study.confirm import confirm
+from autotune.study.executor import Executor
+from autotune.study.projected import ProjectedExecutor
 from autotune.study.recommendation import conclude
 from autotune.study.scheduler import Scheduler
 from autotune.study.search_loop import search
@@ -36,9 +43,17 @@ SPACE = Space(
 )
 
 
-def problem(space=SPACE, budget_gib=72.0, baseline=None, job=JOB, host_gib=None):
+def problem(space=SPACE, budget_gib=72.0, baseline=None, job=JOB, host_gib=None, **options):
     budget = Budget(memory_gib=budget_gib, host_memory_gib=host_gib)
     table = legal_configs(job, Software(), space).table
+    request = Request(
+        options=Options(memory_budget=f"{budget_gib}GiB", **options),
+        job=job,
+        resources=Resources(backend="cuda", gpu=job.gpu),
+        software=Software(),
+        budget=budget,
+        users_config=baseline,
+    )
     setup = Setup(
         job=job,
         backend="cuda",
@@ -49,11 +64,11 @@ def problem(space=SPACE, budget_gib=72.0, baseline=None, job=JOB, host_gib=None)
         candidates=len(table),
     )
     return SearchProblem(
-        setup,
-        Candidates.predict(table, budget),
-        lambda config: table.find(config) is not None,
-        baseline,
-        True,
+        request=request,
+        setup=setup,
+        candidates=Candidates.predict(table, budget),
+        in_space=lambda config: table.find(config) is not None,
+        folder=options.get("out", Path()),
     )
 
 
@@ -76,21 +91,22 @@ def failed(cause, message="scripted"):
     return Result(evidence="measured", backend="cuda", failure=Failure(cause=cause, message=message))
 
 
-class ScriptedExecutor:
-    def __init__(self, answer, slots=1):
-        self.answer, self.slots, self.specs = answer, slots, []
+class ScriptedExecutor(Executor):
+    def __init__(self, setup, answer, slots=1):
+        super().__init__(setup)
+        self.answer, self.slots = answer, slots
 
-    def measure(self, number, spec):
-        self.specs.append(spec)
-        return self.answer(spec), None
-
-    def cancel(self):
-        pass
+    def evaluate(self, number, spec):
+        return self.answer(spec)
 
 
 def run(answer, of=None, *, trials=16, slots=1, sampler=None, confirming=True, path=None) -> Study:
     of = of or problem()
-    with closing(Scheduler(Journal(path, of.setup), ScriptedExecutor(answer, slots))) as scheduler:
+    executor = ScriptedExecutor(of.setup, answer, slots)
+    journal = Journal(path, of.setup, searched_knobs(of.candidates.table, of.baseline()))
+    with closing(
+        Scheduler(journal, ProjectedExecutor(executor) if of.setup.projects else executor)
+    ) as scheduler:
         reason = search(scheduler, sampler or GuidedSampler(of.candidates), of.baseline, trials=trials)
         if confirming:
             confirm(scheduler, of)

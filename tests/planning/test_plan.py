@@ -40,8 +40,7 @@ def command(capsys, tmp_path, monkeypatch):
 
 
 def problem_of(**flags):
-    options = Options(backend="predict", **flags)
-    return prepare(resolve(options), options)
+    return prepare(resolve(Options(backend="predict", **flags)))
 
 
 def study_fits(**flags):

@@ -98,7 +98,7 @@ def stages():
     """The problem at full size, with the trials of a scripted study on two GPUs."""
     whole = problem(SPACE)
     small = replace(whole, setup=whole.setup.but(measure_on=2))
-    study = run(lambda spec: measured(*proxy_of(small.setup, spec.config)), small, trials=8)
+    study = run(lambda spec: measured(spec.job, spec.config), small, trials=8)
     return study, replace(whole, projections=study.trials)
 
 

@@ -4,8 +4,7 @@ import shutil
 import signal
 import subprocess
 import threading
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
+from contextlib import closing, contextmanager
 from datetime import datetime
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
@@ -20,13 +19,11 @@ from support import AUTOTUNE, autotune
 from autotune import tune
 from autotune.files import write_atomic
 from autotune.knobs.knob import spell_value
-from autotune.options import Options
 from autotune.records.protocol import REQUEST_FILE
 from autotune.storage.study_dir import load_study
 from autotune.study import run
 from autotune.study.outputs import write_report
-from autotune.study.plan import plan_study
-from autotune.study.trial_plan import request_for
+from autotune.study.trial_spec import request_for
 from autotune.trials.files import progress_path, write_json
 
 
@@ -169,27 +166,22 @@ class Gated(ScriptedExecutor):
     """Each trial shows its second step, and ends when the test lets it."""
 
     def __init__(self, plan):
-        super().__init__(as_predicted)
+        super().__init__(plan.setup, as_predicted)
         self.plan, self.gate = plan, threading.Semaphore(0)
 
-    def measure(self, number, spec):
+    def evaluate(self, number, spec):
         folder = self.plan.folder / self.plan.setup.trial_folder(number)
         folder.mkdir(parents=True)
         write_json(progress_path(folder, 0), {"pid": 1, "phase": "warmup", "steps_done": 1})
         write_atomic(folder / REQUEST_FILE, request_for(self.plan.setup, spec).model_dump_json())
         assert self.gate.acquire(timeout=300)
-        return super().measure(number, spec)
-
-    def close(self):
-        pass
+        return super().evaluate(number, spec)
 
 
 def test_an_open_page_follows_a_study_to_its_end_and_nothing_served_is_rewritten(page, tmp_path, monkeypatch):
-    options = Options("esm2-650m", 1, backend="predict", trials=3, sampler="random", out=tmp_path)
-    plan = replace(plan_study(options), problem=problem())
+    plan = problem(trials=3, sampler="random", out=tmp_path)
     executor, began = Gated(plan), datetime.now().replace(microsecond=0)
-    monkeypatch.setattr(run, "RankExecutor", lambda *_: executor)
-    monkeypatch.setattr(run, "stopping_on_signals", lambda _: ExitStack())  # it needs the main thread
+    monkeypatch.setattr(run, "MeasuredExecutor", lambda *_: executor)
     driver = threading.Thread(target=run.run_study, args=[plan], daemon=True)
     driver.start()
     wait_until((tmp_path / "report.html").exists, "the first report")

@@ -52,7 +52,7 @@ def options(tmp_path):
 
 def varied(plan):
     """The knobs in which any candidate differs from the user's config."""
-    table, own = plan.problem.candidates.table, plan.request.users_config
+    table, own = plan.candidates.table, plan.request.users_config
     return {name for name in KNOBS if not table.equals(name, getattr(own, name)).all()}
 
 
@@ -115,14 +115,14 @@ def test_new_run_frees_every_knob(options):
 
 def test_a_tensor_size_may_not_change_the_padded_vocabulary(options):
     plan = plan_study(options(f"{LOAD} --finetune --vocab-size {250 * 128}"))
-    assert set(plan.problem.candidates.table.tp) == {1, 2}
+    assert set(plan.candidates.table.tp) == {1, 2}
 
 
 def test_reshardable_experts_stay_spread_or_stay_together(options):
     extra = f"{LOAD} {EXPERTS} --dist-ckpt-optim-fully-reshardable"
-    spread = plan_study(options(f"{extra} --expert-model-parallel-size 2")).problem.candidates.table
+    spread = plan_study(options(f"{extra} --expert-model-parallel-size 2")).candidates.table
     assert set(spread.ep) == {2, 4, 8}
-    together = plan_study(options(extra)).problem.candidates.table
+    together = plan_study(options(extra)).candidates.table
     assert set(together.ep) == {1} and (together.expert_tp == together.tp).all()
 
 
@@ -161,7 +161,7 @@ def test_fix_holds_with_a_warning_that_goes_wherever_the_config_goes(options, tm
 def test_what_a_fix_makes_illegal_gives_way(options, fix):
     knobs = "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 2"
     plan = plan_study(options(knobs=f"{KNOB_FLAGS} {knobs}", fix=[fix]))
-    assert plan.problem.candidates.fits.any() and "use_precision_aware_optimizer" not in varied(plan)
+    assert plan.candidates.fits.any() and "use_precision_aware_optimizer" not in varied(plan)
 
 
 def test_gpus_that_the_checkpoints_layout_does_not_divide_are_refused_with_the_way_out(options):
@@ -172,16 +172,16 @@ def test_gpus_that_the_checkpoints_layout_does_not_divide_are_refused_with_the_w
 def test_muon_is_not_moved_to_the_distributed_optimizer_under_a_checkpoint(options):
     with pytest.raises(InputError, match=r"Batched Muon needs the distributed optimizer.*pass --new-run"):
         plan_study(options(knobs="--optimizer muon"))
-    assert plan_study(options(knobs="--optimizer muon --finetune")).problem.candidates.fits.any()
+    assert plan_study(options(knobs="--optimizer muon --finetune")).candidates.fits.any()
 
 
 def test_a_held_knob_that_trials_cannot_run_leaves_them_and_stays_in_the_export(options):
     asked = options(f"{LOAD} --context-parallel-size 2")
-    request = resolve(asked).on(plain_torch("cpu"))
-    problem = prepare(request, asked)
-    assert set(problem.candidates.table.cp) == {1} and problem.users_baseline == problem.setup.saved_under
+    request = resolve(asked).drop_unsupported_knobs(plain_torch("cpu"))
+    problem = prepare(request)
+    assert set(problem.candidates.table.cp) == {1} and request.baseline == problem.setup.saved_under
     assert problem.setup.resume.held["tensor_model_parallel_size"] == "2"
-    faster = predicted_point(problem.setup, problem.users_baseline.but(micro_batch_size=2))
+    faster = predicted_point(problem.setup, request.baseline.but(micro_batch_size=2))
     exported = export(Best.of(problem.setup, faster), "megatron-lm")
     assert exported.diff == "- --micro-batch-size 1\n+ --micro-batch-size 2" and "DO NOT" not in exported.text
 
@@ -247,5 +247,5 @@ def test_a_baseline_file_that_the_checkpoint_cannot_follow_does_not_win(options,
     (tmp_path / "fast.yaml").write_text(yaml.safe_dump(fast.changes()))
     plan = plan_study(options(baseline=tmp_path / "fast.yaml"))
     answer = run_study(plan).recommendation
-    assert answer.baseline.config.micro_batch_size == 4 and not plan.problem.eligible(answer.baseline.config)
+    assert answer.baseline.config.micro_batch_size == 4 and not plan.eligible(answer.baseline.config)
     assert answer.winner.config.tensor_model_parallel_size == 2

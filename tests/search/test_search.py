@@ -8,7 +8,7 @@ from scripted import JOB, SPACE, as_predicted, failed, problem, run
 from autotune.job.loading import make_job
 from autotune.knobs.config import Config
 from autotune.search.baseline import hand_tuned
-from autotune.search.error_model import ErrorModel
+from autotune.search.beliefs import Learner
 from autotune.search.optuna_samplers import OPTUNA_SAMPLERS, OptunaSampler
 from autotune.search.posterior import DRAWS, Features, Groups, Measured, Prior, Spread, posterior
 from autotune.search.sampler import GuidedSampler
@@ -157,9 +157,7 @@ def test_the_baseline_s_trial_teaches_a_common_factor(factor):
     candidates = problem().candidates
     usual, best = hand_tuned(candidates), candidates.fastest(candidates.fits)
     result = as_predicted(TrialSpec(usual, "baseline"), speed=factor**2, memory=factor)
-    draws = (
-        ErrorModel(candidates).beliefs({candidates.table.find(usual): result}).draw(np.array([best]), DRAWS)
-    )
+    draws = Learner(candidates).beliefs({candidates.table.find(usual): result}).draw(np.array([best]), DRAWS)
     assert np.median(draws.memory) == pytest.approx(factor * candidates.memory[best], rel=0.05)
     assert np.exp(np.median(draws.log_speed)) == pytest.approx(factor**2 * candidates.speed[best], rel=0.1)
 

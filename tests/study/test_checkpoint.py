@@ -19,7 +19,6 @@ from autotune.study.checks import pending_checks
 from autotune.study.cost import predicted_cost_s
 from autotune.study.plan import plan_study
 from autotune.study.run import run_study
-from autotune.study.trial_plan import learned_startup_s
 from autotune.trials.disk import DiskActivity
 
 GPU_FULL = "OutOfMemoryError on rank 0: CUDA out of memory. Tried to allocate 2 GiB."
@@ -41,10 +40,13 @@ def test_its_size_is_announced_and_its_time_counted_unless_it_is_skipped(tmp_pat
     assert saved_s == pytest.approx(checkpoint_s(plan.setup.job))
 
     study = run(lambda spec: as_predicted(spec).but(startup_s=30.0), trials=1)
-    learned = replace(plan, startup_s=learned_startup_s(study.trials))
+    learned = replace(plan, earlier=study.trials)
     launches = 2  # of the search, and of the winner
     assert sum(predicted_cost_s(plan)) - sum(predicted_cost_s(learned)) == pytest.approx(launches * (90 - 30))
-    apart = [predicted_cost_s(replace(each, reuse_processes=False))[0] for each in (plan, learned)]
+    apart = [
+        predicted_cost_s(replace(each, request=each.request.with_options(reuse_processes=False)))[0]
+        for each in (plan, learned)
+    ]
     assert apart[0] - apart[1] == pytest.approx(90 - 30)
 
 

@@ -10,9 +10,8 @@ from autotune.records.protocol import RankReport, Step, TrialRequest
 from autotune.records.result import Rehearsal
 from autotune.report import wording
 from autotune.space.space import Space
-from autotune.study.measurement import summarise
-from autotune.study.trial_plan import request_for
-from autotune.study.trial_spec import TrialSpec
+from autotune.study.measured import summarise
+from autotune.study.trial_spec import TrialSpec, request_for
 from autotune.trainers.export import export
 from autotune.trials.step_time import fit_step_time
 

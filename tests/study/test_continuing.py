@@ -11,10 +11,10 @@ from autotune.launch.program import Program
 from autotune.options import Options
 from autotune.records.study import Study
 from autotune.request import resolve
+from autotune.search.problem import basic_setup
 from autotune.storage.identity import default_folder
 from autotune.storage.study_dir import load_study
-from autotune.study import plan
-from autotune.study.continuing import under_first_settings
+from autotune.study.continuing import as_first_asked, under_first_settings
 
 STORED = Path(__file__).parents[1] / "stored"
 SCRIPT_STUDY = STORED / "960d984" / "autotune-pretrain_tiny-1xcpu-23cd4f"
@@ -65,9 +65,9 @@ def test_a_study_that_took_a_secret_for_a_setting_is_found_under_its_old_name(
     monkeypatch.chdir(tmp_path)
     study = load_study(SCRIPT_STUDY)
     request = replace(request_now, script=study.setup.script.but(unmodelled=tuple(now)))
-    first = plan.basic_setup(replace(request, script=request.script.but(unmodelled=tuple(then))))
+    first = basic_setup(replace(request, script=request.script.but(unmodelled=tuple(then))))
     folder = default_folder(first)
     folder.mkdir()
     (folder / "study.json").write_text(Study(setup=first).model_dump_json())
-    found = plan.basic_setup(plan._as_first_read(request, Options()))
+    found = basic_setup(as_first_asked(request))
     assert (default_folder(found) == folder) == continues

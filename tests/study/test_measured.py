@@ -20,10 +20,9 @@ from autotune.launch.runner import Outcome, TrialRunner
 from autotune.options import Options
 from autotune.records.best import load_best
 from autotune.records.result import Failure
-from autotune.records.study import Trial
 from autotune.storage.study_dir import load_study
 from autotune.study.checks import NUMERICS, check_results, pending_checks
-from autotune.study.measurement import RankExecutor
+from autotune.study.measured import MeasuredExecutor
 from autotune.study.plan import plan_study
 from autotune.study.trial_spec import TrialSpec
 
@@ -72,17 +71,12 @@ def checker(model, tmp_path_factory):
     """Runs a config's check trial, and judges it against one plain run that all tests share."""
     flags = {"gpus": 2, "backend": "cpu", "seq_length": 64, "global_batch_size": 16}
     study = plan_study(Options(model=str(model), out=tmp_path_factory.mktemp("checks"), **flags))
-    executor = RankExecutor(study, lambda number, progress: None)
-
-    def trial(number, spec):
-        result, folder = executor.measure(number, spec)
-        parts = {"config": spec.config, "subject": spec.subject, "result": result, "predicted": result}
-        return Trial(number=number, role="check", folder=folder, **parts)
+    executor = MeasuredExecutor(study, lambda number, progress: None)
 
     own, plain = pending_checks(study.setup, [], OVERLAPPED)
     assert plain == TrialSpec(Config(), "check", subject=OVERLAPPED)
-    reference = trial(0, plain)
-    return lambda: check_results(study.setup, [reference, trial(1, own)], OVERLAPPED)
+    reference = executor.run(0, plain)
+    return lambda: check_results(study.setup, [reference, executor.run(1, own)], OVERLAPPED)
 
 
 def plant(fault, tmp_path, monkeypatch):
@@ -168,7 +162,7 @@ def test_the_time_budget_ends_a_running_trial(model, tmp_path):
 def test_trials_with_tensor_overlap_take_turns_on_a_shared_node(model, tmp_path, monkeypatch):
     plan = plan_study(Options(model=str(model), gpus=2, backend="cpu", out=tmp_path))
     resources = replace(plan.request.resources, places=(Slot((), (0, 1)), Slot((), (2, 3))))
-    executor = RankExecutor(replace(plan, request=replace(plan.request, resources=resources)), print)
+    executor = MeasuredExecutor(replace(plan, request=replace(plan.request, resources=resources)), print)
 
     def met(**knobs):
         """Whether two such trials were running at once."""
@@ -182,7 +176,7 @@ def test_trials_with_tensor_overlap_take_turns_on_a_shared_node(model, tmp_path,
         monkeypatch.setattr(TrialRunner, "run", run)
         spec = TrialSpec(Config(tensor_model_parallel_size=2, sequence_parallel=True, **knobs), "search")
         with ThreadPoolExecutor(2) as pool:
-            list(pool.map(lambda number: executor.measure(number, spec), range(2)))
+            list(pool.map(lambda number: executor.evaluate(number, spec), range(2)))
         return not meeting.broken
 
     assert (met(), met(tp_comm_overlap=True)) == (True, False)

@@ -120,7 +120,7 @@ def test_a_layer_that_the_predictor_does_not_know_is_measured_and_traced(tmp_pat
     )
     flags = ["--backend=cpu", "--no-confirm", "--sampler=random", "--space", tmp_path / "space.yaml"]
     said = run(*flags, "--out", tmp_path / "study", "--", "bash", "train.sh", cwd=project, **env)
-    assert "The prior is weak" in said and "WideMixer" in said
+    assert "wrong severalfold" in said and "WideMixer" in said
 
     study = load_study(tmp_path / "study")
     (refused,) = [trial for trial in study.trials if trial.result.failure]

@@ -14,10 +14,10 @@ from autotune.records.study import Setup, Trial
 from autotune.space.precision import BF16_DEPTH
 from autotune.space.space import Space
 from autotune.study.checks import NUMERICS, REAL_DEPTH, check_results, pending_checks
-from autotune.study.measurement import summarise
+from autotune.study.measured import summarise
 from autotune.study.plan import plan_study
 from autotune.study.run import run_study
-from autotune.study.trial_plan import request_for
+from autotune.study.trial_spec import request_for
 
 TWINS = Space(
     "twins", {"tensor_model_parallel_size": (8,), "micro_batch_size": (8,), "grad_reduce_in_fp32": "auto"}
@@ -94,7 +94,7 @@ def test_fix_holds_at_any_depth_with_a_warning(tmp_path):
 def test_the_user_s_arguments_decide_how_far_bf16_is_searched(tmp_path, flag, deepest):
     (tmp_path / "run.txt").write_text(ARGUMENTS + flag)
     options = Options(gpus=8, from_file=tmp_path / "run.txt", backend="predict", out=tmp_path / "study")
-    table = plan_study(options).problem.candidates.table
+    table = plan_study(options).candidates.table
     assert table.micro_batches[~table.full_precision].max(initial=0) == deepest
 
 

@@ -10,11 +10,9 @@ from scripted import ScriptedExecutor, as_predicted, problem, run
 from support import AUTOTUNE, autotune
 
 from autotune import InputError, load_best
-from autotune.options import Options
 from autotune.storage.study_dir import claimed, load_study, whole_journal
 from autotune.study import run as running
 from autotune.study.outputs import write_outputs
-from autotune.study.plan import plan_study
 
 
 @pytest.fixture
@@ -77,16 +75,14 @@ def test_repeats_count_under_another_budget_too(finished, tmp_path):
 )
 def test_a_study_that_is_interrupted_says_so_everywhere(tmp_path, monkeypatch, role, search, said):
     class Interrupted(ScriptedExecutor):
-        def measure(self, number, spec):
+        def evaluate(self, number, spec):
             if spec.role == role:
                 os.kill(os.getpid(), signal.SIGINT)
-            return super().measure(number, spec)
+            return super().evaluate(number, spec)
 
-        def close(self): ...
-
-    monkeypatch.setattr(running, "RankExecutor", lambda *_: Interrupted(as_predicted))
-    plan = plan_study(Options("esm2-8m", 2, backend="predict", out=tmp_path, **search))
-    running.run_study(replace(plan, problem=problem()))
+    of = problem(out=tmp_path, **search)
+    monkeypatch.setattr(running, "MeasuredExecutor", lambda *_: Interrupted(of.setup, as_predicted))
+    running.run_study(of)
     assert said in load_best(tmp_path).warnings[0]
     for name in ("best.yaml", "report.html"):
         text = (tmp_path / name).read_text()

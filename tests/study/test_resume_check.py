@@ -9,9 +9,8 @@ from autotune.knobs.config import Config
 from autotune.records.result import Rehearsal
 from autotune.records.resume import Checkpoint, Resume
 from autotune.records.script import Script
-from autotune.study.cost import predicted_resume_s
+from autotune.study.cost import STARTUP_S, predicted_resume_s
 from autotune.study.resume_check import RESUME
-from autotune.study.trial_plan import STARTUP_S
 
 OWN = Config(
     tensor_model_parallel_size=8,

@@ -1,4 +1,4 @@
-"""Real trials: from a spec to ranks, and from the ranks' reports to one result."""
+"""Measured evidence: launches each trial on real ranks, and sums up their reports in one result."""
 
 import math
 import shutil
@@ -11,46 +11,50 @@ from statistics import fmean, stdev
 from autotune.launch.runner import TrialRunner
 from autotune.records.protocol import LOG_FILE, Progress, RankReport, TrialRequest
 from autotune.records.result import Failure, Rehearsal, Result
-from autotune.study.plan import StudyPlan
-from autotune.study.trial_plan import can_stay, longest_step_s, request_for
-from autotune.study.trial_spec import TrialSpec
+from autotune.records.study import Trial
+from autotune.search.problem import SearchProblem
+from autotune.study.executor import Executor
+from autotune.study.trial_spec import TrialSpec, can_stay, longest_step_s, request_for
 from autotune.trials.files import KEPT_CHECKPOINT_FOLDER
 from autotune.trials.step_time import fit_step_time
 from autotune.units import GIB
 
 
-class RankExecutor:
-    def __init__(self, study: StudyPlan, on_progress: Callable[[int, Progress], None]) -> None:
-        self.slots = study.request.resources.slots
-        self._setup, self._folder, self._on_progress = study.setup, study.folder, on_progress
-        self._resources = resources = study.request.resources
+class MeasuredExecutor(Executor):
+    def __init__(self, problem: SearchProblem, on_progress: Callable[[int, Progress], None]) -> None:
+        super().__init__(problem.setup)
+        options, resources = problem.request.options, problem.request.resources
+        self.slots, self._allocation = resources.slots, resources.allocation
+        self._folder, self._on_progress, self._reuses = problem.folder, on_progress, options.reuse_processes
         shares_nodes = len({slot.nodes for slot in resources.places}) < resources.slots
-        # Transformer Engine's overlap sets itself up through a socket with one name for the whole node.
+        # Transformer Engine's overlap uses one socket name for the whole node, so such trials take turns.
         self._overlap_turn = threading.Lock() if shares_nodes else nullcontext()
-        self._reuses = study.reuse_processes
         self._runner = TrialRunner(
-            study.request.resources,
-            study.setup.job.but(gpus=study.setup.trial_gpus),
-            study.folder,
-            script=study.request.program,
-            startup_timeout_s=study.startup_timeout_s,
-            step_timeout_s=study.step_timeout_s,
+            resources,
+            self.setup.job.but(gpus=self.setup.trial_gpus),
+            problem.folder,
+            script=problem.request.program,
+            startup_timeout_s=options.seconds("startup_timeout"),
+            step_timeout_s=options.seconds("step_timeout"),
         )
 
-    def measure(self, number: int, spec: TrialSpec) -> tuple[Result, str]:
-        request, name = request_for(self._setup, spec), self._setup.trial_folder(number)
+    def run(self, number: int, spec: TrialSpec) -> Trial:
+        return super().run(number, spec).but(folder=self.setup.trial_folder(number))
+
+    def evaluate(self, number: int, spec: TrialSpec) -> Result:
+        request, name = request_for(self.setup, spec), self.setup.trial_folder(number)
         request = request.but(
-            env=self._setup.env,
-            script=self._setup.script,
-            user_arguments=self._setup.user_arguments,
+            env=self.setup.env,
+            script=self.setup.script,
+            user_arguments=self.setup.user_arguments,
             same_weights=spec.subject is not None,
             fresh=spec.fresh,
-            stay=self._reuses and can_stay(request, self._setup),
+            stay=self._reuses and can_stay(request, self.setup),
         )
         if spec.loads is None:
             self._remove_kept_checkpoints()
         else:
-            saved = self._folder / self._setup.trial_folder(spec.loads) / KEPT_CHECKPOINT_FOLDER
+            saved = self._folder / self.setup.trial_folder(spec.loads) / KEPT_CHECKPOINT_FOLDER
             request = request.but(load_from=str(saved.absolute()))
         with self._overlap_turn if spec.config.tp_comm_overlap else nullcontext():
             outcome = self._runner.run(
@@ -60,20 +64,20 @@ class RankExecutor:
                 lambda at: self._on_progress(number, at),
             )
         if outcome.failure:
-            return _blank(request).but(failure=outcome.failure), name
+            return _blank(request).but(failure=outcome.failure)
         result = summarise(request, outcome.reports).but(reused_processes=outcome.reused)
         if not (request.rehearse or request.checkpoint_format):
             steps_s = sum(step.seconds for step in outcome.reports[0].steps)
             result = result.but(startup_s=max(0.0, outcome.wall_s - steps_s))
         if result.failure:
             result = result.but(failure=result.failure.but(log=f"{name}/{LOG_FILE}"))
-        return result, name
+        return result
 
     def close(self) -> None:
         self._runner.close()
         self._remove_kept_checkpoints()
-        if allocation := self._resources.allocation:
-            allocation.remove_container()
+        if self._allocation:
+            self._allocation.remove_container()
 
     def _remove_kept_checkpoints(self) -> None:
         """Each is as large as the training state. A driver that was killed may have left one too."""

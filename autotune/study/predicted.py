@@ -1,11 +1,14 @@
-"""A study with no trials: the predictor's own front."""
+"""Predicted evidence: nothing runs, and the study's trials are points of the predicted front."""
 
 from autotune.knobs.arrays import Rows
 from autotune.knobs.config import Config
 from autotune.predictor.predict import predict_config, predict_configs
-from autotune.records.study import Trial
+from autotune.records.result import Result
+from autotune.records.study import Setup
+from autotune.search.problem import SearchProblem
 from autotune.space.candidates import Candidates
-from autotune.storage.journal import Journal
+from autotune.study.executor import Executor
+from autotune.study.trial_spec import TrialSpec
 
 # The predicted front has thousands of points, most of them a hair apart.
 FRONT_POINTS = 20
@@ -14,8 +17,26 @@ FINEST = 1.005
 NEAR_LEANEST = 1.5
 
 
-def record_predictions(journal: Journal, candidates: Candidates, baseline: Config | None) -> None:
-    setup = journal.setup
+class PredictedExecutor(Executor):
+    def __init__(self, problem: SearchProblem) -> None:
+        super().__init__(problem.setup)
+        baseline = problem.baseline()
+        configs = _worth_showing(problem.setup, problem.candidates, baseline)
+        self.listed = [
+            TrialSpec(config, "baseline" if config == baseline else "search") for config in configs
+        ]
+        predictions = predict_configs(self.setup.job, configs, self.setup.software)  # faster than one by one
+        self._predictions = dict(zip(configs, predictions, strict=True))
+
+    def predict(self, spec: TrialSpec) -> Result:
+        known = self._predictions.get(spec.config)
+        return known.result() if known else super().predict(spec)
+
+    def evaluate(self, number: int, spec: TrialSpec) -> Result:
+        return self.predict(spec)
+
+
+def _worth_showing(setup: Setup, candidates: Candidates, baseline: Config | None) -> list[Config]:
     front = candidates.front(candidates.host_fits)
     memory = candidates.memory[front]
     inside = front[candidates.fits[front]]
@@ -28,18 +49,7 @@ def record_predictions(journal: Journal, candidates: Candidates, baseline: Confi
         shown.append(exact)  # lower precision has to gain on it
     shown[:0] = front[:1]  # the leanest, which thinning may have dropped
     shown += _beating(candidates, baseline, shown)
-    configs = list(dict.fromkeys(filter(None, [baseline, *map(candidates.table.config, shown)])))
-    for config, prediction in zip(configs, predict_configs(setup.job, configs, setup.software), strict=True):
-        trial = Trial(
-            number=journal.start(config),
-            role="baseline" if config == baseline else "search",
-            config=config,
-            job=setup.job,
-            result=prediction.result(),
-            predicted=prediction.result(),
-            search_id=setup.search_id,
-        )
-        journal.finish(trial)
+    return list(dict.fromkeys(filter(None, [baseline, *map(candidates.table.config, shown)])))
 
 
 def _beating(candidates: Candidates, baseline: Config | None, shown: list[int]) -> list[int]:

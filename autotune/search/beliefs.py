@@ -13,11 +13,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr
 
+from autotune.error_model import TYPICAL_SPREADS, sensitivity
 from autotune.knobs.arrays import Floats, Mask, Rows
 from autotune.knobs.config import KNOBS
 from autotune.knobs.knob import Knob
 from autotune.knobs.table import ConfigTable
-from autotune.predictor.predict import time_parts
 from autotune.records.result import Result
 from autotune.search.failures import FAILURE_RATE, chance_of_running
 from autotune.search.posterior import Features, Groups, Measured, Posterior, Prior, Spread, posterior
@@ -28,7 +28,6 @@ class Spreads(NamedTuple):
     """The terms of an error."""
 
     common: Spread  # its rare size is for a model or a machine that the predictor does not know
-    slope: Spread  # predicted differences may all be too large, or too small
     doubling: Spread  # of each knob that partitions the work
     size: Spread  # each value of such a knob
     kernel: Spread  # each value of a held knob, such as the attention kernel, that a space searches
@@ -41,7 +40,6 @@ class Spreads(NamedTuple):
 # The rare spreads are cliffs. Where one belongs to a group of configs, it nearly always hurts them.
 SPEED = Spreads(
     common=Spread(0.5, 1.5, 0.3),
-    slope=Spread(0.1),
     doubling=Spread(0.025),
     size=Spread(0.01, 0.15, 0.02),
     kernel=Spread(0.05, 0.2, 0.03),
@@ -50,10 +48,8 @@ SPEED = Spreads(
     partition=Spread(0.015, 0.5, 0.05, rare_mean=-0.5),
     own=Spread(0.002, 0.5, 0.03, rare_mean=-0.5),
 )
-PART = Spread(0.25)  # each part of a step: compute, each kind of traffic, the bubble
 MEMORY = Spreads(
     common=Spread(0.03, 0.4, 0.25, rare_mean=0.1),
-    slope=Spread(0.03),
     doubling=Spread(0.005),
     size=Spread(0.005, 0.15, 0.01),
     kernel=Spread(0.05, 0.2, 0.03),
@@ -62,6 +58,7 @@ MEMORY = Spreads(
     partition=Spread(0.007, 0.2, 0.015, rare_mean=0.3),
     own=Spread(0.002, 0.1, 0.02, rare_mean=0.1),
 )
+MEMORY_SLOPE = Spread(0.03)  # predicted differences in memory may all be too large, or all too small
 # Hardware bounds speed only from above: a config may be ten times slower than predicted, but never much
 # faster than both its prediction and what the luckiest trial suggests.
 MOST_UPSIDE = 0.3
@@ -139,7 +136,7 @@ def fitted(candidates: Candidates, result: Result) -> bool:
     return candidates.budget.admits(result) or (result.ok and result.peak_memory_gib is None)
 
 
-class ErrorModel:
+class Learner:
     def __init__(self, candidates: Candidates) -> None:
         self.candidates = candidates
         table = candidates.table
@@ -162,21 +159,18 @@ class ErrorModel:
         doublings = relative(np.log2(np.maximum(table[k.name], 1)) for k in sizes if k.kind == "count")
         values = [relative(_values(table, knob) for knob in knobs) for knobs in (sizes, kernels, options)]
 
-        def prior(spreads: Spreads, predicted: Floats, *more: Features) -> Prior:
+        def prior(spreads: Spreads, trend: Features) -> Prior:
             features = [
                 Features(np.ones((len(table), 1)), spreads.common),
-                Features(relative([np.log(predicted)]), spreads.slope),
+                trend,
                 Features(doublings, spreads.doubling),
                 *map(Features, values, (spreads.size, spreads.kernel, spreads.option)),
-                *more,
             ]
             codes = (self._layout, self.partition, np.arange(len(table)))
             return Prior(features, list(map(Groups, codes, (spreads.layout, spreads.partition, spreads.own))))
 
-        parts = np.column_stack(list(time_parts(table).values()))
-        shares = relative([parts / parts.sum(1, keepdims=True)])
-        self._speed = prior(SPEED, candidates.speed, Features(shares, PART))
-        self._memory = prior(MEMORY, candidates.memory)
+        self._speed = prior(SPEED, Features(relative([sensitivity(table) * TYPICAL_SPREADS]), Spread(1.0)))
+        self._memory = prior(MEMORY, Features(relative([np.log(candidates.memory)]), MEMORY_SLOPE))
 
     def beliefs(self, results: Mapping[int, Result]) -> Beliefs:
         """The same results always give the same draws."""

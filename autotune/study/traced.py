@@ -1,0 +1,150 @@
+"""Traced evidence: memory from the real training code on meta tensors. One process stands for one rank."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from autotune.cluster.interpreter import choose_interpreter
+from autotune.cluster.node_info import Standin
+from autotune.cluster.packages import Interpreter, survey_packages
+from autotune.errors import AutotuneError, InputError
+from autotune.job.software import STANDIN_KERNELS, Software, plain_torch
+from autotune.knobs.config import Config
+from autotune.launch.node_supervisor import rank_environment
+from autotune.launch.program import Program, trial_program
+from autotune.launch.trial_dir import read_record
+from autotune.launch.trial_sandbox import sandboxed
+from autotune.predictor.predict import predict_config
+from autotune.records.protocol import LOG_FILE, RankError, RankReport, TrialRequest
+from autotune.records.result import Result
+from autotune.request import config_to_predict
+from autotune.search.problem import basic_setup
+from autotune.search.request import Request
+from autotune.study.executor import Executor
+from autotune.study.trial_spec import TrialSpec, shortest_step
+from autotune.trainers.rank_plan import write_request
+from autotune.trials.files import error_path, report_path
+from autotune.units import GIB
+
+TIMEOUT_S = 1800
+PROCESSES = 2  # each takes about 0.6 GiB
+
+
+class TracedResult(Result):
+    """A trace gives memory only. The allocator, CUDA and NCCL are not in it, so their part is predicted."""
+
+    traced_stages: dict[int, float]  # the allocated GiB of each stage that was traced
+    offloaded_gib: float  # in host memory, per GPU
+    notes: tuple[str, ...]
+
+
+class TracedExecutor(Executor):
+    def __init__(self, request: Request) -> None:
+        super().__init__(basic_setup(request))
+        self._request, script = request, request.program
+        self._python = (script and script.python) or choose_interpreter(request.options.python).python
+        self._standin = Standin(**survey_packages(Interpreter(self._python)).get("te_standin", {}))
+
+    def evaluate(self, number: int, spec: TrialSpec) -> TracedResult:
+        """Traces the first pipeline stage, the last, and the one that is predicted to need the most."""
+        request, predicted = self._request, predict_config(self.setup.job, spec.config, self.setup.software)
+        job, software = request.job, Software() if self._standin.version else plain_torch("cuda")
+        config, notes = _traceable(request, spec.config, software, self._standin)
+        depth = config.pipeline_model_parallel_size
+        stages = sorted({0, depth - 1, predict_config(job, config, software).peak_stage})
+        trial = TrialRequest(
+            job=job,
+            config=config,
+            software=software,
+            python=self._python,
+            script=request.script,
+            user_arguments=request.user_arguments,
+            meta=True,
+            warmup_steps=(),
+            # The first step creates the optimizer's state, and the second has the peak.
+            timed_steps=(
+                depth if config.virtual_pipeline_model_parallel_size else 1,
+                shortest_step(job, config),
+            ),
+        )
+        shards = config.tensor_model_parallel_size * config.context_parallel_size
+        stride = shards if config.use_tp_pp_dp_mapping else shards * config.data_parallel_size(job)
+        with ThreadPoolExecutor(PROCESSES) as pool:
+            reports = list(pool.map(lambda s: _run(trial.but(meta_rank=s * stride), request.program), stages))
+        allocated = {report.pipeline_stage: (report.peak_allocated_bytes or 0) / GIB for report in reports}
+        return TracedResult(
+            evidence="traced",
+            backend="predict",
+            peak_allocated_gib=max(allocated.values()),
+            peak_memory_gib=max(allocated.values())
+            + predicted.peak_memory_gib
+            - predicted.peak_allocated_gib,
+            traced_stages=allocated,
+            offloaded_gib=max(report.peak_offloaded_bytes for report in reports) / GIB,
+            notes=tuple(notes),
+        )
+
+
+def _traceable(
+    request: Request, config: Config, software: Software, standin: Standin
+) -> tuple[Config, list[str]]:
+    """The nearest config that runs on meta tensors, and what the user should know about it."""
+    if not software.transformer_engine:
+        remedy = standin.why_not or ""
+        try:
+            local = config_to_predict(request.drop_unsupported_knobs(software))
+        except InputError as error:
+            raise InputError(f"{error} {remedy}") from None
+        if config.transformer_impl == "local":
+            return local, []
+        scores = ", which keep attention's scores" if request.script else ""
+        return local, [
+            f"The trace ran Megatron's local layers{scores}, and not Transformer Engine's. {remedy}"
+        ]
+    notes = [STANDIN_KERNELS]
+    if config.tp_comm_overlap:
+        notes.append("tp_comm_overlap has no stand-in, so the trace ran without it.")
+    if config.attention_backend == "flash":
+        notes.append("flash-attn has no stand-in, so the trace ran fused attention, which keeps as much.")
+        config = config.but(attention_backend="fused")
+    return config.but(tp_comm_overlap=False), notes
+
+
+def _run(trial: TrialRequest, script: Program | None) -> RankReport:
+    rank = trial.meta_rank
+    with tempfile.TemporaryDirectory(prefix="autotune-") as name:
+        write_request(folder := Path(name), trial)
+        program = trial_program(trial, folder, script)
+        place = {"RANK": str(rank), "LOCAL_RANK": "0", "WORLD_SIZE": str(trial.job.gpus)}
+        with (folder / LOG_FILE).open("w+", errors="replace") as log:
+            try:
+                _wait_for(program, rank_environment(program) | place, folder, log.fileno())
+            except subprocess.TimeoutExpired:
+                raise AutotuneError(f"The trace did not finish in {TIMEOUT_S} s.") from None
+            log.seek(0)
+            printed = log.read()
+        if report := read_record(RankReport, report_path(folder, rank)):
+            return report
+        error = read_record(RankError, error_path(folder, rank))
+    said = program.redactor.printed(error.traceback if error else printed).strip().splitlines()[-4:]
+    raise AutotuneError(
+        "The code does not run on meta tensors, which have no values. A study still measures it.\n"
+        + "\n".join(f"  {line[:300]}" for line in said)
+    )
+
+
+def _wait_for(program: Program, env: dict[str, str], folder: Path, log: int) -> None:
+    """Runs one process to its end. As in a trial, only a user's own script runs in the sandbox."""
+    command = [program.python or sys.executable, *program.arguments]
+    if not program.own_folders:
+        subprocess.run(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=TIMEOUT_S)
+        return
+    (scratch := folder / "tmp").mkdir()
+    deadline = time.monotonic() + TIMEOUT_S
+    with sandboxed(program, command, env, str(scratch), log) as process:
+        while not process.wait(0.1) and process.poll() is None:
+            if time.monotonic() > deadline:
+                raise subprocess.TimeoutExpired(command, TIMEOUT_S)
