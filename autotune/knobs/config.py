@@ -75,6 +75,11 @@ class Config(
         """Micro batches in one step at the job's global batch."""
         return job.global_batch_size // (self.micro_batch_size * self.data_parallel_size(job))
 
+    @property
+    def overlaps_sends(self) -> bool:
+        """Whether pipeline sends really overlap compute, which only the interleaved schedule can do."""
+        return self.overlap_p2p_comm and self.virtual_pipeline_model_parallel_size is not None
+
     def env(self, job: Job) -> dict[str, str]:
         """The environment that this config needs, in trials and in production."""
         return {name: value for knob in KNOBS.values() for name, value in knob.env(self, job).items()}

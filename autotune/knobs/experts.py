@@ -262,6 +262,7 @@ class ExpertKnobs:
         enabled_by=(DISPATCHER, BACKEND),
         trades="Gives a rank buffers for this multiple of its even share of tokens, so the host never waits.",
         label="rank-capacity:{}",
+        in_training_loop=True,
         resumes=EVERY_FORMAT,
         needs=Need(
             "the ncclep backend, or hybridep with use_transformer_engine_op_fuser",
@@ -277,6 +278,7 @@ class ExpertKnobs:
         held=True,
         trades="Keeps only the part of those buffers that tokens filled.",
         label="paged-stash",
+        in_training_loop=True,
         resumes=EVERY_FORMAT,
         needs=Need(CAPACITY, lambda t: t[CAPACITY] > 0),
         **_PASSES,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from autotune.job.job import Job
 from autotune.knobs.activations import FINE_GRAINED
@@ -43,6 +43,13 @@ def _unregistered_buffers(config: Config, job: Job) -> dict[str, str]:
     return {"NCCL_GRAPH_REGISTER": "0"} if config.cuda_graph_impl == "transformer_engine" else {}
 
 
+def _with_graphs(config: Config, precision: str) -> dict[str, Any]:
+    implied = {} if config.cuda_graph_impl == "none" else {"use_te_rng_tracker": True}
+    if config.cuda_graph_impl == "full_iteration":  # the check waits for the GPU, which no graph can record
+        implied["check_for_nan_in_loss_and_grad"] = False
+    return implied
+
+
 @dataclass(frozen=True, kw_only=True)
 class GraphKnobs:
     cuda_graph_impl: str = word(
@@ -56,6 +63,8 @@ class GraphKnobs:
         holders=("transformer",),
         label="graphs:{}",
         env=_unregistered_buffers,
+        implies=_with_graphs,
+        in_training_loop=True,
         speed_only=True,
         validated=False,
         needs=Need(
@@ -104,6 +113,7 @@ class GraphKnobs:
         group="passes",
         holders=("transformer",),
         label=":{}",
+        in_training_loop=True,
         speed_only=True,
         needs=Need("graphs of layers", _by_layer),
         rules=(

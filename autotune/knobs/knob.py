@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -82,6 +83,10 @@ class Knob:
     # In place of `values`, for a knob whose one good value follows from the knobs before it.
     balanced: RowValues | None = None
     env: Callable[[Config, Job], Mapping[str, str]] = lambda config, job: {}  # that it needs to run
+    # Its side effects: the other Megatron settings that go with it, given a config and a precision's name.
+    implies: Callable[[Config, str], Mapping[str, Any]] = lambda config, precision: {}
+    quantized_only: bool = False  # it exists only in fp8 and fp4 jobs
+    in_training_loop: bool = False  # the trainer's own loop has to implement it
     within_layer: bool = True  # false if it changes nothing of what one layer costs for one micro batch
     speed_only: bool = False  # it saves no memory, so a trainer that lacks it can run the config without it
     validated: bool = True  # false if no published run bears out its predicted effect
@@ -111,6 +116,13 @@ class Knob:
     def second_round(self) -> bool:
         return bool(self.first_round or self.enabled_by)
 
+    def only_default(self, reason: str) -> Rule:
+        """Returns a rule that allows only the default, for a trainer that cannot set this knob."""
+        same_as_default = self.null_means or self.default
+        return Rule(
+            reason, lambda t: ~t.equals(self.name, self.default) & ~t.equals(self.name, same_as_default)
+        )
+
     def parse(self, value: Any) -> Any:
         """The value that a user's spelling stands for."""
         word = str(value).strip().lower()
@@ -123,7 +135,9 @@ class Knob:
         if self.kind == "count":
             return self._count(word, least=1 if self.default else 0) or self.default
         if self.kind == "number":
-            return self._number(word)
+            if not 0 <= _as_float(word) <= MAX_COUNT:
+                raise InputError(f"{self.name} is a number from 0 up, not {word!r}.")
+            return float(word)
         if self.kind == "text":
             return self.normal_form(str(value))
         if self.kind == "word":
@@ -135,27 +149,22 @@ class Knob:
         return tuple(sorted(set(map(self._choice, words)))) or None
 
     def _count(self, word: str, least: int) -> int:
-        try:
-            number = float(word)
-        except ValueError:
-            number = -1.0
+        number = _as_float(word)
         if not (number.is_integer() and least <= number <= MAX_COUNT):
             raise InputError(f"{self.name} is a whole number from {least} to 2^40, not {word!r}.")
         return int(number)
-
-    def _number(self, word: str) -> float:
-        try:
-            number = float(word)
-        except ValueError:
-            number = -1.0
-        if not 0 <= number <= MAX_COUNT:
-            raise InputError(f"{self.name} is a number from 0 up, not {word!r}.")
-        return number
 
     def _choice(self, word: str) -> str:
         if word not in self.choices:
             raise unknown_name(f"value of {self.name}", word, self.choices)
         return word
+
+
+def _as_float(word: str) -> float:
+    try:
+        return float(word)
+    except ValueError:
+        return math.nan
 
 
 def knob(default: Any, **declaration: Any) -> Any:

@@ -21,6 +21,12 @@ def _bucket_size_on(config: Config, gpus: int) -> int | None:
     return config.bucket_size or (int(default_bucket_size(replicas)) if config.overlap_grad_reduce else None)
 
 
+def _with_fp32_gradients(config: Config, precision: str) -> dict[str, Any]:
+    """FSDP has its own setting for the type of its gradients."""
+    in_fsdp = config.grad_reduce_in_fp32 and config.use_megatron_fsdp
+    return {"megatron_fsdp_main_grads_dtype": "fp32"} if in_fsdp else {}
+
+
 def _idle_without_replicas(name: str, default: bool) -> Rule:
     return Rule(
         f"{name} has no effect with a single data-parallel replica.",
@@ -70,6 +76,7 @@ class OptimizerKnobs:
         group="optimizer",
         holders=("ddp",),
         label="bf16-grads",
+        implies=_with_fp32_gradients,
         # Earlier releases name each stored bucket after the type of its gradients.
         resumes=ANY_BUCKETS - {"torch"},
         preferences={8: lambda t: ~t["grad_reduce_in_fp32"]},

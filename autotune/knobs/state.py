@@ -31,9 +31,21 @@ def _several_queues(config: Config, job: Job) -> dict[str, str]:
     return {"CUDA_DEVICE_MAX_CONNECTIONS": "32"} if config.use_megatron_fsdp else {}
 
 
-def _quantized_gather(name: str, bits: int, priority: float) -> Any:
+def _with_fsdp(config: Config, precision: str) -> dict[str, Any]:
+    needed = {"ckpt_format": "fsdp_dtensor", "init_model_with_meta_device": True}
+    return needed if config.use_megatron_fsdp else {}
+
+
+def _with_fp8_gather(config: Config, precision: str) -> dict[str, Any]:
+    """Under mxfp8, DDP gathers the weights in bf16, and uses the gradient buffer for that."""
+    reuses_buffer = config.fp8_param_gather and precision == "mxfp8" and not config.use_megatron_fsdp
+    return {"fp8_param": config.fp8_param_gather, "reuse_grad_buf_for_mxfp8_param_ag": reuses_buffer}
+
+
+def _quantized_gather(name: str, bits: int, priority: float, **declaration: Any) -> Any:
     return flag(
         False,
+        quantized_only=True,
         first_round=lambda t: t[name],
         trades=f"Keeps the layers' weights, and gathers them, in fp{bits} alone, with no bf16 copy.",
         numerics="rounding",
@@ -52,6 +64,7 @@ def _quantized_gather(name: str, bits: int, priority: float) -> Any:
                 twin={name: False},
             ),
         ),
+        **declaration,
     )
 
 
@@ -82,6 +95,7 @@ class StateKnobs:
         holders=("ddp",),
         label="fsdp",
         env=_several_queues,
+        implies=_with_fsdp,
         preferences={2.1: lambda t: t[FSDP]},
         lean="auto",
         within_layer=False,
@@ -119,8 +133,10 @@ class StateKnobs:
         within_layer=False,
         needs=Need(FSDP, lambda t: t[FSDP]),
     )
-    fp8_param_gather: bool = _quantized_gather("fp8_param_gather", 8, -9)
-    fp4_param_gather: bool = _quantized_gather("fp4_param_gather", 4, -10)
+    fp8_param_gather: bool = _quantized_gather("fp8_param_gather", 8, -9, implies=_with_fp8_gather)
+    fp4_param_gather: bool = _quantized_gather(
+        "fp4_param_gather", 4, -10, implies=lambda config, precision: {"fp4_param": config.fp4_param_gather}
+    )
     use_precision_aware_optimizer: bool = flag(
         False,
         trades="Stores only the 16 bits that bf16 weights lack of their fp32 masters, and "
