@@ -7,7 +7,7 @@ import numpy as np
 from autotune.job.job import Job
 from autotune.knobs.checkpoints import EVERY_FORMAT
 from autotune.knobs.experts import OVERLAP
-from autotune.knobs.knob import Need, RowValues, Rule, flag, knob, last_resort
+from autotune.knobs.knob import Need, RowValues, Rule, at_default, flag, knob
 from autotune.models.blocks.experts import Experts
 from autotune.models.blocks.latent_attention import LatentAttention
 from autotune.models.blocks.mlp import Mlp
@@ -78,7 +78,6 @@ class ActivationKnobs:
         label="",
         resumes=EVERY_FORMAT,
         within_layer=False,
-        preferences={2: lambda t: t.map("recompute_granularity", (None, "selective", "full").index)},
         lean=("full",),
         rules=(
             Rule(
@@ -166,7 +165,6 @@ class ActivationKnobs:
         label="recompute:{}",
         resumes=EVERY_FORMAT,
         within_layer=False,
-        preferences={15: lambda t: t.equals("recompute_method", "block")},
         lean=("uniform",),
         needs=Need("recompute_granularity full", lambda t: t.equals("recompute_granularity", "full")),
         rules=(
@@ -187,7 +185,6 @@ class ActivationKnobs:
         label=":{}",
         resumes=EVERY_FORMAT,
         within_layer=False,
-        preferences={16: lambda t: t["recompute_num_layers"]},
         lean=(1,),
         feature=_share_of_layers("recompute_num_layers"),
         needs=Need("recompute_granularity full", lambda t: t.equals("recompute_granularity", "full")),
@@ -227,10 +224,6 @@ class ActivationKnobs:
         resumes=EVERY_FORMAT,
         within_layer=False,
         validated=False,
-        preferences={
-            1: lambda t: t["cpu_offloading_num_layers"] > 0,
-            19: lambda t: t["cpu_offloading_num_layers"],
-        },
         feature=_share_of_layers("cpu_offloading_num_layers"),
         needs=Need(
             "pipeline_model_parallel_size 1 and no recompute",
@@ -284,7 +277,7 @@ class ActivationKnobs:
                 twin={FINE_GRAINED: False},
             ),
         ),
-        **last_resort(FINE_GRAINED, -7),
+        first_round=at_default(FINE_GRAINED),
     )
     offload_modules: tuple[str, ...] | None = knob(
         None,

@@ -60,7 +60,6 @@ class ParallelismKnobs:
         saved_shape=SavedShape("the padded vocabulary", lambda t: t.model.padded_vocab_size(t.tp)),
         groups_tokens=True,
         env=_ordered_kernels,
-        preferences={3: lambda t: t.tp * t.pp * t.cp},
         lean="auto",
         partitions_work=True,
     )
@@ -75,7 +74,6 @@ class ParallelismKnobs:
         label="pp{}",
         resumes=RESHARDED,
         within_layer=False,
-        preferences={4: lambda t: t.pp},
         lean="auto",
         partitions_work=True,
     )
@@ -94,7 +92,6 @@ class ParallelismKnobs:
         resumes=ANY_BUCKETS,
         groups_tokens=True,
         env=_ordered_kernels,
-        preferences={5: lambda t: t.cp},
         lean="auto",
         partitions_work=True,
         rules=(
@@ -131,7 +128,6 @@ class ParallelismKnobs:
         label="mbs{}",
         resumes=EVERY_FORMAT,
         groups_tokens=True,
-        preferences={18: lambda t: -t.mbs},
         partitions_work=True,
         rules=(
             Rule(
@@ -152,7 +148,6 @@ class ParallelismKnobs:
         label="vpp{}",
         resumes=RESHARDED,
         within_layer=False,
-        preferences={6: lambda t: t.vpp},
         partitions_work=True,
         needs=Need("pipeline_model_parallel_size above 1", lambda t: t.pp > 1),
     )
@@ -164,7 +159,6 @@ class ParallelismKnobs:
         holders=("transformer",),
         label="sp",
         resumes=EVERY_FORMAT,
-        preferences={12: lambda t: ~t["sequence_parallel"]},
         lean="auto",
         partitions_work=True,
         needs=Need("tensor_model_parallel_size above 1", lambda t: t.tp > 1),
@@ -188,7 +182,6 @@ class ParallelismKnobs:
         label="tp-overlap",
         resumes=EVERY_FORMAT,
         env=_without_multicast,
-        preferences={13: lambda t: t["tp_comm_overlap"]},
         partitions_work=True,
         needs=Need("sequence_parallel", lambda t: t["sequence_parallel"]),
         rules=(

@@ -243,6 +243,11 @@ class ConfigTable:
         return np.maximum(self.job.gpus // (self.pp * self.ep * self.expert_tp), 1)
 
     @cached_property
+    def recompute_level(self) -> Counts:
+        """0 without recompute, 1 for selective and 2 for full recompute."""
+        return self.map("recompute_granularity", (None, "selective", "full").index)
+
+    @cached_property
     def shards_weights(self) -> Mask:
         return self["use_megatron_fsdp"] & self.equals(
             "data_parallel_sharding_strategy", "optim_grads_params"

@@ -52,10 +52,10 @@ class Model(Trunk):
     @model_serializer(mode="wrap")
     def _write(self, dump: Callable[[Self], dict[str, Any]], info: SerializationInfo) -> dict[str, Any]:
         stored = dump(self) | _write_blocks([*self.unused, *self.blocks], info.exclude_defaults)
-        if "details" in stored:
-            stored["details"] = self.details.model_dump(exclude_defaults=True)
-        wanted = [key for key in STORED_KEYS if key in (info.include or stored)]
-        return {key: stored[key] for key in wanted if key in stored and key not in (info.exclude or ())}
+        # Even empty details are written, because a job without them is read as one that did not record them.
+        stored["details"] = self.details.model_dump(exclude_defaults=True)
+        wanted = [key for key in STORED_KEYS if key in stored and key not in (info.exclude or ())]
+        return {key: stored[key] for key in wanted if info.include is None or key in info.include}
 
     def __getattr__(self, key: str) -> Any:
         """Makes the blocks' stored keys attributes too, as every key of a best.yaml is."""

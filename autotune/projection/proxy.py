@@ -131,8 +131,8 @@ def _proxy(
     }
     if (layers, sizes.pp) != (job.model.num_layers, real.pp):
         changes |= _for_depth(config, job.model.num_layers, layers // (sizes.pp * chunks))
-    kept = knob_names("kernels")
-    return Proxy(small, release_held(small, software, config.but(**changes), fixed=kept, every=True)[0])
+    legal, _ = release_held(small, software, config.but(**changes), knob_names("kernels"), resettable="all")
+    return Proxy(small, legal)
 
 
 def _for_depth(config: Config, real_layers: int, chunk_layers: int) -> dict[str, Any]:

@@ -20,6 +20,11 @@ def undominated(costs: Floats, groups: Rows) -> Rows:
     return np.sort(np.concatenate(kept))
 
 
+def first_of_each_group(order: Rows, groups: Rows) -> Rows:
+    """Returns the first row of each group when the rows are taken in `order`, still in that order."""
+    return order[np.sort(np.unique(groups[order], return_index=True)[1])]
+
+
 def _of_small_groups(costs: Floats, groups: Rows, left: Rows) -> list[Rows]:
     """Each round keeps the first column of every group, and drops the columns that it dominates."""
     kept = []

@@ -15,6 +15,7 @@ from autotune.knobs.config import knob_names, knobs_in
 from autotune.knobs.table import ConfigTable
 from autotune.records.result import Budget
 from autotune.space.candidates import Candidates
+from autotune.space.dominance import first_of_each_group
 from autotune.space.legal import legal_configs
 from autotune.space.pruning import first_round, select_candidates
 from autotune.space.rules import ExtraRules
@@ -55,6 +56,6 @@ def _best_layouts(rough: Candidates) -> ConfigTable:
     orders = [(np.argsort(over**cost / rough.speed), FASTEST_LAYOUTS) for cost in (0.2, 1, 10)]
     rows = []
     for order, count in [*orders, (np.argsort(rough.memory), LEANEST_LAYOUTS)]:
-        rows += order[np.sort(np.unique(layout[order], return_index=True)[1])[:count]].tolist()
+        rows += first_of_each_group(order, layout)[:count].tolist()
     chosen = rough.table.only(names).take(np.array(rows))
     return chosen.take(chosen.groups(names)[0])

@@ -12,6 +12,7 @@ import numpy as np
 from autotune.knobs.arrays import Rows
 from autotune.knobs.config import KNOBS, knobs_in
 from autotune.space.candidates import HOPELESS, Candidates
+from autotune.space.dominance import first_of_each_group
 from autotune.space.legal import LegalConfigs, variants
 from autotune.space.precision import shallow_enough
 
@@ -70,10 +71,10 @@ def _promising(candidates: Candidates, budget_gib: float) -> Rows:
 
     # A config that is over the budget must give up about as large a share of its speed to get under it.
     promise = np.where(possible, speed / np.maximum(memory / limit, 1), 0)
-    # Some knobs exclude one way to save activations, so the best with each way stays.
-    ways = [name for name, knob in KNOBS.items() if knob.partitions_work] + ["recompute_granularity"]
-    partition = 2 * table.groups(ways)[1] + (table["cpu_offloading_num_layers"] > 0)
-    partition = 2 * partition + (memory > limit)  # the best that fits stays too, should no knob save more
-    order = np.argsort(-promise, kind="stable")
-    best_of_each = order[np.sort(np.unique(partition[order], return_index=True)[1])]
+    # The best config of each group stays. Some knobs rule out one way of saving activation memory, so each
+    # way gets its own group. So do the configs that already fit, in case no knob saves more.
+    partition = table.groups(name for name, knob in KNOBS.items() if knob.partitions_work)[1]
+    columns = (partition, table.recompute_level, table["cpu_offloading_num_layers"] > 0, memory > limit)
+    group = np.ravel_multi_index(columns, [int(column.max(initial=0)) + 1 for column in columns])
+    best_of_each = first_of_each_group(np.argsort(-promise, kind="stable"), group)
     return np.unique(np.concatenate([*chosen, best_of_each[:PARTITION_SEEDS]]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
+from typing import Literal
 
 import numpy as np
 
@@ -73,13 +74,16 @@ def release_held(
     fixed: Collection[str] = (),
     second_round: bool = False,
     every: bool = False,
+    resettable: Literal["held", "second round", "all"] = "held",
 ) -> tuple[Config, dict[str, str]]:
-    """`config` with the default in place of each held value that it cannot have, and for each the reason.
+    """Resets each knob whose value is illegal here to its default. Also returns the reason for each reset.
 
-    With `second_round`, those knobs yield as held ones do, and with `every`, all do."""
+    Held knobs can always be reset, and `resettable` says which others can. The `fixed` ones never are.
+    """
+    resettable = "all" if every else "second round" if second_round else resettable
     released = {}
     for knob in knobs_in():
-        is_optional = every or knob.held or (second_round and knob.second_round)
+        is_optional = knob.held or resettable == "all" or (resettable == "second round" and knob.second_round)
         may_yield = is_optional and knob.name in config.changes() and knob.name not in fixed
         if may_yield and (reasons := _reasons(knob, ConfigTable.of(job, software, [config]))):
             config, released[knob.name] = config.but(**{knob.name: knob.default}), reasons[0]
