@@ -74,7 +74,7 @@ class Options:
         default="default", metadata=_flag("NAME", "default, memory, fp32-gradients or a file.")
     )
     baseline: str | Path | None = field(
-        default=None, metadata=_flag("FILE", "Your config, as YAML or an export. [a hand-tuned one]")
+        default=None, metadata=_flag("FILE", "Your config, as YAML or an export. [a default one]")
     )
     target: str | None = field(
         default=None,

@@ -10,7 +10,7 @@ import click
 from autotune.errors import AutotuneError, InputError
 from autotune.redaction import REDACTED, Redactor
 
-# Each is a module here whose `command` is a click command.
+# Each name is a module of this package, whose `command` is a click command.
 COMMANDS = (
     "predict",
     "plan",
@@ -30,7 +30,7 @@ _TAKE_A_COMMAND = ("tune", "predict", "plan", "simulate")
 def main(arguments: list[str] | None = None) -> None:
     try:
         _run(sys.argv[1:] if arguments is None else arguments)
-    except KeyboardInterrupt:  # while a command's module is imported; later, click catches it
+    except KeyboardInterrupt:  # Click catches it too, but not while a command is being imported.
         sys.exit("Aborted!")
     except UnicodeEncodeError as error:
         name = error.object[max(error.start - 40, 0) : error.end + 20]
@@ -43,7 +43,7 @@ def _run(arguments: list[str]) -> None:
     name = arguments[0].lower() if named else "tune"
     command: click.Command = import_module(f"autotune.cli.{name}").command
     own, launch = arguments[1:] if named else arguments, None
-    if "--" in own and name in _TAKE_A_COMMAND:  # split here, so that a stray word is never run
+    if "--" in own and name in _TAKE_A_COMMAND:  # Only what follows `--` is run, never a stray word.
         own, launch = own[: own.index("--")], tuple(own[own.index("--") + 1 :])
     if launch:
         command.no_args_is_help = False
@@ -62,7 +62,7 @@ def _run(arguments: list[str]) -> None:
         sys.exit(error.exit_status)
     except OSError as error:
         place = f"{os.fsdecode(error.filename)}: " if error.filename else ""
-        if not place and error.errno in (errno.ENOSPC, errno.EDQUOT):  # Python names no file for a write
+        if not place and error.errno in (errno.ENOSPC, errno.EDQUOT):  # A failed write names no file.
             place = f"Cannot write the output, or a temporary file in {os.environ.get('TMPDIR', '/tmp')}: "
         click.echo(f"Error: {place}{error.strerror or error}", err=True)
         sys.exit(1)

@@ -30,9 +30,9 @@ def announce(terminal: Terminal, problem: SearchProblem) -> None:
     if setup.script:
         terminal.say(f"Script: {setup.script.path}, captured from `{shlex.join(setup.script.command)[:100]}`")
     host_gib = setup.budget.host_memory_gib
-    host = f", {format_gib(host_gib)} of host memory a node" if host_gib else ""
-    terminal.say(f"Budget: {format_gib(setup.budget.memory_gib)} a GPU{host}")
-    if setup.runs_trials:  # whose answer follows at once, and says the same
+    host = f", and {format_gib(host_gib)} of host memory per node" if host_gib else ""
+    terminal.say(f"Budget: {format_gib(setup.budget.memory_gib)} per GPU{host}")
+    if setup.runs_trials:  # A predicted study says the same at once, with its answer.
         announce_holding(terminal, problem)
     weighed = len(candidates.table)
     pruned = f", pruned to {weighed:,} candidates" if weighed < setup.candidates else ""
@@ -46,7 +46,7 @@ def announce(terminal: Terminal, problem: SearchProblem) -> None:
     if setup.projects:
         terminal.say(
             f"Trials run proxies on {setup.measure_on} of the job's {setup.job.gpus:,} GPUs. Every figure is "
-            f"PROJECTED to the whole job, at {setup.job.gpus_per_node} a node (--gpus-per-node)."
+            f"PROJECTED to the whole job, at {setup.job.gpus_per_node} GPUs per node (--gpus-per-node)."
         )
     elif projected := problem.projected:
         terminal.say(f"This confirms the best of {len(projected)} projected configs at full size.")
@@ -80,8 +80,8 @@ def announce_cost(terminal: Terminal, problem: SearchProblem, slots: int = 1) ->
     terminal.say(
         f"Cost: roughly {format_seconds(seconds)} {cost} (predicted), less if the search stops early."
     )
-    launch = f"{format_seconds(startup_s or STARTUP_S[problem.setup.software.device])} a launch"
-    terminal.say(f"  That is at {launch}, {'as measured here' if startup_s else 'a guess'}.")
+    launch = f"{format_seconds(startup_s or STARTUP_S[problem.setup.software.device])} per launch"
+    terminal.say(f"  That assumes {launch}, {'as measured here' if startup_s else 'which is a guess'}.")
     if problem.request.options.confirm and not problem.setup.measure_on:
         announce_checkpoint(terminal, problem)
 
@@ -94,7 +94,7 @@ def announce_checkpoint(terminal: Terminal, problem: SearchProblem) -> None:
     else:
         terminal.say(
             f"  It includes about {format_seconds(checkpoint_s(setup.job))} to write and read a checkpoint "
-            f"of {size} in the study's folder. --no-checkpoint skips that alone."
+            f"of {size} in the study's folder. --no-checkpoint skips only that."
         )
     if resume_s := predicted_resume_s(setup, config, learned_startup_s(problem)):
         terminal.say(
@@ -110,7 +110,7 @@ def preview(terminal: Terminal, problem: SearchProblem, ran_setup: bool) -> None
     setup, candidates = problem.setup, problem.candidates
     if not setup.runs_trials:
         announce_holding(terminal, problem)
-        terminal.say("\nMeasured on those GPUs instead:")
+        terminal.say("\nTo measure it on those GPUs would take this:")
         announce_cost(terminal, problem)
     row = candidates.fastest(candidates.fits)
     first = {

@@ -1,4 +1,4 @@
-"""`autotune calibrate`: a GPU-type file that describes your own cluster."""
+"""`autotune calibrate` writes a GPU-type file that describes the user's own cluster."""
 
 from __future__ import annotations
 
@@ -26,15 +26,17 @@ Example:
 
 @click.command(epilog=EPILOG, no_args_is_help=True)
 @click.argument("sources", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="STUDY|LOG...")
-@click.option("--gpu-type", metavar="TYPE", help="That the runs were on. [the studies']")
-@click.option("--gpus-per-node", type=int, metavar="N", help="A log does not say. [the GPU type's usual]")
+@click.option("--gpu-type", metavar="TYPE", help="The GPUs that the runs used. [as in the studies]")
+@click.option(
+    "--gpus-per-node", type=int, metavar="N", help="For logs, which do not record it. [the GPU type's usual]"
+)
 @click.option(
     "--out", type=click.Path(path_type=Path), default="cluster.yaml", metavar="FILE", show_default=True
 )
 def command(sources: tuple[Path, ...], gpu_type: str | None, gpus_per_node: int | None, out: Path) -> None:
     """Fits your cluster's rates to its studies, selftest files and Megatron-LM logs. Needs no GPU.
 
-    It writes a file that --gpu-type takes. Few runs move a rate only as far as they support.
+    It writes a file that --gpu-type takes. With few runs, the rates stay close to those of --gpu-type.
     """
     from autotune.calibration.fit import calibrate
     from autotune.calibration.runs import on_gpu
@@ -71,7 +73,7 @@ def _check_out(out: Path) -> None:
 
 
 def _read(sources: Sequence[Path], gpu_type: str | None, gpus_per_node: int | None) -> list[TimedRun]:
-    """A folder of logs always has some that never got going, so those are named and left out."""
+    """Reads the runs. A log that cannot be used is named and left out, since most folders have some."""
     from autotune.calibration.runs import is_log, read_log, read_trials
     from autotune.report.wording import printable
 
@@ -107,7 +109,7 @@ def _rate_lines(gpu: Gpu, fit: Calibration) -> Iterator[str]:
 
     yield f"Rates, as a share of {gpu.name}'s:"
     for rate, factor, learned in zip(RATES, fit.rates.factors, fit.rates.learned, strict=True):
-        note = "  (these runs say little of it)" if learned < LEAST_LEARNED else ""
+        note = "  (these runs barely test it)" if learned < LEAST_LEARNED else ""
         yield f"  {rate.name:<34}{1 / factor:>6.0%}{note}"
     if (more_gib := fit.gpu.extra_memory_gib - gpu.extra_memory_gib) > 0:
         yield f"Each GPU holds {format_gib(more_gib)} more outside its tensors."
@@ -122,11 +124,11 @@ def _error_lines(fit: Calibration) -> Iterator[str]:
     if fit.left_out is not None:
         yield f"With each run left out of its own fit: {abs(fit.left_out).mean():.1%}."
     if after > POOR_FIT:
-        yield "No likely rates explain these runs. Were they on this GPU type, with this many GPUs a node?"
+        yield "No plausible rates explain these runs. Check --gpu-type and --gpus-per-node."
 
 
 def _gpu_file(start: Gpu, fit: Calibration) -> str:
-    """It takes its file's name. What the links can do must not follow from their fitted speed."""
+    """Returns the file's text. It states `multicast`, which would otherwise follow from the fitted speed."""
     from autotune.files import dump_yaml
     from autotune.trainers.draft import comment
 

@@ -1,4 +1,4 @@
-"""`autotune dashboard`"""
+"""`autotune dashboard` serves a study's report while the study runs."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -8,9 +8,9 @@ import click
 
 @click.command(epilog="From your laptop: ssh -L 8080:localhost:8080 THE-NODE, then open the printed address.")
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
-@click.option("--port", type=click.IntRange(0, 65535), default=8080, help="0 takes any free one. [8080]")
+@click.option("--port", type=click.IntRange(0, 65535), default=8080, help="0 picks a free port. [8080]")
 def command(folder: Path, port: int) -> None:
-    """Serve the report of the study in DIR on loopback, live, with optuna-dashboard one click away."""
+    """Serves the live report of the study in DIR on loopback, with a link to optuna-dashboard."""
     from autotune.report.access import new_token
     from autotune.report.dashboard import OPTUNA_PATH, dashboard_server
 

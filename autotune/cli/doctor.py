@@ -1,4 +1,4 @@
-"""`autotune doctor`: what this machine can run, and how to get the rest."""
+"""`autotune doctor` shows what this machine can run, and how to install the rest."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ def _software(node: Node) -> None:
 
 
 def _knobs(node: Node) -> None:
-    """Asks the knobs' own rules, on a job that gives each knob something to act on."""
+    """Lists the knobs that this software can run, by applying their rules to a small Llama job."""
     from autotune.cluster.packages import te_install_command
     from autotune.cluster.resources import MUON_REMEDY, Resources, runs_muon
     from autotune.job.loading import load_model, make_job

@@ -1,4 +1,4 @@
-"""`autotune export`: a study's answer in a trainer's spelling."""
+"""`autotune export` writes a study's answer in the form that a trainer takes."""
 
 from pathlib import Path
 
@@ -15,8 +15,10 @@ from autotune.trainers.registry import TRAINERS
 @click.command()
 @click.argument("study", metavar="BEST.YAML|DIR", type=click.Path(path_type=Path))
 @click.option("--to", required=True, type=choice(*TRAINERS), help="A trainer, or `best` for a best.yaml.")
-@click.option("--point", metavar="N", help="Of the front, from 1; or baseline, safer, fp32, trial-N.")
-@click.option("--memory-budget", metavar="SIZE", help="The fastest point within this, like 60GiB or 75%.")
+@click.option(
+    "--point", metavar="N", help="A point of the front, from 1, or baseline, safer, fp32 or trial-N."
+)
+@click.option("--memory-budget", metavar="SIZE", help="Take the fastest point that fits, like 60GiB or 75%.")
 @click.option("-o", "--out", metavar="FILE", type=click.Path(path_type=Path), help="Write it here. [stdout]")
 def command(study: Path, to: str, point: str | None, memory_budget: str | None, out: Path | None) -> None:
     """Prints a tuned config as a trainer takes it. Runs no trials.
@@ -36,7 +38,7 @@ def command(study: Path, to: str, point: str | None, memory_budget: str | None, 
     if out is None or str(out) == "-":
         click.echo(exported.text, nl=False)
         if names := " and ".join(file.name for file in exported.companions):
-            click.echo(f"It launches {names}. With --out, they are written beside it.", err=True)
+            click.echo(f"It launches {names}. Use --out to have them written beside the export.", err=True)
     else:
         out = _destination(out.expanduser(), study, TRAINERS[to].filename)
         write_export(out, exported)

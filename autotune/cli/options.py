@@ -14,7 +14,7 @@ _GROUPS = {
     "What you train": (
         *("model", "from_file", "seq_length", "global_batch_size", "optimizer", "precision", "vocab_size"),
     ),
-    "On what": ("gpus", "gpu_type", "gpus_per_node", "memory_budget", "host_memory_budget"),
+    "Where you train": ("gpus", "gpu_type", "gpus_per_node", "memory_budget", "host_memory_budget"),
     "What to search": ("fix", "space", "baseline", "target", "new_run"),
     "How much to spend": ("dry_run", "trials", "time_budget", "measure_on", "confirm", "checkpoint"),
     "How trials run": (
@@ -41,7 +41,7 @@ class _Choice(click.Choice):
 
 
 class _Count(click.ParamType):
-    """`8192`, `8,192` or `8k`."""
+    """Reads a count that is written as `8192`, `8,192` or `8k`."""
 
     name = "integer"
 
@@ -75,7 +75,7 @@ class GroupedCommand(click.Command):
 def study_flags(
     *, job_only: bool = False, also: Collection[str] = (), without: Collection[str] = ()
 ) -> Callable[[Callback], Callback]:
-    """A flag for each field of `Options`."""
+    """Adds a flag to the command for each field of `Options`."""
     chosen = (f for f in flag_fields() if f.metadata["flag"].describes_job or f.name in also or not job_only)
     return stacked(*(_click_option(f) for f in chosen if f.name not in without))
 

@@ -1,4 +1,4 @@
-"""`autotune plan`: how few GPUs, which type, how long and how much?"""
+"""`autotune plan` predicts how many GPUs of which type a run needs, and its days and cost."""
 
 from __future__ import annotations
 
@@ -28,11 +28,18 @@ Examples:
 
 @click.command(epilog=EPILOG, options_metavar="[OPTIONS] [-- YOUR LAUNCH COMMAND]", no_args_is_help=True)
 @click.option(
-    "--gpus", "sizes", type=int, multiple=True, metavar="N", help="Repeatable. [from the fewest up]"
+    "--gpus",
+    "sizes",
+    type=int,
+    multiple=True,
+    metavar="N",
+    help="A count to plan for. Repeatable. [from the fewest that fit]",
 )
 @click.option("--gpu-type", "gpu_types", multiple=True, metavar="TYPE", help="A name or a file. Repeatable.")
 @click.option("--tokens", metavar="COUNT", help="The run's length, like 1T or 300B.")
-@click.option("--price", "prices", multiple=True, metavar="[TYPE=]PRICE", help="Of a GPU-hour. Repeatable.")
+@click.option(
+    "--price", "prices", multiple=True, metavar="[TYPE=]PRICE", help="The price of a GPU-hour. Repeatable."
+)
 @click.option("--deadline", metavar="TIME", help="Mark the cheapest choice that ends within it, like 30d.")
 @study_flags(job_only=True, also=("space", "target"), without=("gpus", "gpu_type"))
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
@@ -116,14 +123,14 @@ def _lines(plan: Forecast) -> Iterator[str]:
     if plan.request.budget.host_memory_gib is None and any(
         o.host_memory_gib > MUCH_HOST_GIB for o in plan.options
     ):
-        yield "`host` is each node's memory. If yours have less, give --host-memory-budget."
+        yield "`host` is the host memory needed per node. If yours have less, give --host-memory-budget."
     if checkpoint := plan.request.checkpoint:
         yield (
             f"These configs are for a new run, and may not resume the checkpoint in {checkpoint.folder}. "
             "`autotune` with the same job flags finds one that does."
         )
     if plan.tokens:
-        yield "Days are of training steps alone: add your own evaluation, checkpoints and restarts."
+        yield "The days count only training steps, so add your own evaluation, checkpoints and restarts."
     if bands := error_bands(job):
         factors = "{:.2f} to {:.2f}".format(*bands.step_time)
         yield f"About {COVERAGE:.0%} of published runs took from {factors} times their predicted time."

@@ -1,4 +1,4 @@
-"""`autotune predict`: will one config fit, and how fast will it run?"""
+"""`autotune predict` says whether one config fits, and how fast it runs."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from autotune.search.request import Request
 
 BAR_WIDTH = 30
-SMALLEST_SHARE = 0.005  # smaller parts are shown as one
+SMALLEST_SHARE = 0.005  # Smaller parts are added up and shown as one.
 
 
 @click.command(cls=GroupedCommand, options_metavar="[OPTIONS] [-- YOUR LAUNCH COMMAND]")
@@ -66,7 +66,9 @@ def _lines(request: Request, config: Config, prediction: Prediction) -> Iterator
     yield ""
     place = f"stage {prediction.peak_stage}'s" if len(stages) > 1 else "the"
     phase = prediction.peak_phase + ("" if prediction.peak_phase.endswith("step") else " pass")
-    yield _bold(f"Predicted peak memory: {format_gib(prediction.peak_memory_gib)} a GPU, in {place} {phase}")
+    yield _bold(
+        f"Predicted peak memory: {format_gib(prediction.peak_memory_gib)} per GPU, in {place} {phase}"
+    )
     yield from _bars(prediction.memory_gib, format_gib)
     yield ""
     yield f"  {'Most allocated in':<18}" + "".join(f"{phase:>16}" for phase in stages[0])
@@ -97,7 +99,7 @@ def _fit(request: Request, prediction: Prediction) -> Iterator[str]:
         yield _bold(f"Does not fit: {format_gib(host_over)} over the host memory budget.", "red")
     else:
         yield _bold(f"Fits, with {format_gib(headroom)} of headroom under {limit}.", "green")
-    yield f"Host memory: about {format_gib(prediction.host_memory_gib)} a node."
+    yield f"It needs about {format_gib(prediction.host_memory_gib)} of host memory per node."
     if headroom < 0 or host_over > 0:
         yield "To search for a config that fits, run `autotune --backend predict` with the same job flags."
 

@@ -1,4 +1,4 @@
-"""`autotune report`"""
+"""`autotune report` writes a study's report again."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ import click
 @click.command()
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 def command(folder: Path) -> None:
-    """Write report.html and trials.csv again from the study in DIR.
+    """Writes report.html and trials.csv again from the study in DIR.
 
     The report is one file that opens offline, wherever it is copied.
     """

@@ -1,4 +1,4 @@
-"""`autotune selftest`: the first run on a new cluster."""
+"""`autotune selftest` tries each knob, as the first run on a new cluster."""
 
 import signal
 import sys
@@ -29,9 +29,9 @@ def command(
     python: str | None,
     out: str,
 ) -> None:
-    """Runs each searched knob that this stack allows, off and on, in real trials of a tiny job.
+    """Runs each searched knob that this software allows, off and on, in real trials of a tiny job.
 
-    It shows that the knob does what it is for and leaves the loss alone, with predicted beside measured.
+    It checks that each knob has its intended effect and does not change the loss.
     Its file holds no secrets, so it can go with a bug report. The exit status is 1 if any knob fails.
     """
     from autotune.cluster.interpreter import choose_interpreter
@@ -67,8 +67,8 @@ def command(
     terminal.say(f"Trials run on {gpus} x {resources.gpu.name}, in {resources.stack_line}")
     chosen = [case for case in cases(resources) if not knobs or case.changes.keys() & set(knobs)]
     findings, finished = [], False
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # what has run so far is worth keeping
-    # Beside the file, since every node has to reach it.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # The results so far are still written.
+    # The folder goes beside the output file, since every node has to reach it.
     with TemporaryDirectory(prefix="autotune-selftest-", dir=path.parent) as folder:
         with closing(SelfTest(resources, gpus, Path(folder))) as test, suppress(KeyboardInterrupt):
             resources.check_job(test.job("esm"))

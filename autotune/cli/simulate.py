@@ -1,4 +1,4 @@
-"""`autotune simulate`: a launch command, as it is, on CPU ranks."""
+"""`autotune simulate` runs an unchanged launch command on CPU ranks."""
 
 import os
 import sys

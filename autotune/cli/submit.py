@@ -1,4 +1,4 @@
-"""`--slurm`: check the study on the login node, then queue the same command."""
+"""`--slurm` checks the study on the login node, and then queues the same command."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -25,7 +25,7 @@ class BatchJob(NamedTuple):
 
 
 def submit(terminal: Terminal, options: Options, batch: BatchJob, dry_run: bool) -> None:
-    # A typo must not wait in the queue. The nodes' sizes are unknown here, so budgets are only read.
+    # A typo must not wait in the queue. The nodes' sizes are unknown here, so budgets are only parsed.
     for text in filter(None, (options.memory_budget, options.host_memory_budget)):
         parse_size(text, whole=1.0)
     problem = plan_study(
@@ -44,7 +44,7 @@ def submit(terminal: Terminal, options: Options, batch: BatchJob, dry_run: bool)
     check_job_of_folder(folder, problem.setup)
     # A job that finds no GPU must fail, not predict.
     queued = replace(options, out=folder, backend="cuda" if options.backend == "auto" else options.backend)
-    if options.command:  # in the job, the command sees another allocation than it would ask for itself
+    if options.command:  # Inside the job, the command would see the study's allocation instead of its own.
         queued = replace(queued, gpus=job.gpus, gpus_per_node=job.gpus_per_node)
     answer = submit_study(
         queued.command_line(),
@@ -64,7 +64,7 @@ def submit(terminal: Terminal, options: Options, batch: BatchJob, dry_run: bool)
 
 
 def _refuse_unless_something_fits(options: Options, problem: SearchProblem) -> None:
-    """Against the whole card, since trials may find the prediction too high."""
+    """Compares with the whole GPU and not the budget, since trials may find the prediction too high."""
     if problem.setup.model_is_unknown:
         return
     job, least_gib = problem.setup.job, problem.candidates.memory.min()

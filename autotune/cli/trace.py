@@ -1,4 +1,4 @@
-"""`autotune predict --trace`: what it prints."""
+"""Prints the result of `autotune predict --trace`."""
 
 import json
 from typing import Any
@@ -36,11 +36,11 @@ def show_trace(request: Request, config: Config, document: dict[str, Any] | None
         click.echo(json.dumps(document | figures, indent=2))
         return
     click.echo(f"Job     {job}\nConfig  {config}, data-parallel size {config.data_parallel_size(job):,}\n")
-    click.secho(f"Traced peak memory: {format_gib(allocated)} allocated a GPU", bold=True)
+    click.secho(f"Traced peak memory: {format_gib(allocated)} allocated per GPU", bold=True)
     for stage, gib in trace.traced_stages.items():
         click.echo(f"  stage {stage:<4}{format_gib(gib):>12}")
     if trace.offloaded_gib:
-        click.echo(f"Offloaded to host memory: {format_gib(trace.offloaded_gib)} a GPU")
+        click.echo(f"Offloaded to host memory: {format_gib(trace.offloaded_gib)} per GPU")
     click.echo(f"The formulas predict {format_gib(prediction.peak_allocated_gib)}.")
     click.echo(f"The allocator, CUDA and NCCL are predicted to add {format_gib(overhead)}.\n")
     limit = f"the budget of {format_gib(budget.memory_gib)}"

@@ -1,4 +1,4 @@
-"""`autotune train`: runs a tuned config, to prove it."""
+"""`autotune train` runs a tuned config, to show that its figures hold."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from autotune.errors import AutotuneError, InputError
 if TYPE_CHECKING:
     from autotune.job.job import Job
 
-# Weights, gradients and Adam's state, however they are sharded.
+# The weights, gradients and Adam's state need this much in all, however they are sharded.
 LEAST_BYTES_PER_PARAMETER = 16
 
 
@@ -88,7 +88,7 @@ def command(
     resources.check_job(job)
     software = resources.software
     if software.standin_kernels and not best.software.transformer_engine:
-        software = plain_torch("cpu")  # as it was tuned
+        software = plain_torch("cpu")  # This is the software that it was tuned on.
     check_trainable(job, software)
     check_whole_model(job)
     if not job.model.details.recorded:
@@ -97,7 +97,7 @@ def command(
     for name, why in left_out.items():
         click.echo(f"Note: it trains without {name}. {why}", err=True)
     check_config(job, software, config)
-    # Most configs do not depend on it, and a prediction or an earlier release does not know it.
+    # Few configs depend on the bf16 moments kernel, and a predicted study does not record it.
     if software.but(bf16_moments_kernel=best.stack.bf16_moments_kernel) != best.stack:
         click.echo("Note: best.yaml was tuned for other software, so speed and memory may differ.", err=True)
 

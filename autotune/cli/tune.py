@@ -1,4 +1,4 @@
-"""`autotune`: run a study."""
+"""`autotune` without a command runs a study."""
 
 from contextlib import nullcontext
 from typing import Any

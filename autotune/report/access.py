@@ -1,4 +1,4 @@
-"""The dashboard's token. Every user of a shared login node can reach a port on loopback."""
+"""Guards the dashboard with a token, because every user of a login node can reach a port on loopback."""
 
 import hmac
 import secrets
@@ -15,7 +15,7 @@ def new_token() -> str:
 
 
 def requiring_token(app: WSGIApplication, token: str) -> WSGIApplication:
-    """The app, for requests that have the token in their URL, or the cookie that such a request sets."""
+    """Wraps the app so that a request needs the token in its URL, or the cookie that such a request sets."""
     # A browser shares cookies among a host's ports, so each dashboard needs a name of its own.
     cookie = f"autotune-{secrets.token_hex(4)}"
 

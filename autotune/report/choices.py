@@ -18,13 +18,13 @@ from autotune.trainers.registry import BUILTIN, DEFAULT, TARGETS
 
 # Past this many points, only those with a name get the text for every trainer. Others get their command.
 MOST_IN_FULL = 24
-MOST_WITH_TEXT = 200  # past this many, a point that is off the front gets only its commands
+MOST_WITH_TEXT = 200  # Past this many points, one that is off the front gets only its commands.
 KNOBS_TAB, DIFF_TAB = "Knobs", "Changes to your script"
-ALWAYS_LISTED = ("use_distributed_optimizer", "grad_reduce_in_fp32")  # on here, and off in Megatron-Core
+ALWAYS_LISTED = ("use_distributed_optimizer", "grad_reduce_in_fp32")  # Megatron-Core's defaults differ.
 
 
 def tabs(study: Study) -> dict[str, str]:
-    """Each tab's title, and the `--to` that gives its text."""
+    """Maps each tab's title to the value of `export --to` that gives its text."""
     target = study.setup.target
     trainers = {TARGETS[name].title: name for name in sorted(TARGETS, key=lambda name: name != target)}
     first = {TARGETS[target].title: target} if target else {}
@@ -97,7 +97,7 @@ def plot_data(study: Study) -> dict[str, Any]:
 
 
 def _budgets(study: Study) -> dict[Config, float]:
-    """For each config that wins under some budget, such a budget with few digits."""
+    """Maps each config that wins under some budget to such a budget, as round a number as possible."""
     choices, found = study.by_budget, {}
     ends = [*(choice.least_budget_gib for choice in choices[1:]), study.setup.job.gpu.memory_gib]
     for choice, end in zip(choices, ends, strict=False):
@@ -107,7 +107,7 @@ def _budgets(study: Study) -> dict[Config, float]:
 
 
 def _texts(study: Study, point: Point, winner: Best | None, in_full: bool) -> dict[str, dict[str, Any]]:
-    """By the tab's title, what `autotune export` prints for the point."""
+    """Maps each tab's title to what `autotune export` prints for the point."""
     target = study.setup.target or DEFAULT.name
     best, caveats = as_best(study.setup, point, winner)
     notes = [*caveats, *best.warnings, *best.config.precision_warnings(best.job)]
@@ -130,4 +130,4 @@ def _texts(study: Study, point: Point, winner: Best | None, in_full: bool) -> di
 def _knobs_text(best: Best) -> str:
     listed = {*best.config.changes(), *ALWAYS_LISTED}
     knobs = {name: value for name, value in best.config.to_dict().items() if name in listed}
-    return comment(["The others keep their defaults.", *shell_exports(best)]) + dump_yaml(knobs)
+    return comment(["All other knobs keep their defaults.", *shell_exports(best)]) + dump_yaml(knobs)

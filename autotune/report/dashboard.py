@@ -1,4 +1,4 @@
-"""The report, kept current, with optuna-dashboard behind it."""
+"""Serves the report and keeps it current. Other paths go to optuna-dashboard."""
 
 import json
 import re
@@ -93,9 +93,7 @@ class _Dashboard:
         if method == "PUT" and _NOTE_PATH.fullmatch(path):
             return self._save_note(environ)
         if method not in ("GET", "HEAD"):
-            return _json(
-                {"reason": "Only notes can be changed here. The study is autotune's."}, "403 Forbidden"
-            )
+            return _json({"reason": "The dashboard is read-only, except for notes."}, "403 Forbidden")
         if path in ("", "/content"):
             return _text(
                 render_report(self._study, self._folder, live=self._version, bare=bool(path)), "text/html"
@@ -106,7 +104,7 @@ class _Dashboard:
             return _text(_BANNER.read_text("utf-8"), "text/javascript")
         if path == "/api/studies/0":
             return self._study_detail(environ)
-        if path.endswith("/param_importances"):  # a few guided trials cannot support them
+        if path.endswith("/param_importances"):  # A few guided trials are too few to estimate them.
             return _json({"param_importances": []})
         if path.startswith("/dashboard"):
             page = self._ask_optuna(environ | {"HTTP_IF_NONE_MATCH": "", "HTTP_IF_MODIFIED_SINCE": ""})
@@ -148,7 +146,7 @@ class _Dashboard:
         return response
 
     def _trial_file(self, name: str) -> _Response | None:
-        """Only those that the report links to."""
+        """Serves a trial's file, but only if the report links to it."""
         if not name.startswith(self._study.setup.trial_folder(0).partition("/")[0]):
             return None
         for trial in self._study.trials:

@@ -1,4 +1,4 @@
-"""What each knob is worth when it alone is changed, from the winner or the nearest config where it acts."""
+"""Finds what each knob is worth, by changing it alone in the winner or in the most similar config."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from autotune.space.legal import legal_configs
 from autotune.space.rules import can_act
 from autotune.space.space import AUTO, Space
 from autotune.trainers.registry import TARGETS
+from autotune.units import format_seconds
 
 # The predictor cannot tell smaller changes from none, and allocators move memory by as much.
 SMALLEST_CHANGE = 0.003
@@ -33,11 +34,12 @@ class Effect(NamedTuple):
     note: str = ""
     least: float = 0.0  # the smallest change in speed that would show
     base: str = ""  # the config that it is changed in, where the winner rules the knob out
+    cause: str = ""  # the part of the step whose predicted time changes most
     missing_in: str = ""  # the study's trainer, if that has no setting for the knob
 
 
 def knob_effects(study: Study, winner: Point) -> list[Effect]:
-    """The knobs that cost most to change come first."""
+    """Returns the effect of each change. The knobs that affect speed most come first."""
     measured = {p.config: p.result for p in study.points if p.result.evidence != "predicted"}
     neighbours = cache(lambda: _neighbours(study, winner.config))
     table = ConfigTable.of(study.setup.job, study.setup.software, [winner.config])
@@ -68,7 +70,7 @@ def knob_effects(study: Study, winner: Point) -> list[Effect]:
             effects.append(Effect(name, value, "", note=why_not))
     configs = list(dict.fromkeys([winner.config, *(config for _, *pair in pairs for config in pair)]))
     predictions = predict_configs(study.setup.job, configs, study.setup.software)
-    scale = winner.result.speed / predictions[0].tokens_per_s_per_gpu  # so that all rows share the winner's
+    scale = winner.result.speed / predictions[0].tokens_per_s_per_gpu  # All rows are scaled to the winner.
     predicted = {
         config: one.result().but(tokens_per_s_per_gpu=scale * one.tokens_per_s_per_gpu)
         for config, one in zip(configs, predictions, strict=True)
@@ -85,10 +87,10 @@ def knob_effects(study: Study, winner: Point) -> list[Effect]:
 
 
 def _alternatives(study: Study, winner: Config, name: str, tried: set[Config]) -> tuple[list[Config], str]:
-    """The nearest legal values on each side and any that were tried, or why there are none."""
+    """Returns the winner with the knob's nearest legal values and those that ran, or why there are none."""
     job, knob, own = study.setup.job, KNOBS[name], getattr(winner, name)
     knobs: dict[str, Any] = {other.name: _following(other, winner) for other in KNOBS.values()}
-    if name == "recompute_method":  # the count means layers under one method, and a group under the other
+    if name == "recompute_method":  # `recompute_num_layers` means something else under each method.
         knobs["recompute_num_layers"] = (winner.recompute_num_layers if own == "uniform" else 1,)
     try:
         legal = legal_configs(job, study.setup.software, Space(name, knobs | {name: AUTO}))
@@ -106,7 +108,7 @@ def _alternatives(study: Study, winner: Config, name: str, tried: set[Config]) -
 
 
 def _neighbours(study: Study, winner: Config) -> ConfigTable:
-    """Any layout, with each other knob as the winner has it or at its default, or turned on."""
+    """Lists configs of every layout in which each other knob is the winner's, its default or turned on."""
     job = study.setup.job
 
     def values(knob: Knob) -> tuple[Any, ...] | str:
@@ -128,7 +130,7 @@ def _neighbours(study: Study, winner: Config) -> ConfigTable:
 
 
 def _nearest_pair(study: Study, table: ConfigTable, name: str) -> tuple[Config, Config] | None:
-    """The knob off and on, with the fewest other changes from the winner that allow that."""
+    """Returns a config with the knob off and with it on, which otherwise differs least from the winner."""
     winner, default = study.recommendation.winner, KNOBS[name].default
     rows = np.flatnonzero(~table.equals(name, default))
     if winner is None or not len(rows):
@@ -139,7 +141,7 @@ def _nearest_pair(study: Study, table: ConfigTable, name: str) -> tuple[Config, 
     too_large = predicted.peak_memory_gib > study.setup.budget.memory_gib
     for row in np.lexsort((predicted.step_time_s, distance, too_large))[:MOST_PAIRS_TRIED]:
         after = on.config(row)
-        before = after.but(**{name: default})  # which is `after` again where null stands for that value
+        before = after.but(**{name: default})  # This equals `after` if null stands for that value.
         if before != after and table.find(before) is not None:
             return before, after
     return None
@@ -161,7 +163,7 @@ def _compare(
     known = measured[base] if base in measured and measured[base].ok else None
     if known and after:
         before, least = known, study.recommendation.noise
-    else:  # prediction against prediction, so that the predictor's bias cancels
+    else:  # Two predictions are compared, so that the predictor's bias cancels.
         before, after, least = predicted[base], predicted[config], SMALLEST_CHANGE
     share, gib = after.speed / before.speed - 1, after.memory - before.memory
     return effect._replace(
@@ -169,13 +171,23 @@ def _compare(
         least=least,
         speed=share * (known or before).speed if abs(share) > least else None,
         speed_share=share,
+        cause=_main_cause(predicted[base], predicted[config]) if abs(share) > least else "",
         memory_gib=gib if abs(gib) > SMALLEST_CHANGE * before.memory else None,
         note=", over budget" if (known or before).memory + gib > study.setup.budget.memory_gib else "",
     )
 
 
+def _main_cause(before: Result, after: Result) -> str:
+    """Names the part of the step that does most to make it longer, or shorter."""
+    parts = before.time_s | after.time_s
+    added_s = {part: after.time_s.get(part, 0) - before.time_s.get(part, 0) for part in parts}
+    slower = sum(added_s.values()) > 0
+    part = (max if slower else min)(added_s, key=added_s.__getitem__)
+    return f"{format_seconds(abs(added_s[part]))} {'more' if slower else 'less'} per step in “{part}”"
+
+
 def _following(knob: Knob, winner: Config) -> tuple[Any, ...] | str:
-    """A knob's values while another changes: the winner's, or what it takes to come into play."""
+    """Returns a knob's values while another knob changes. It keeps the winner's value if it can."""
     own = getattr(winner, knob.name)
     if knob.balanced and own == knob.default:
         return AUTO

@@ -1,4 +1,4 @@
-"""The trials that are running now, from the files that their ranks write."""
+"""Finds the trials that are running now, from the files that their ranks write."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +14,7 @@ from autotune.trials.files import progress_path
 
 class RunningTrial(NamedTuple):
     number: int
-    config: Config  # on fewer GPUs, its proxy's
+    config: Config  # Under --measure-on, this is the proxy's config.
     started: float
     progress: str
 
@@ -30,7 +30,7 @@ def running_trials(study: Study, folder: Path) -> list[RunningTrial]:
     for path in sorted((folder / study.setup.trial_folder(0)).parent.glob(f"[0-9]*/{REQUEST_FILE}")):
         with suppress(OSError, ValueError):
             number, started = int(path.parent.name), path.stat().st_mtime
-            # One from before this driver began was killed.
+            # An unfinished trial that is older than this driver was killed.
             if number not in finished and started >= since and (request := read_record(TrialRequest, path)):
                 found.append(RunningTrial(number, request.config, started, _progress(request, path.parent)))
     return found

@@ -6,7 +6,7 @@
     "position:fixed;inset:auto 0 0;z-index:2000;padding:6px 16px;background:#fff8ea;color:#1b2430;font:14px system-ui";
   const answer = document.createElement("strong");
   const back = Object.assign(document.createElement("a"), { href: "/", textContent: "The report" });
-  banner.append(answer, " Charts here show single runs, and their own best. ", back, " weighs the repeats, and says what each knob is worth.");
+  banner.append(answer, " These charts show single runs, so their best trial may not be the winner. ", back, " weighs the repeats, and says what each knob is worth.");
   document.body.append(banner);
   document.body.style.paddingBottom = "64px";
 

@@ -1,4 +1,4 @@
-"""report.html: one file, with its styles, its scripts and its data inside."""
+"""Renders report.html, a single file that holds its own styles, scripts and data."""
 
 import re
 from functools import cache
@@ -10,7 +10,7 @@ import jinja2
 from markupsafe import Markup, escape
 
 from autotune import units
-from autotune.knobs.config import KNOBS, Config
+from autotune.knobs.config import Config
 from autotune.knobs.kernels import kernels_of
 from autotune.predictor.predict import predict_config
 from autotune.records.protocol import LOG_FILE
@@ -35,9 +35,10 @@ class Breakdown(NamedTuple):
 
 
 def render_report(study: Study, folder: Path, *, live: str = "", bare: bool = False) -> str:
-    """`live` is the study's version, for a page that follows the dashboard. A `bare` one has no scripts."""
+    """Returns the page. The dashboard passes the study's version as `live`. A `bare` page has no scripts."""
     winner, baseline = study.recommendation.winner, study.recommendation.baseline
     compared = [point for point in (winner, baseline) if point]
+    listed = (*study.trials, *study.by_budget, *study.recommendation.named.values())
     return template("report.html").render(
         study=study,
         setup=study.setup,
@@ -48,7 +49,7 @@ def render_report(study: Study, folder: Path, *, live: str = "", bare: bool = Fa
         status=wording.status(study, has_driver=held_since(folder) is not None),
         tabs=tabs(study),
         front_numbers=study.front_numbers,
-        terms=_terms(study),
+        terms=wording.legend(point.config for point in listed),
         breakdowns=_breakdowns(study, compared) if winner else [],
         effects=knob_effects(study, winner) if winner else [],
         log_tails=_log_tails(study, folder),
@@ -74,7 +75,7 @@ def template(name: str) -> jinja2.Template:
 
 
 def _with_code(text: str) -> Markup:
-    """Messages put names in backticks, for the terminal."""
+    """Turns the backticks that messages put around names into code tags."""
     return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
@@ -91,14 +92,14 @@ def _breakdowns(study: Study, points: list[Point]) -> list[Breakdown]:
         Breakdown("Time in a step", "predicted", "seconds", side_by_side([p.time_s for p in predictions])),
     ]
     profiles = [point.result.profile_s for point in points if sum(point.result.profile_s.values())]
-    if points[0].result.profile_s:  # shares, since the profiled steps differ in length
+    if points[0].result.profile_s:  # Shares are shown, since the profiled steps differ in length.
         shares = [{name: s / sum(profile.values()) for name, s in profile.items()} for profile in profiles]
         breakdowns.append(Breakdown(_profile_title(study, points), "measured", "share", side_by_side(shares)))
     return breakdowns
 
 
 def _profile_title(study: Study, points: list[Point]) -> str:
-    """A short step overstates the pipeline's wait, the optimizer and the gradients' traffic."""
+    """Says whether the step was short, which overstates the pipeline bubble and the optimizer's share."""
     lengths = [
         (point.result.profiled_micro_batches, point.config.micro_batches(study.setup.job))
         for point in points
@@ -107,13 +108,13 @@ def _profile_title(study: Study, points: list[Point]) -> str:
     if all(profiled == whole for profiled, whole in lengths):
         return "Time in the profiled step"
     listed = " and ".join(f"{profiled} of {whole}" for profiled, whole in lengths)
-    return f"Time in a short step ({listed} micro batches), where once-a-step costs weigh more"
+    return f"Time in a short step ({listed} micro batches), which overstates the costs paid once per step"
 
 
 def trial_files(setup: Setup, trial: Trial, folder: Path) -> dict[str, str]:
     if trial.folder is None:
         return {}
-    place = setup.trial_folder(trial.number)  # not `trial.folder`, which is only as trustworthy as study.json
+    place = setup.trial_folder(trial.number)  # `trial.folder` could point anywhere if study.json was edited.
     names = {"log": LOG_FILE, "trace": TRACE_FILE}
     return {label: f"{place}/{name}" for label, name in names.items() if (folder / place / name).is_file()}
 
@@ -131,16 +132,3 @@ def _log_tails(study: Study, folder: Path) -> dict[int, str]:
             file.seek(max(0, file.seek(0, 2) - size))
             tails[number] = wording.printable(file.read().decode(errors="replace"))
     return tails
-
-
-def _terms(study: Study) -> list[tuple[str, str, str]]:
-    """Each word that the configs' names use, with its knob and what that trades."""
-    configs = [
-        point.config for point in (*study.trials, *study.by_budget, *study.recommendation.named.values())
-    ]
-    used = {"micro_batch_size", *(name for config in configs for name in config.changes())}
-    return [
-        (knob.label.format("N" if knob.kind in ("count", "number") else "…"), name, knob.trades)
-        for name, knob in KNOBS.items()
-        if name in used and knob.label
-    ]

@@ -1,4 +1,4 @@
-"""A plan as one file: a chart of cost against days, and its table."""
+"""Renders the page of `autotune plan --report`, with a chart of cost against days and a table."""
 
 from autotune.planning.plan import Forecast
 from autotune.report.page import template

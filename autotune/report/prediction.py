@@ -1,4 +1,4 @@
-"""One config's prediction, as `autotune predict --json` prints it and `autotune.predict` returns it."""
+"""Builds one config's prediction as `autotune predict --json` prints it and `autotune.predict` returns it."""
 
 from typing import Any
 

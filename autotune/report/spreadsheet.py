@@ -1,4 +1,4 @@
-"""trials.csv"""
+"""Writes trials.csv, which has a row for each trial."""
 
 import csv
 import io
@@ -54,4 +54,4 @@ def _cell(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     text = " ".join(printable(value).split())
-    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text  # or a spreadsheet runs it
+    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text  # Excel would run it as a formula.

@@ -1,7 +1,8 @@
-"""A study in the terminal: live on a TTY, and a plain line for each trial in a log."""
+"""Shows a study in the terminal. A TTY gets live progress, and a log gets a plain line for each trial."""
 
 import os
 import sys
+import textwrap
 from pathlib import Path
 
 from rich import box
@@ -27,7 +28,7 @@ def _marked(result: Result, text: str) -> str:
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """As under `| head`. The study goes on, since its files are its result."""
+        """Stops printing, as after `| head`. The study goes on, because its files are its result."""
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
@@ -53,27 +54,27 @@ class Terminal:
             self.say(f"\nThe search stopped because {recommendation.stopped_because}.")
         if winner:
             self._front(study)
+            self._legend(study)
             self.say(f"\nWinner: {winner.config}", "bold")
             step = format_seconds(winner.result.step_time_s or 0)
             mfu = f", MFU {share}" if (share := wording.mfu(study, winner.result)) else ""
-            self.say(
-                f"  {wording.figures(winner.result)}, {step} a step{mfu} ({wording.evidence(winner.result)})."
-            )
+            evidence = wording.evidence(winner.result)
+            self.say(f"  {wording.figures(winner.result)}, {step} per step{mfu} ({evidence}).")
             self.say(f"  {wording.comparison(study)}", "bold")
-            self.say(f"  Headroom: {wording.headroom(study, winner)}.")
+            self.say(f"  {wording.headroom(study, winner)}")
             for name, point in wording.other_choices(study).items():
                 self.say(f"  {name}: {wording.describe(point)}")
             self._confirmation(study)
             if study.setup.target:
                 self._export(Best.of(study.setup, winner), study.setup.target)
         self.say(f"\nFiles in {folder}: {', '.join(files)}")
-        for line in reversed(wording.caveats(study)):  # the gravest comes last, next to the prompt
+        for line in reversed(wording.caveats(study)):  # The gravest comes last, next to the prompt.
             self.say(line, "bold red" if line.startswith(("DISQUALIFIED", "DO NOT")) else "yellow")
         if advice := wording.confirm_advice(study):
             self.say(advice, "bold")
 
     def _front(self, study: Study) -> None:
-        self.say(f"\nThe front, leanest first ({study.setup.evidence}):")
+        self.say(f"\nThe Pareto front, from the least memory to the most ({study.setup.evidence}):")
         table = Table(box=box.SIMPLE_HEAD if self.live else None, show_edge=False)
         for title in ("#", "tokens/s/GPU", "peak memory"):
             table.add_column(title, justify="right", no_wrap=True)
@@ -91,14 +92,21 @@ class Terminal:
             for line in self.console.render_lines(table, pad=False):
                 self.say("".join(segment.text for segment in line).rstrip())
         if any(point.result.extrapolated for point in study.front):
-            self.say("  ~ extrapolated from short steps to the real global batch", "dim")
+            self.say(
+                "  ~ marks a speed that is extrapolated from short steps to the real global batch.", "dim"
+            )
+
+    def _legend(self, study: Study) -> None:
+        points = (*study.front, *study.recommendation.named.values())
+        words = [f"`{word}` is {knob.name}" for word, knob in wording.legend(p.config for p in points)]
+        self.say(textwrap.fill(f"In these names, {', '.join(words)}.", 110, break_on_hyphens=False), "dim")
 
     def _export(self, best: Best, target: str) -> None:
         exported = export(best, target)
         if exported.diff:
             self.say(f"\nChanges to your arguments:\n{script_changes(best, exported)}")
         for warning in exported.warnings:
-            if warning not in harm_warnings(best):  # those come last, with the study's caveats
+            if warning not in harm_warnings(best):  # Those are printed last, with the caveats.
                 self.say(warning, "yellow")
 
     def _confirmation(self, study: Study) -> None:
@@ -107,7 +115,8 @@ class Terminal:
             self.say("\n  ".join(["\nThe projections were off by:", *gaps]))
         if recommendation.finalists:
             where = "as proxies" if study.setup.projects else "at the real global batch"
-            self.say(f"\nFinalists {where} (tokens/s/GPU; a tie is {recommendation.noise:.1%}):")
+            self.say(f"\nThe finalists were repeated {where}. These are their tokens/s/GPU.")
+            self.say(wording.ties(recommendation.noise))
         for finalist in recommendation.finalists:
             speeds = " / ".join(map(wording.speed, finalist.speeds))
             self.say(f"  {speeds}  {'tied  ' if finalist.tied else 'slower'}  {finalist.config}")
@@ -123,7 +132,7 @@ class Terminal:
 
 
 class TrialLines:
-    """A study's watcher: a spinner for each running trial, then a line that stays."""
+    """Watches a study. It shows a spinner for each running trial, and prints a line when the trial ends."""
 
     def __init__(self, terminal: Terminal, budget: Budget, folder: Path) -> None:
         self._terminal, self._budget, self._folder = terminal, budget, folder

@@ -3,10 +3,13 @@
 import math
 import re
 import shlex
+from collections.abc import Iterable
 from statistics import median
 
 import click
 
+from autotune.knobs.config import KNOBS, Config
+from autotune.knobs.knob import Knob
 from autotune.predictor.assumptions import likely_range
 from autotune.records.best import Best
 from autotune.records.result import Budget, Point, Result
@@ -16,7 +19,7 @@ from autotune.units import format_count, format_gib
 
 
 def printable(text: str) -> str:
-    """Without the escape sequences and control codes that a name or a log line may carry."""
+    """Removes the escape sequences and control codes that a name or a log line may carry."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff]", "", click.unstyle(text))
 
 
@@ -43,7 +46,7 @@ def figures(result: Result) -> str:
 
 
 def mfu(study: Study, result: Result) -> str:
-    """Empty on CPU ranks, which have no peak rate to speak of."""
+    """Returns the MFU as text. It is empty on CPU ranks, which have no known peak rate."""
     return "" if result.backend == "cpu" else f"{study.setup.job.mfu(result.speed):.1%}"
 
 
@@ -72,25 +75,41 @@ def headroom(study: Study, winner: Point) -> str:
     budget_gib, card_gib = study.setup.budget.memory_gib, study.setup.job.gpu.memory_gib
     host_gib = winner.result.host_memory_gib
     return (
-        f"{format_gib(budget_gib - winner.result.memory)} under the budget of {format_gib(budget_gib)}, "
-        f"{format_gib(card_gib - winner.result.memory)} under the device's size"
-        + (f", with {format_gib(host_gib)} of host memory a node" if host_gib else "")
+        f"Its peak is {format_gib(budget_gib - winner.result.memory)} under the budget of "
+        f"{format_gib(budget_gib)}, and leaves {format_gib(card_gib - winner.result.memory)} free."
+        + (f" It needs {format_gib(host_gib)} of host memory per node." if host_gib else "")
     )
 
 
+def ties(noise: float) -> str:
+    return f"Speeds vary from run to run, so differences under {noise:.1%} count as ties."
+
+
+def legend(configs: Iterable[Config]) -> list[tuple[str, Knob]]:
+    """Lists each word in these configs' short names, with the knob that it stands for."""
+    used = {"micro_batch_size", *(name for config in configs for name in config.changes())}
+    words: list[tuple[str, Knob]] = []
+    for name, knob in KNOBS.items():
+        if name in used and knob.label:
+            word = knob.label.format("N" if knob.kind in ("count", "number") else "…")
+            # A label such as `:{}` continues the word before it, as in `recompute:block:12`.
+            words.append((words[-1][0] + word if word.startswith(":") else word, knob))
+    return words
+
+
 def comparison(study: Study) -> str:
-    """The winner against the baseline."""
+    """Says how the winner compares with the baseline."""
     recommendation = study.recommendation
     winner, baseline = recommendation.winner, recommendation.baseline
-    name = "your baseline" if study.setup.baseline_is_users else "the hand-tuned baseline"
+    name = "your baseline" if study.setup.baseline_is_users else "the default baseline"
     if study.trial_limit:
         return "The study has not finished, so this is only the best so far."
     if study.stopped_early and winner and (baseline is None or recommendation.keep_baseline):
         return f"{study.stopped_early} This is only the best so far."
     if winner is None or baseline is None:
-        return "No baseline ran, so there is no gain to state."
+        return "No baseline ran, so the gain is unknown."
     if baseline.result.failure:
-        return f"There is no gain to state: {name} failed ({cause(baseline.result.failure.cause)})."
+        return f"The gain is unknown, because {name} failed ({cause(baseline.result.failure.cause)})."
     predicted = winner.result.evidence == "predicted"
     if recommendation.keep_baseline:
         how = study.setup.evidence
@@ -113,7 +132,7 @@ def comparison(study: Study) -> str:
     if not (predicted or recommendation.finalists):
         change += ", from one short trial of each"
     elif not math.isclose(1 + gain, winner.result.speed / baseline.result.speed):
-        change += ", by the means of their repeats"
+        change += ", comparing the means of their repeats"
     return (
         f"{change}."
         if study.setup.evidence == "measured"
@@ -129,14 +148,14 @@ def status(study: Study, has_driver: bool) -> str:
         return f"The search stopped because {study.recommendation.stopped_because}. {trials} ran in all."
     done = f"{min(study.searched, study.trial_limit)} of {study.trial_limit} trials"  # confirming may add one
     if not has_driver:
-        return f"Its driver ended after {done}, before the study did. The same command continues it."
+        return f"autotune stopped after {done}, before the study had finished. The same command continues it."
     own = [trial for trial in study.trials if trial.search_id == study.setup.search_id]
     confirming = study.searched >= study.trial_limit or (own and own[-1].role in ("repeat", "check"))
     return f"Running, {done}{', now confirming' if confirming else ''}; best so far."
 
 
 def prediction_errors(study: Study) -> dict[str, str]:
-    """For speed and for memory, how far the predictor was from the trials before any had corrected it."""
+    """Says how far the uncorrected predictions of speed and of memory were from the trials."""
     first = {trial.config: trial.predicted for trial in study.trials if trial.searched}
     pairs = [(first[point.config], point.result) for point in study.points if point.result.ok]
     sentences = {}
@@ -149,12 +168,12 @@ def prediction_errors(study: Study) -> dict[str, str]:
 
 
 def other_choices(study: Study) -> dict[str, Point]:
-    titles = {"baseline": "Baseline", "safer": "Safer", "fp32": "At full precision"}
+    titles = {"baseline": "Baseline", "safer": "Safer on memory", "fp32": "At full precision"}
     return {titles[name]: point for name, point in study.recommendation.named.items()}
 
 
 def not_tried(study: Study) -> list[str]:
-    """What stands between the winner and a production run."""
+    """Lists what a production run does that no trial of the winner has done."""
     winner = study.recommendation.winner
     if winner is None:
         return []
@@ -188,11 +207,11 @@ def confirm_advice(study: Study) -> str:
     if not (study.setup.projects and study.recommendation.winner):
         return ""
     command = shlex.join(study.setup.confirm_command)
-    return f"To confirm the best few at full size, run this there, or with --slurm:\n  {command}"
+    return f"To confirm the best configs, run this on all the job's GPUs, or add --slurm:\n  {command}"
 
 
 def against_projections(study: Study) -> list[str]:
-    """For each config that ran both as a proxy and at full size."""
+    """Gives the projection's error for each config that ran both as a proxy and at full size."""
     measured = {point.config: point.result for point in study.points if point.result.ok}
     lines = []
     for trial in study.projections:
@@ -214,7 +233,7 @@ def caveats(study: Study) -> list[str]:
     ]
     lines = [f"The winner failed its {c.name}. {c.detail}" for c in own if c.status == "failed"]
     lines += recommendation.warnings
-    if notes := holding_notes(study.setup):  # as one, since the terminal shows these lines in reverse
+    if notes := holding_notes(study.setup):  # They are joined, since the terminal reverses the list.
         lines.append("\n".join(notes))
     if study.setup.script and (weak := study.setup.script.weak_prior_warning):
         lines.append(weak)

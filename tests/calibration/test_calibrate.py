@@ -80,7 +80,7 @@ def test_one_run_moves_the_rates_part_of_the_way_and_copies_of_it_no_further(cal
     one, true, usual = (load_gpu(name) for name in ("one.yaml", truth, "h100"))
     assert true.matmul_efficiency < one.matmul_efficiency < usual.matmul_efficiency
     assert load_gpu("three.yaml").but(name="one") == one
-    assert "say little" in next(line for line in said.splitlines() if "network" in line)
+    assert "barely test it" in next(line for line in said.splitlines() if "network" in line)
 
 
 def test_a_study_and_a_selftest_give_speed_and_memory(calibrate, tmp_path):

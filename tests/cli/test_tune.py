@@ -104,7 +104,7 @@ def test_stock_optuna_opens_the_journal_and_agrees(flagship):
 def test_a_predicted_winner_keeps_a_margin_unless_nothing_else_fits(flagship, run, tmp_path):
     result = read(flagship[1] / "best.yaml")["result"]
     assert result["peak_memory_gib"] * 1.05 <= result["memory_budget_gib"]
-    assert "of host memory a node" in flagship[0].stdout
+    assert "of host memory per node" in flagship[0].stdout
     assert run(*SMALL, "--out", "wide")[0] == 0
     least = read(tmp_path / "wide/pareto.yaml")["points"][0]["result"]["peak_memory_gib"]
     status, output = run(*SMALL, "--memory-budget", f"{least * 1.01:.3f}GiB", "--out", "tight")

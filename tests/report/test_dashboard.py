@@ -243,4 +243,4 @@ def test_a_note_follows_its_config_when_a_predicted_study_is_made_anew(tmp_path)
 def test_a_killed_study_is_not_called_running(measured, tmp_path):
     study = load_study(measured)
     write_report(tmp_path, study.but(trial_limit=16))
-    assert f"Its driver ended after {study.searched} of 16 trials" in (tmp_path / "report.html").read_text()
+    assert f"autotune stopped after {study.searched} of 16 trials" in (tmp_path / "report.html").read_text()

@@ -227,6 +227,7 @@ def test_a_knob_s_worth_is_measured_where_it_was_tried_and_none_within_noise():
         (effect.knob, effect.change): effect for effect in knob_effects(study, study.recommendation.winner)
     }
     overlap, smaller = effects["overlap_grad_reduce", "true"], effects["micro_batch_size", "2"]
+    assert smaller.cause.endswith("more per step in “waiting for kernel launches”")
     assert (overlap.evidence, overlap.speed) == ("measured", None)
     assert smaller.evidence == "predicted"
     assert -1000 < smaller.speed < 0

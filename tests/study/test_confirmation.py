@@ -72,7 +72,9 @@ def test_the_gain_compares_means_though_the_winner_s_speed_is_from_new_processes
 
     study = run(answer, problem(BATCHES, baseline=TP4))
     assert study.recommendation.winner.result.speed == 1240
-    assert wording.comparison(study) == "20.0% faster than your baseline, by the means of their repeats."
+    assert (
+        wording.comparison(study) == "20.0% faster than your baseline, comparing the means of their repeats."
+    )
 
 
 def test_only_a_user_with_a_config_is_told_to_keep_it():
