@@ -224,6 +224,12 @@ class ActivationKnobs:
         resumes=EVERY_FORMAT,
         within_layer=False,
         validated=False,
+        # With no layers to offload, the switch alone would still forbid pipelines and recompute.
+        implies=lambda config, precision: {
+            "cpu_offloading": config.cpu_offloading_num_layers > 0,
+            "cpu_offloading_activations": True,
+            "cpu_offloading_weights": False,  # the default before megatron-core 0.15 was True
+        },
         feature=_share_of_layers("cpu_offloading_num_layers"),
         needs=Need(
             "pipeline_model_parallel_size 1 and no recompute",

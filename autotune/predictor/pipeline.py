@@ -6,17 +6,32 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autotune.job.job import MAX_GPUS
 from autotune.knobs.arrays import Floats
 from autotune.knobs.split import SPLIT_KNOBS, model_chunks
 from autotune.knobs.table import ConfigTable
 from autotune.models.costs import Array, Parameter, Sharding, largest
+from autotune.models.model import Model
 
 Parts = dict[str, Array]
-MIDDLE = -1  # stands for the costliest stage between the first and the last
+# In place of a stage's number, MIDDLE stands for the middle stage with the most layers, and MIDDLE - 1 - n for
+# the one with the most layers of the model's nth distinct layer.
+MIDDLE = -1
 
 
 def total(parts: Parts) -> Array:
     return sum(parts.values())
+
+
+def costliest_stages(model: Model) -> tuple[int, ...]:
+    """Returns the stages among which the slowest one and the fullest one are.
+
+    Each stage holds fewer micro batches than the one before, so few of the middle ones matter. A layer with
+    fewer parameters than the largest may still keep more activations, so a stage of those counts too.
+    """
+    sizes = [sum(block.parameter_count() for block in layer) for layer in model.distinct_layers]
+    smaller = [MIDDLE - 1 - kind for kind, size in enumerate(sizes) if size < max(sizes)]
+    return 0, MIDDLE, *smaller, MAX_GPUS
 
 
 class _Layers(NamedTuple):
@@ -65,8 +80,11 @@ def _stage_contents(model: _Layers, numbers: tuple[int, ...], pp: int, *split: A
     bulks = bulk(by_stage[middle])
     bulkiest = middle[bulks == bulks.max()]
     slowest = bulkiest[(by_stage[bulkiest] @ model.flops).argmax()]
-    places = [bulkiest[0] if number == MIDDLE else min(number, pp - 1) for number in numbers]
-    stages = [slowest if number == MIDDLE else min(number, pp - 1) for number in numbers]
+    chosen = [slowest, *middle[by_stage[middle].argmax(0)]]
+    stages = [chosen[MIDDLE - number] if number < 0 else min(number, pp - 1) for number in numbers]
+    places = [
+        bulkiest[0] if number == MIDDLE else stage for number, stage in zip(numbers, stages, strict=True)
+    ]
     largest_chunk = bulk(by_chunk[: max(len(by_chunk) - 1, 1)]).argmax(0)
     return _Contents(
         np.array(places, float),

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from autotune.job.job import MAX_GPUS, Job
+from autotune.job.job import Job
 from autotune.job.software import Software
 from autotune.knobs.arrays import Floats, Rows
 from autotune.knobs.config import Config, knob_names
@@ -13,13 +13,11 @@ from autotune.knobs.table import ConfigTable
 from autotune.predictor.kernel_time import CONSTANTS, Constants
 from autotune.predictor.optimizer import moments_share
 from autotune.predictor.overhead_memory import CUDA_CONTEXT
-from autotune.predictor.pipeline import MIDDLE, Parts, Updates, total
+from autotune.predictor.pipeline import Parts, Updates, costliest_stages, total
 from autotune.predictor.prediction import Prediction, Predictions
 from autotune.predictor.step import PassCosts, PassSide, UpdateCosts, UpdateSide, WholeStep, take
 from autotune.units import GIB
 
-# Each stage holds fewer micro batches than the one before, so one middle stage can stand for all.
-COSTLIEST_STAGES = (0, MIDDLE, MAX_GPUS)
 # So that the temporaries stay in the processor's cache. Pricing has more to do in Python for each piece.
 ROWS_AT_ONCE, ROWS_PRICED_AT_ONCE = 2**13, 2**15
 
@@ -27,12 +25,16 @@ ROWS_AT_ONCE, ROWS_PRICED_AT_ONCE = 2**13, 2**15
 def pass_costs(table: ConfigTable, constants: Constants = CONSTANTS) -> PassCosts:
     """The table needs no optimizer knobs, and a cost that reads one fails."""
     own = table.only(knob_names("kernels", "layout", "passes"))
-    return PassCosts(*_in_pieces(own, lambda piece: PassSide(piece, COSTLIEST_STAGES, constants).costs))
+    return PassCosts(
+        *_in_pieces(own, lambda piece: PassSide(piece, costliest_stages(table.model), constants).costs)
+    )
 
 
 def update_costs(table: ConfigTable, constants: Constants = CONSTANTS) -> UpdateCosts:
     own = table.only(knob_names("kernels", "layout", "optimizer"))
-    return UpdateCosts(*_in_pieces(own, lambda piece: UpdateSide(piece, COSTLIEST_STAGES, constants).costs))
+    return UpdateCosts(
+        *_in_pieces(own, lambda piece: UpdateSide(piece, costliest_stages(table.model), constants).costs)
+    )
 
 
 def predict_table(table: ConfigTable, constants: Constants = CONSTANTS) -> Predictions:
@@ -71,8 +73,8 @@ def load_peak_gib(table: ConfigTable) -> Floats:
     twice = table.software.transformer_engine and table.job.optimizer == "adam"
 
     def tensors(piece: ConfigTable) -> list[Floats]:
-        update = UpdateSide(piece, COSTLIEST_STAGES, CONSTANTS)
-        again = moments_share(Updates(piece, COSTLIEST_STAGES)) if twice else 0
+        update = UpdateSide(piece, costliest_stages(table.model), CONSTANTS)
+        again = moments_share(Updates(piece, costliest_stages(table.model))) if twice else 0
         return [(update.costs.state_bytes + again * update.state["optimizer state"]).max(axis=0)]
 
     names = knob_names("kernels", "layout", "optimizer")
@@ -86,7 +88,7 @@ def time_parts(table: ConfigTable) -> dict[str, Floats]:
     labels: list[str] = []
 
     def parts_of(piece: ConfigTable) -> list[Floats]:
-        passes, _, step = _price(piece, COSTLIEST_STAGES)
+        passes, _, step = _price(piece, costliest_stages(table.model))
         parts = passes.time | step.time
         labels[:] = parts
         return list(parts.values())

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from autotune.job.gpus import Gpu
 from autotune.knobs.arrays import Floats
 from autotune.knobs.table import ConfigTable
@@ -25,8 +23,6 @@ RATES = (
     Rate("copies to and from the host", ("host_bandwidth",), 0.30),
     Rate("the host's launching of kernels", ("host_speed",), 0.35),
 )
-# Large enough to show a link that would set the pace if it were a little slower.
-STEP = 1.25
 
 
 def slowed(gpu: Gpu, factors: Floats) -> Gpu:
@@ -38,11 +34,3 @@ def slowed(gpu: Gpu, factors: Floats) -> Gpu:
 def step_time_s(table: ConfigTable, factors: Floats) -> Floats:
     job = table.job.but(gpu=slowed(table.job.gpu, factors))
     return predict_table(ConfigTable(job, table.software, table.columns)).step_time_s
-
-
-def time_shares(table: ConfigTable, factors: Floats | None = None) -> tuple[Floats, Floats]:
-    """Each row's step time, and the share of it that each rate accounts for, as rows x rates."""
-    factors = np.ones(len(RATES)) if factors is None else factors
-    seconds = step_time_s(table, factors)
-    slower = [step_time_s(table, factors * STEP**unit) for unit in np.eye(len(RATES))]
-    return seconds, (np.column_stack(slower) / seconds[:, None] - 1) / (STEP - 1)
