@@ -7,7 +7,7 @@ from autotune.knobs.checkpoints import DESCRIPTIONS, EVERY_FORMAT
 from autotune.knobs.config import KNOBS
 from autotune.knobs.knob import Knob, spell_value
 from autotune.trainers.adapter import Adapter
-from autotune.trainers.export import TARGETS
+from autotune.trainers.registry import TARGETS
 
 PAGE = Path(__file__).with_suffix(".md")
 MARKER = "<!-- `python docs/knobs.py` writes the rest of this page from the declarations. -->\n"

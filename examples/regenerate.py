@@ -9,7 +9,8 @@ import tempfile
 from pathlib import Path
 
 import autotune
-from autotune.trainers.export import TARGETS, export
+from autotune.trainers.export import export
+from autotune.trainers.registry import TARGETS
 
 
 def regenerate(folder: Path) -> None:

@@ -2,7 +2,9 @@ import ast
 import re
 import sys
 import tomllib
+from graphlib import TopologicalSorter
 from importlib import import_module
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -40,6 +42,39 @@ def test_each_part_imports_only_from_those_before_it():
         if not part.startswith("__"):
             allowed = set(LAYERS[: LAYERS.index(part) + 1])
             assert set(imported(path)) <= allowed, path
+
+
+def modules():
+    found = {}
+    for package, folder in (("autotune", "autotune"), ("autotune.trials", "trials")):
+        for path in (ROOT / folder).rglob("*.py"):
+            found[".".join([package, *path.relative_to(ROOT / folder).with_suffix("").parts])] = path
+    return found
+
+
+def imports_at_run_time(node):
+    """Yields the imports inside functions too, but not those that are only for the type checker."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.Import | ast.ImportFrom):
+            yield child
+        elif not (isinstance(child, ast.If) and ast.unparse(child.test) == "TYPE_CHECKING"):
+            yield from imports_at_run_time(child)
+
+
+def test_no_imports_form_a_circle():
+    paths, graph = modules(), {}
+    for module, path in paths.items():
+        graph[module] = set()
+        for node in imports_at_run_time(ast.parse(path.read_text())):
+            base = ""
+            if isinstance(node, ast.ImportFrom):
+                base = resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
+            for alias in node.names:
+                name = f"{base}.{alias.name}".strip(".")
+                meanings = (name, f"{name}.__init__", base, f"{base}.__init__")
+                graph[module].update([meaning for meaning in meanings if meaning in paths][:1])
+    assert "autotune.trials.hooks" in graph["autotune.trials.script.capture"]
+    TopologicalSorter(graph).prepare()  # It raises CycleError, with the circle.
 
 
 def test_trials_import_only_what_a_training_environment_has():

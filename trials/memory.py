@@ -16,7 +16,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from .te_standin.host_buffers import HOST_MARK
+from .standins.te.host_buffers import HOST_MARK
 
 
 class Peak:

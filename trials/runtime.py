@@ -14,10 +14,10 @@ from datetime import timedelta
 from importlib import import_module
 from typing import TYPE_CHECKING, NoReturn
 
-from . import te_standin
 from .errors import SetupError
 from .plan import RankPlan
 from .progress import Heartbeat
+from .standins import te
 
 if TYPE_CHECKING:
     import torch
@@ -28,7 +28,7 @@ COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 
 def prepare(on_gpu: bool, transformer_engine: bool) -> None:
     """Hides the packages that must not run. It must come before torch and Megatron are imported."""
-    if transformer_engine and not on_gpu and (reason := te_standin.why_unavailable()):
+    if transformer_engine and not on_gpu and (reason := te.why_unavailable()):
         raise SetupError(f"Without a GPU, Transformer Engine's layers need stand-in kernels. {reason}")
     if not transformer_engine:
         # Megatron takes its optimizer and final norm from whatever it can import.
@@ -57,17 +57,17 @@ def start(plan: RankPlan) -> torch.device:
     gc.disable()  # until `forget_existing_objects`: collecting is a quarter of the imports' time
     import torch
 
-    from . import standins
+    from .standins import cuda
 
     if plan.device != "meta" and (ranks := int(os.environ.get("WORLD_SIZE", 0))) != plan.ranks:
         raise SetupError(f"The job has {plan.ranks} ranks, but torchrun started {ranks}.")
     if not on_gpu:
         if plan.device == "meta":
-            device = standins.join_on_meta(plan.meta_rank, plan.ranks, plan.fused_attention)
+            device = cuda.join_on_meta(plan.meta_rank, plan.ranks, plan.fused_attention)
         else:
-            device = standins.run_on_cpu()
+            device = cuda.run_on_cpu()
         if plan.transformer_engine:
-            te_standin.install(device)
+            te.install(device)
         return device
     if not torch.cuda.is_available():
         raise SetupError(f"No CUDA GPUs are available to PyTorch {torch.__version__}.")

@@ -12,8 +12,8 @@ from importlib import metadata, util
 from pathlib import Path
 from typing import Any
 
-from . import te_standin
-from .te_standin.autotune_te_guard import is_bare
+from .standins import te
+from .standins.te.autotune_te_guard import is_bare
 
 PACKAGES = {  # distribution: module
     "torch": "torch",
@@ -42,7 +42,7 @@ def installed() -> dict[str, Any]:
         numbers = re.findall(r"^(?:MAJOR|MINOR|PATCH) = (\d+)", source, re.MULTILINE)
         if len(numbers) == 3 and not versions["megatron-core"].startswith(release := ".".join(numbers)):
             paths["megatron-core"] += f", which is a checkout of {release}"
-    why_not = te_standin.why_unused()
+    why_not = te.why_unused()
     standin = {"version": None if why_not else versions["transformer-engine"], "why_not": why_not}
     if is_bare():  # it has no kernels, so it is no Transformer Engine to a GPU
         versions.pop("transformer-engine")

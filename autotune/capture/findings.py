@@ -15,8 +15,8 @@ from autotune.capture.processes import Launch
 from autotune.capture.programs import LAUNCHER, launches_elsewhere
 from autotune.capture.setup_steps import SetupSteps
 from autotune.capture.steps import PLACEHOLDERS, Line, Step
+from autotune.trainers.arguments import Arguments, flag_name, flag_values
 from autotune.trainers.captured import Captured, SkippedStep
-from autotune.trainers.megatron_lm.arguments import Arguments, flag_name, flag_values
 from autotune.units import format_count
 
 MOST_LISTED = 15

@@ -12,10 +12,10 @@ from autotune.cluster.interpreter import unless_ours
 from autotune.cluster.packages import Interpreter
 from autotune.launch.program import Program
 from autotune.records.script import Script
-from autotune.redaction import REDACTED, Redactor
+from autotune.redaction import REDACTED
 from autotune.trainers.captured import Captured
-from autotune.trainers.megatron_lm.read_run import UserRun
-from autotune.trainers.read_captured import read_captured
+from autotune.trainers.read import read_captured
+from autotune.trainers.user_run import UserRun
 
 
 class UserScript(NamedTuple):
@@ -31,9 +31,7 @@ def user_script(
 ) -> UserScript:
     run, unmodelled = read_captured(captured, gpus, vocab_size)
     program = script_program(captured)
-    redact = Redactor(
-        {**os.environ, **{k: v for k, v in captured.env.items() if v}}, [*command, *captured.arguments]
-    )
+    redact = captured.redactor(command)
 
     def stored(words: Sequence[str]) -> tuple[str, ...]:
         return tuple(redact(word, REDACTED) for word in words)

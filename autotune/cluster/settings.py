@@ -22,12 +22,6 @@ _NOT_SETTINGS = (
     "NCCL_SOCKET_IFNAME",
     "NCCL_HOSTID",
 )
-# What Megatron-Bridge's recipes set unless the shell does.
-BRIDGE_SETTINGS = {
-    "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
-    "NCCL_NVLS_ENABLE": "0",
-    "TORCH_NCCL_AVOID_RECORD_STREAMS": "1",
-}
 
 
 def performance_settings(env: Mapping[str, str | None]) -> dict[str, str]:

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from autotune.trials import runtime
 from autotune.trials.builtin.__main__ import main
 from autotune.trials.progress import Heartbeat
-from autotune.trials.te_standin import pytorch
+from autotune.trials.standins.te import pytorch
 
 calls = set()
 compile_, enter = pytorch._compile, Heartbeat.enter

@@ -18,9 +18,9 @@ def _megatron():
 
     runtime.prepare(on_gpu=False, transformer_engine=True)
     warnings.simplefilter("ignore")
-    from autotune.trials import standins, te_standin
+    from autotune.trials.standins import cuda, te
 
-    te_standin.install(standins.run_on_cpu())
+    te.install(cuda.run_on_cpu())
     from megatron.training import arguments
 
     parser = arguments.add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))

@@ -8,7 +8,7 @@ import pytest
 from autotune.job.job import Job
 from autotune.models.model import Model
 from autotune.models.presets import LLAMA
-from autotune.trials import te_standin
+from autotune.trials.standins import te
 
 AUTOTUNE = [sys.executable, "-P", "-m", "autotune"]
 TINY_ESM = {
@@ -22,7 +22,7 @@ TINY_ESM = {
     "hidden_dropout_prob": 0.0,
     "attention_probs_dropout_prob": 0.0,
 }
-needs_te_standin = pytest.mark.skipif(bool(te_standin.why_unavailable()), reason="needs the `simulate` extra")
+needs_te_standin = pytest.mark.skipif(bool(te.why_unavailable()), reason="needs the `simulate` extra")
 
 
 def autotune(*arguments, **options):

@@ -12,11 +12,11 @@ import sys
 import torch
 from torch.nn import functional
 
-from autotune.trials import standins, te_standin
+from autotune.trials.standins import cuda, te
 
 META = sys.argv[1] == "meta"
-DEVICE = standins.join_on_meta(0, 1, fused_attention=True) if META else standins.run_on_cpu()
-te_standin.install(DEVICE)
+DEVICE = cuda.join_on_meta(0, 1, fused_attention=True) if META else cuda.run_on_cpu()
+te.install(DEVICE)
 
 import transformer_engine.pytorch as te  # noqa: E402
 from transformer_engine.common import recipe  # noqa: E402

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from support import needs_te_standin
 
-from autotune.trials import te_standin
-from autotune.trials.te_standin.autotune_te_guard import is_bare
+from autotune.trials.standins import te
+from autotune.trials.standins.te.autotune_te_guard import is_bare
 
 pytestmark = pytest.mark.megatron
 needs_bare = pytest.mark.skipif(not is_bare(), reason="needs Transformer Engine without its libraries")
@@ -80,7 +80,7 @@ def beside_the_guard(folder, code, *, install):
     """Runs the code in a Python whose only packages are our guard and that kind of Transformer Engine."""
     site = folder / "site-packages"
     site.mkdir()
-    for file in Path(te_standin.__file__).parent.glob("autotune_te_guard.*"):
+    for file in Path(te.__file__).parent.glob("autotune_te_guard.*"):
         shutil.copy(file, site)
     if install != "none":
         (site / "transformer_engine").mkdir()
@@ -122,12 +122,12 @@ def test_without_transformer_engine_the_guard_adds_no_import_hook(tmp_path):
 def test_another_release_is_refused_by_its_version(tmp_path, monkeypatch):
     add_distribution(tmp_path, "transformer_engine", "2.12.0+abc", pure=False)
     monkeypatch.syspath_prepend(tmp_path)
-    assert "not 2.12.0+abc" in te_standin.why_unavailable()
+    assert "not 2.12.0+abc" in te.why_unavailable()
 
 
 def test_it_imports_only_what_a_training_container_has():
     allowed = {*sys.stdlib_module_names, "torch", "transformer_engine"}
-    for path in Path(te_standin.__file__).parent.glob("*.py"):
+    for path in Path(te.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 assert {alias.name.split(".")[0] for alias in node.names} <= allowed, path

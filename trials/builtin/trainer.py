@@ -13,10 +13,10 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.optimizer import get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from .. import moe_standins
 from ..errors import SetupError
 from ..esm2.esm2_data import NO_LABEL, Source, Tokens, add_token_dropout
 from ..plan import RankPlan
+from ..standins.experts import mend_local_layers
 from ..training import Step, Training, Update
 from . import checkpoint
 from .configs import megatron_configs
@@ -46,7 +46,7 @@ class Trainer(Training):
         torch.use_deterministic_algorithms(config.deterministic_mode)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         if model.moe or model.mla:
-            moe_standins.mend_local_layers()
+            mend_local_layers()
         if config.pipeline_model_parallel_size > 1 and device.type != "meta":
             warm_up_kernels(configs.transformer, plan.seq_length, config.micro_batch_size, device)
         initialize_parallelism(plan, config, model.hidden_size)

@@ -4,8 +4,12 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from ..hooks import around
+from ..hooks import after_import, around
 from .capture import Capture, tokenizer_facts
+
+
+def arm(capture: Capture) -> None:
+    after_import("megatron.bridge.training.config", lambda module: hook(module, capture))
 
 
 def hook(module: Any, capture: Capture) -> None:

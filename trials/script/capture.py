@@ -17,25 +17,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .. import te_standin
 from ..hooks import after_import, around, before_import
+from ..standins import te
 
 SOCKET, OUTPUT = "socket", "output"  # in the capture's folder
 # What the launcher would start, where it says.
 NODES_VARIABLE, PER_NODE_VARIABLE = "AUTOTUNE_NODES", "AUTOTUNE_RANKS_PER_NODE"
 GPUS_VARIABLE = "AUTOTUNE_GPUS"  # from --gpus, for a command that does not say
-
-
-def arm(folder: Path) -> None:
-    from . import bridge_capture, megatron_lm_capture
-
-    capture = Capture(folder)
-    after_import("torch.distributed.launcher.api", capture.replace_launcher)
-    before_import("megatron", capture.prepare)
-    after_import("megatron.training.arguments", lambda module: megatron_lm_capture.hook(module, capture))
-    after_import("megatron.training.initialize", megatron_lm_capture.allow_no_cuda)
-    after_import("megatron.bridge.training.config", lambda module: bridge_capture.hook(module, capture))
-    before_import("megatron.arguments", lambda: capture.refuse("Its Megatron-LM is older than 0.12."))
 
 
 class Capture:
@@ -46,6 +34,10 @@ class Capture:
         self.per_node = int(os.environ.get(PER_NODE_VARIABLE) or 0)
         nodes = int(os.environ.get(NODES_VARIABLE) or 1)
         self.gpus = nodes * self.per_node or int(os.environ.get("WORLD_SIZE") or 0)
+
+    def arm(self) -> None:
+        after_import("torch.distributed.launcher.api", self.replace_launcher)
+        before_import("megatron", self.prepare)
 
     @property
     def world_size(self) -> int:
@@ -105,10 +97,10 @@ class Capture:
                 for name in [name for name in sys.modules if name.startswith("transformer_engine.")]:
                     del sys.modules[name]
                 sys.modules["transformer_engine"] = None  # type: ignore[assignment]
-                if not te_standin.why_unused():  # some scripts cannot be imported without it
-                    from ..standins import run_on_cpu
+                if not te.why_unused():  # some scripts cannot be imported without it
+                    from ..standins.cuda import run_on_cpu
 
-                    te_standin.install(run_on_cpu())
+                    te.install(run_on_cpu())
 
     def report(self, **facts: Any) -> NoReturn:
         import megatron.core

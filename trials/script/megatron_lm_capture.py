@@ -6,8 +6,14 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from ..hooks import around
+from ..hooks import after_import, around, before_import
 from .capture import Capture, tokenizer_facts
+
+
+def arm(capture: Capture) -> None:
+    after_import("megatron.training.arguments", lambda module: hook(module, capture))
+    after_import("megatron.training.initialize", allow_no_cuda)
+    before_import("megatron.arguments", lambda: capture.refuse("Its Megatron-LM is older than 0.12."))
 
 
 def hook(module: Any, capture: Capture) -> None:

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from .. import runtime, te_standin
+from .. import runtime
 from ..hooks import after_import, around, before_import
+from ..standins import te
 
 WATCHED_STEPS = 2  # the second has the optimizer's state, and so the peak
 
@@ -14,17 +15,17 @@ def arm() -> None:
 
 
 def _start() -> None:
-    transformer_engine = not te_standin.why_unused()
+    transformer_engine = not te.why_unused()
     runtime.prepare(on_gpu=False, transformer_engine=transformer_engine)
     import torch
 
-    from .. import standins
     from ..memory import Peak
-    from .standins import run_training_loop_on
+    from ..standins.cuda import run_on_cpu
+    from ..standins.training_loop import run_training_loop_on
 
-    device = standins.run_on_cpu()
+    device = run_on_cpu()
     if transformer_engine:
-        te_standin.install(device)
+        te.install(device)
     run_training_loop_on(device)
     peak, steps = Peak(device), 0
 

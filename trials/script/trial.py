@@ -6,7 +6,6 @@ import atexit
 import os
 import sys
 from collections.abc import Callable
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -20,20 +19,6 @@ if TYPE_CHECKING:
     import torch
 
 _SLURM_PLACE = {"SLURM_PROCID": "RANK", "SLURM_LOCALID": "LOCAL_RANK", "SLURM_NTASKS": "WORLD_SIZE"}
-
-
-def arm(folder: Path) -> None:
-    # A script that srun starts may ask Slurm for its rank.
-    os.environ.update({slurm: os.environ[ours] for slurm, ours in _SLURM_PLACE.items()})
-    sandbox.see_shadow_from_first_write()
-    trial = ScriptTrial(folder)
-    sys.excepthook = lambda _, error, __: trial.on_uncaught(error)
-    around(sys, "exit", trial.note_exit)
-    atexit.register(lambda: trial.fail(trial.exit))
-    # Not sooner, since a script may set the allocator's variables before it imports torch.
-    before_import("megatron", trial.start)
-    import_module(f".{trial.plan.trainer['module']}", __package__).hook(trial)
-    trial.before_run()
 
 
 class _StepsDone(BaseException):
@@ -51,6 +36,16 @@ class ScriptTrial:
         self.after_run: Callable[[], None] = lambda: None
         self._begin(folder)
 
+    def arm(self) -> None:
+        # A script that srun starts may ask Slurm for its rank.
+        os.environ.update({slurm: os.environ[ours] for slurm, ours in _SLURM_PLACE.items()})
+        sandbox.see_shadow_from_first_write()
+        sys.excepthook = lambda _, error, __: self.on_uncaught(error)
+        around(sys, "exit", self.note_exit)
+        atexit.register(lambda: self.fail(self.exit))
+        # It cannot start sooner, since a script may set the allocator's variables before it imports torch.
+        before_import("megatron", self.start)
+
     def _begin(self, folder: Path) -> None:
         self.plan, self.heartbeat = RankPlan.read(folder), Heartbeat(folder)
         self.heartbeat.enter("start")
@@ -58,7 +53,7 @@ class ScriptTrial:
     def start(self) -> None:
         self.device = runtime.start(self.plan)
         if self.device.type != "cuda":
-            from .standins import run_training_loop_on
+            from ..standins.training_loop import run_training_loop_on
 
             run_training_loop_on(self.device)
             os.environ[SIMULATE_VARIABLE] = "1"  # a checkpoint's writer imports the script again

@@ -33,7 +33,7 @@ def _arm() -> None:
     try:
         _load_package()
         import_module("autotune_trials.loopback").arm()
-        import_module("autotune_trials.script").arm()
+        import_module("autotune_trials.script.startup").arm()
     except BaseException:
         import_module("traceback").print_exc()
         print("autotune's probe did not load, so this process ends here.", file=sys.stderr, flush=True)

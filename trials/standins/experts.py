@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .hooks import after_import, around
+from ..hooks import after_import, around
 
 _TRANSFORMER = "megatron.core.transformer."
 _DISPATCHERS = _TRANSFORMER + "moe.token_dispatcher"

@@ -1,4 +1,4 @@
-"""Everything that lets Megatron-Core run without a GPU: on CPU ranks, or on meta tensors.
+"""Lets Megatron-Core run on CPU ranks or on meta tensors.
 
 Megatron's own code runs unchanged. What changes is PyTorch's answer when that code asks for CUDA.
 """
@@ -17,9 +17,9 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from . import moe_standins
-from .hooks import after_import, around
-from .te_standin.kernel import patch
+from ..hooks import after_import, around
+from . import experts
+from .te.kernel import patch
 
 _FACTORIES = (
     *("arange", "as_tensor", "empty", "empty_like", "full", "full_like", "ones", "ones_like"),
@@ -136,7 +136,7 @@ def _replace_cuda(device: torch.device) -> torch.device:
     for module in (torch.cuda, torch.cuda.random):
         patch(module, get_rng_state=lambda *_, **__: generator.get_state(), manual_seed=generator.manual_seed)
     patch(torch.cuda, default_generators=(generator,), _lazy_call=lambda call, **_: call())
-    moe_standins.install(device)
+    experts.install(device)
     logging.getLogger("megatron.core.tensor_parallel.random").setLevel(logging.ERROR)
     patch(torch, compile=lambda function=None, **_: function or (lambda function: function))
     return device

@@ -1,0 +1,7 @@
+"""Everything that stands in for a GPU, so that Megatron's own code runs on CPU ranks or on meta tensors.
+
+- `cuda` gives PyTorch's answers when that code asks for CUDA.
+- `experts` adds what experts and latent attention need.
+- `training_loop` adds what the loop of a user's script needs.
+- `te` replaces Transformer Engine's kernels.
+"""
