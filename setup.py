@@ -1,4 +1,4 @@
-"""Everything else is in pyproject.toml."""
+"""Makes an editable install include the .pth file. Everything else is in pyproject.toml."""
 
 from setuptools import Distribution, setup
 

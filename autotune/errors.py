@@ -25,7 +25,7 @@ class NothingFitsError(AutotuneError):
 
 
 def unknown_name(kind: str, name: object, valid: Iterable[str]) -> InputError:
-    """The error for a misspelt name, with the nearest valid one."""
+    """Returns the error for a misspelt name, with the nearest valid one."""
     names = list(valid)
     nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0.6)
     hint = f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."

@@ -1,4 +1,4 @@
-"""Reading files as editors save them, and writing them so that a kill never leaves half of one."""
+"""Reads files as editors save them, and writes them so that a kill never leaves half of one."""
 
 import itertools
 import json
@@ -60,7 +60,7 @@ def _decode(data: bytes) -> tuple[str, str]:
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
-    """A YAML or JSON file whose top level is a mapping."""
+    """Reads a YAML or JSON file whose top level is a mapping."""
     return parse_mapping(read_text(path), str(path))
 
 
@@ -73,10 +73,10 @@ def parse_mapping(text: str, source: str) -> dict[str, Any]:
 
 
 def parse_yaml(text: str, source: str) -> Any:
-    """Plain data from YAML or JSON. No tag builds an object, and sizes are bounded."""
+    """Returns plain data from YAML or JSON. No tag builds an object, and sizes are bounded."""
     try:
         try:
-            # JSON first: YAML rejects the tabs that editors indent JSON with.
+            # JSON is tried first, because YAML rejects the tabs that editors indent JSON with.
             document = json.loads(text, object_pairs_hook=_unique_keys)
         except json.JSONDecodeError:
             document = yaml.load(_plain_spaces(text), _Loader)
@@ -133,7 +133,7 @@ class _Loader(yaml.SafeLoader):
         if self.aliases > MAX_ALIASES:
             raise ValueError(f"it has more than the limit of {MAX_ALIASES:,} aliases")
         self.values += index is not None  # a key has no index
-        _check_count(self.values)  # at once, since parsing millions of values takes a minute
+        _check_count(self.values)  # Parsing millions of values would take a minute.
         if self.depth > MAX_NESTING:
             raise RecursionError
         self.depth += 1

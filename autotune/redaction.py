@@ -23,7 +23,7 @@ _SECRET_NAME = re.compile(
 )
 _KEY_NAME = re.compile(r"(^|_)KEY(_|$)", re.I)
 _NETWORK_LIBRARIES = ("NCCL_", "FI_", "OFI_", "UCX_", "PMI", "OMPI_")  # their *_KEY variables are settings
-# Narrower than for variables, because "token" in a Megatron flag usually means a token of text.
+# This is narrower than the pattern for variables, since "token" in a flag usually means a token of text.
 _SECRET_FLAG = re.compile(
     r"((?<!json)(?<!text)(?<!label)(?<!input)(?<!sort)-key|-?apikey|--token|-pwd|-dsn|-auth|-cookie)$"
     r"|(-(hf|hub|api|auth|access|bearer|session|wandb|slack|github|bot|ngc)-token)$"
@@ -62,12 +62,12 @@ def is_secret_flag(name: str) -> bool:
 
 
 def redact_argument(word: str) -> str:
-    """With a marker in place of each part that looks like a secret."""
+    """Returns the argument with a marker in place of each part that looks like a secret."""
     return _masked(word, _secret_spans(word), REDACTED)
 
 
 def without_secrets(env: Mapping[str, str]) -> dict[str, str]:
-    """The environment for a trial, which needs no secrets and might log them."""
+    """Returns the environment for a trial, which needs no secrets and might log them."""
     return {
         name: value
         for name, value in env.items()
@@ -156,7 +156,7 @@ def _values_of_secret_flags(arguments: Sequence[str]) -> Iterator[str]:
 
 
 def _secrets_in(word: str) -> Iterator[str]:
-    """The parts of the word that a program may also print alone."""
+    """Finds the secret parts of a word, which a program may also print alone."""
     yield from _NAMED_SECRET.findall(word)
     for start, end in _url_spans(word):
         secret = word[start:end]
@@ -205,7 +205,7 @@ def _masked(text: str, spans: Iterable[tuple[int, int]], marker: str) -> str:
 
 
 def _printed_forms(values: Iterable[str]) -> list[str]:
-    """Each value as it is, by line, and as Python, JSON and a shell quote it. The longest come first."""
+    """Returns each value whole, by line, and as Python, JSON and a shell quote it, longest first."""
     forms: set[str] = set()
     for value in values:
         for text in (value, *value.splitlines()):
@@ -220,5 +220,5 @@ def _any_of(texts: Iterable[str]) -> str:
 
 
 def _as_whole_words(texts: Iterable[str]) -> re.Pattern[str]:
-    """It matches none of them inside a path, a dotted name or a longer word."""
+    """Builds a pattern for the values that does not match inside a path, a dotted name or a longer word."""
     return re.compile(rf"(?<![\w/.-]){_any_of(texts)}(?![\w/-]|\.\w)")

@@ -14,7 +14,7 @@ def normal_key(key: object) -> str:
 
 
 def known_keys(mapping: dict[Any, Any], valid: Iterable[str], kind: str = "key") -> dict[str, Any]:
-    """The mapping under its keys' normal spellings. An unknown or repeated key is an error."""
+    """Returns the mapping with its keys spelled normally. An unknown or repeated key is an error."""
     names = list(valid)
     result = {}
     for key, value in mapping.items():
@@ -38,7 +38,7 @@ def check_format(document: dict[str, Any], newest: int, source: object) -> None:
 
 
 class Record(BaseModel):
-    """Immutable, hashable where its fields are, and strict about unknown keys."""
+    """A record is immutable, is hashable if its fields are, and refuses unknown keys."""
 
     # An alias is the key under which a renamed field is stored.
     model_config = ConfigDict(
@@ -61,7 +61,7 @@ class Record(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _any_letter_case(cls, value: Any, info: ValidationInfo) -> Any:
-        """For the fields that take one of a few words."""
+        """Accepts any letter case in a field that takes one of a few words."""
         if not isinstance(value, str):
             return value
         words = (
@@ -87,5 +87,5 @@ class Record(BaseModel):
             raise InputError(": ".join([*place, message])) from None
 
     def but(self, **changes: Any) -> Self:
-        """A copy with some fields changed."""
+        """Returns a copy with some fields changed."""
         return self.model_copy(update=changes)

@@ -1,4 +1,4 @@
-"""Sizes and durations as people type and read them."""
+"""Reads and formats sizes and durations as people write them."""
 
 import re
 
@@ -29,7 +29,7 @@ _SECONDS = {
 
 
 def parse_size(text: str, *, whole: float | None = None) -> float:
-    """Bytes in `72GiB`, `72 GB` or, as a share of `whole` bytes, `90%`."""
+    """Returns the bytes in `72GiB`, `72 GB` or, as a share of `whole` bytes, `90%`."""
     match = re.fullmatch(rf"{_NUMBER}\s*([a-z]+|%)", text.strip().lower())
     if not match or match[2] not in (*_BYTES, "%"):
         raise InputError(f"{text!r} is not a size. Write it with a unit, like 72GiB, 72 GB or 90%.")
@@ -46,7 +46,7 @@ def parse_size(text: str, *, whole: float | None = None) -> float:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in `90s`, `30 min`, `1h30m`, or Slurm's `1:30:00` and `2-00:00:00`."""
+    """Returns the seconds in `90s`, `30 min`, `1h30m`, or Slurm's `1:30:00` and `2-00:00:00`."""
     cleaned = text.strip().lower()
     parts = re.findall(rf"{_NUMBER}\s*([a-z]+)", cleaned)
     if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", cleaned):
@@ -62,7 +62,7 @@ def parse_duration(text: str) -> float:
 
 
 def parse_count(text: str) -> float:
-    """The number in `1T`, `300B`, `1.5e12` or `2,000,000`."""
+    """Returns the number in `1T`, `300B`, `1.5e12` or `2,000,000`."""
     cleaned = re.sub(r"[,_](?=\d{3}(?!\d))", "", text.strip().lower())
     match = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d{1,2})?)\s*([kmbgt]?)", cleaned)
     if not match or not 1 <= (count := float(match[1]) * _POWERS[match[2]]) <= 1e30:

@@ -1,4 +1,4 @@
-"""A rank's own errors. The driver tells their cause by their names."""
+"""The errors that a rank raises itself. The driver recognises their cause by the class's name."""
 
 
 class SetupError(Exception):

@@ -43,7 +43,7 @@ def before_import(name: str, hook: Callable[[], object]) -> None:
 
 
 def after_import(name: str, hook: Callable[[Any], object]) -> None:
-    """A later `from name import function` gets what the hook has put in its place."""
+    """Calls the hook on the module. A later `from name import function` gets the hook's replacement."""
     if name in sys.modules:
         hook(sys.modules[name])
     else:

@@ -16,7 +16,7 @@ _served_ports: set[int] = set()
 def arm() -> None:
     """Runs as Python starts. Either the launcher or rank 0 can host the store, so both get the hook."""
     if os.environ.get(LOOPBACK_VARIABLE):
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # a launch script may have named its cluster's interface
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # A launch script may have named its cluster's interface.
         after_import("torch.distributed", lambda module: around(module.TCPStore, "__init__", _open_store))
 
 

@@ -1,4 +1,4 @@
-"""Peak memory: from the allocator and the driver on a GPU, and by following every tensor elsewhere."""
+"""Measures peak memory. On a GPU it asks the allocator and CUDA, and elsewhere it follows every tensor."""
 
 import contextlib
 import functools
@@ -20,13 +20,13 @@ from .standins.te.host_buffers import HOST_MARK
 
 
 class Peak:
-    """The most that was in use while `watch` was on."""
+    """Records the most memory that was in use inside `watch`."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.allocated_bytes = 0
         self.device_bytes = 0
-        self.offloaded_bytes = 0  # without a GPU; with one, they show in the process's own memory alone
+        self.offloaded_bytes = 0  # On a GPU this stays 0, and they count as the process's host memory.
 
     @contextlib.contextmanager
     def watch(self) -> Iterator[None]:
@@ -52,13 +52,13 @@ class Peak:
 
 
 def _outside_pytorch() -> int:
-    """The CUDA context, NCCL's buffers and loaded kernels."""
+    """Returns the bytes of the CUDA context, NCCL's buffers and the loaded kernels."""
     free, total = torch.cuda.mem_get_info()
     return max(0, total - free - torch.cuda.memory_reserved())
 
 
 def bytes_in_use(device: torch.device) -> int:
-    """What PyTorch holds, and what CUDA and NCCL have gained since the first call."""
+    """Returns what PyTorch holds, plus what CUDA and NCCL have allocated since the first call."""
     if device.type != "cuda":
         with _Tracker(device) as tracker:
             return tracker.on_device.live
@@ -67,7 +67,7 @@ def bytes_in_use(device: torch.device) -> int:
 
 @functools.cache
 def _first_outside_pytorch() -> int:
-    """After a first trial it includes the loaded kernels, which any trial has."""
+    """This is first read after one trial, so it includes the loaded kernels, which every trial has."""
     return _outside_pytorch()
 
 
@@ -84,7 +84,7 @@ def forget_existing_objects() -> None:
 
 
 def peak_host_bytes() -> int:
-    """The process's peak resident memory, pinned buffers included."""
+    """Returns the process's peak resident memory, which includes pinned buffers."""
     with contextlib.suppress(OSError, IndexError):
         # Unlike `ru_maxrss`, this does not start from the peak of the process that launched us.
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
@@ -110,7 +110,7 @@ class _Tracker(TorchDispatchMode):
         self.on_device, self.on_host = _Bytes(), _Bytes()
         self._sizes: dict[int, int] = {}
         self._references: dict[int, weakref.ref[torch.UntypedStorage]] = {}
-        self._lock = threading.RLock()  # gloo's threads free tensors too
+        self._lock = threading.RLock()  # gloo's threads free tensors too.
 
     def __enter__(self) -> "_Tracker":
         for candidate in gc.get_objects():
@@ -120,7 +120,7 @@ class _Tracker(TorchDispatchMode):
         return super().__enter__()
 
     def following_resizes(self) -> contextlib.AbstractContextManager[Any]:
-        """FSDP and some kinds of recompute free a tensor by emptying its storage, which is no operator."""
+        """FSDP and some kinds of recompute free a tensor by emptying its storage, which no operator shows."""
         resize = torch.UntypedStorage.resize_
 
         def resize_and_count(storage: torch.UntypedStorage, size: int) -> Any:
@@ -138,7 +138,7 @@ class _Tracker(TorchDispatchMode):
         return result
 
     def _see(self, value: Any) -> None:
-        value = getattr(value, "_local_tensor", value)  # FSDP's DTensors claim the size of all their shards
+        value = getattr(value, "_local_tensor", value)  # FSDP's DTensors claim the size of all shards.
         if isinstance(value, torch.Tensor) and value.device == self.device:
             self._count(value.untyped_storage())
 

@@ -1,4 +1,4 @@
-"""Measures a trainer on one rank: warm up, time, measure memory, profile, rehearse, report."""
+"""Measures a trainer on one rank. It warms up, times steps, measures memory, profiles and rehearses."""
 
 import contextlib
 import socket
@@ -45,7 +45,8 @@ class Probe:
             "peak_allocated_bytes": self.peak.allocated_bytes if self.steps_watched else None,
             "peak_device_bytes": self.peak.device_bytes if self.steps_watched else None,
             "peak_offloaded_bytes": self.peak.offloaded_bytes,
-            "peak_host_bytes": peak_host_bytes(),  # before the profiler, whose trace production does not hold
+            # This is read before the profiler runs, since a production run holds no trace.
+            "peak_host_bytes": peak_host_bytes(),
             "routed_tokens": self.training.routing.tokens(),
             "effective_config": read_back(plan, self.training),
         }
@@ -64,12 +65,12 @@ class Probe:
 
     def _step(self, phase: str, micro_batches: int) -> Step:
         self.heartbeat.enter(phase)
-        # Watching is free on a GPU, and meta steps have no time to spoil.
+        # Watching memory slows only CPU steps. It is free on a GPU, and meta steps are not timed.
         watched = phase == "memory" or (self.plan.device != "cpu" and phase != "profile")
         with self.peak.watch() if watched else contextlib.nullcontext():
             step = self.training.step(phase, micro_batches)
         if not self.steps:
-            read_back(self.plan, self.training)  # only a step shows the size of a micro batch
+            read_back(self.plan, self.training)  # Only a step shows the size of a micro batch.
         self.steps.append(step)
         if watched:
             self.steps_watched += 1
@@ -81,7 +82,7 @@ class Probe:
                 flush=True,
             )
         if len(self.steps) == self.plan.save_after:
-            self.heartbeat.enter("rehearse")  # the script saves next, which may take longer than a step
+            self.heartbeat.enter("rehearse")  # The script saves next, which may take longer than a step.
         return step
 
     def _time(self) -> Generator[Step, None, bool]:

@@ -1,4 +1,4 @@
-"""Where a step's time goes, from the profiler's trace of it."""
+"""Finds where a step's time goes, from the profiler's trace of it."""
 
 import contextlib
 import gzip
@@ -11,10 +11,10 @@ from typing import Any
 
 STEP_LABEL = "autotune step"
 OPTIMIZER_LABEL = "autotune optimizer"
-PIPELINE_WAIT = "pipeline wait"  # a stage that waits for its neighbour sits inside a send or a receive
+PIPELINE_WAIT = "pipeline wait"  # A stage waits for its neighbour inside a send or a receive.
 
-Event = dict[str, Any]  # of a Chrome trace
-# Where kinds of work overlap, the time goes to the first: only traffic that nothing hides is counted.
+Event = dict[str, Any]  # This is one event of a Chrome trace.
+# Overlapping work counts as the first of these kinds, so only exposed communication is counted.
 _KINDS = ("optimizer", "compute", "communication", "copies", PIPELINE_WAIT)
 _CPU_SENDS = ("gloo:send", "gloo:recv", "c10d::send", "c10d::recv_")
 _CPU_COPIES = ("aten::copy_", "aten::to", "aten::_to_copy", "aten::clone", "aten::contiguous")
@@ -23,7 +23,7 @@ _CPU_COPIES = ("aten::copy_", "aten::to", "aten::_to_copy", "aten::clone", "aten
 def profile_step(
     run: Callable[[], Any], on_gpu: bool, pipelined: bool, keep_as: Path | None
 ) -> dict[str, Any]:
-    """The report's fields for `run`. The trial is measured by now, so a profiler's error costs only these."""
+    """Profiles `run`, and returns fields for the report. If the profiler fails, the trial still counts."""
     from torch.profiler import ProfilerActivity, profile
 
     activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
@@ -31,7 +31,7 @@ def profile_step(
     with _optional():
         profiler = profile(activities=activities).__enter__()
     try:
-        run()  # on every rank, whatever became of its profiler
+        run()  # Every rank must take the step, even if its profiler failed.
     finally:
         if profiler is not None:
             with _optional():
@@ -55,7 +55,7 @@ def _optional() -> Iterator[None]:
 
 
 def _events(profiler: Any, keep_as: Path | None) -> list[Event]:
-    """The trace is kept, compressed, for Perfetto."""
+    """Returns the trace's events, and keeps a compressed copy for Perfetto at `keep_as`."""
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "trace.json")
         profiler.export_chrome_trace(str(path))
@@ -69,7 +69,7 @@ def _events(profiler: Any, keep_as: Path | None) -> list[Event]:
 
 
 def time_by_kind(events: list[Event], on_gpu: bool, pipelined: bool = False) -> dict[str, float]:
-    """Seconds that add up to the step's. Empty where the GPU could not be traced."""
+    """Splits the step's seconds by kind of work. The result is empty if the GPU could not be traced."""
     start, end = _span(events, STEP_LABEL)
     work = _gpu_work(events) if on_gpu else _cpu_work(events)
     if not work:

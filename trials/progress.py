@@ -1,4 +1,4 @@
-"""Tells the driver that a rank is still getting somewhere, or why it is not."""
+"""Tells the driver that a rank is still making progress, or why it failed."""
 
 import os
 import sys
@@ -18,7 +18,7 @@ class Heartbeat:
         self.phase = "start"
         self.steps_done = 0
         self._written = 0.0
-        self._lock = threading.Lock()  # a rehearsal beats from two threads
+        self._lock = threading.Lock()  # A rehearsal beats from two threads.
 
     def enter(self, phase: str) -> None:
         self.phase = phase
@@ -28,13 +28,13 @@ class Heartbeat:
         self._written = time.monotonic()
 
     def beat(self) -> None:
-        """Called as work completes within a phase. Only the file's time changes."""
+        """Shows progress within a phase, by writing the file again so that its time changes."""
         if time.monotonic() - self._written > BEAT_INTERVAL_S:
             self.enter(self.phase)
 
     def fail(self, error: BaseException) -> None:
         trace = "".join(traceback.format_exception(error))
-        print(trace, file=sys.__stderr__)  # torch.distributed diverts `sys.stderr` in an exception hook
+        print(trace, file=sys.__stderr__)  # torch.distributed diverts `sys.stderr` in an exception hook.
         record = {
             "time": time.time(),
             "phase": self.phase,
@@ -44,8 +44,10 @@ class Heartbeat:
         write_json(error_path(self.folder, self.rank), record | {"traceback": trace})
 
     def wait_for_reports(self, ranks: int, seconds: float) -> None:
-        """A rank that left early could break its peers' last collective. This is no barrier, since a failed
-        rehearsal leaves the process group unusable."""
+        """Waits for the other ranks, since leaving early could break their last collective.
+
+        It cannot use a barrier, because a failed rehearsal leaves the process group unusable.
+        """
         deadline = time.monotonic() + seconds
         for rank in range(ranks):
             while not report_path(self.folder, rank).exists() and time.monotonic() < deadline:

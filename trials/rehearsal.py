@@ -1,4 +1,4 @@
-"""What production does besides training steps: an evaluation, a checkpoint's save, and its load."""
+"""Rehearses what production does besides training: it evaluates, saves a checkpoint and loads it."""
 
 import json
 import math
@@ -26,7 +26,7 @@ UNFINISHED = "It did not finish."
 def rehearse(
     plan: RankPlan, trainer: Training, micro_batches: int, heartbeat: Heartbeat, report: dict[str, Any]
 ) -> list[dict[str, Any]]:
-    """Stops at the first that fails, after which the process group is of no further use."""
+    """Runs the rehearsals until one fails, after which the process group is of no further use."""
     heartbeat.enter("rehearse")
     rehearsal = _Rehearsal(trainer, micro_batches, heartbeat)
     checkpoint = {"checkpoint save": rehearsal.save, "checkpoint load": rehearsal.load}
@@ -39,7 +39,7 @@ def rehearse(
             continue
         so_far = report | {"rehearsals": [*done, {"name": name, "error": UNFINISHED}]}
         write_json(partial_report_path(heartbeat.folder, heartbeat.rank), so_far)
-        if name == "checkpoint load":  # a resumed run has no gradients and no cached activations yet
+        if name == "checkpoint load":  # A resumed run has no gradients and no cached activations yet.
             trainer.optimizer.zero_grad()
             torch.cuda.empty_cache()
         done.append(rehearsal.attempt(name, action))
@@ -64,7 +64,7 @@ class _Rehearsal:
     def evaluate(self) -> None:
         for chunk in self.trainer.chunks:
             if getattr(chunk, "remove_forward_pre_hook_handles", None):
-                chunk.disable_forward_pre_hook()  # completes the gather of the last update
+                chunk.disable_forward_pre_hook()  # This completes the last update's parameter gather.
         if not math.isfinite(loss := self.trainer.evaluate(self.micro_batches)):
             raise ValueError(f"The evaluation loss is {loss}.")
 
@@ -72,7 +72,7 @@ class _Rehearsal:
         self.trainer.save(self.scratch)
 
     def load(self) -> None:
-        """From wiped weights, so that a load which restores nothing is noticed."""
+        """Zeroes the weights and then loads them, so that a load which restores nothing is noticed."""
         trainer = self.trainer
         kinds = {"master weights": trainer.master_weights, "model's weights": trainer.model_weights}
         saved = {name: sample(weights()) for name, weights in kinds.items()}
@@ -93,7 +93,7 @@ class _Rehearsal:
         def perform() -> None:
             try:
                 if self.trainer.device.type == "cuda":
-                    torch.cuda.set_device(self.trainer.device)  # each thread has its own
+                    torch.cuda.set_device(self.trainer.device)  # Each thread has its own current device.
                 with peak.watch():
                     action()
                 dist.barrier()
@@ -109,7 +109,7 @@ class _Rehearsal:
         disk = DiskActivity(self.scratch)
         while thread.is_alive() and not self.failure.exists():
             thread.join(1.0)
-            if disk.advanced():  # a long save or load is not a hang
+            if disk.advanced():  # A long save or load is not a hang.
                 self.heartbeat.beat()
         if not finished.is_set():
             return {"name": name, "error": json.loads(self.failure.read_text())}

@@ -1,4 +1,4 @@
-"""Between two trials in the same processes: free what the first held, and wait for the second."""
+"""Lets a rank run several trials. It frees what one trial held, and waits for the next."""
 
 import contextlib
 import functools
@@ -27,7 +27,7 @@ def next_folder(heartbeat: Heartbeat, device: torch.device) -> Path:
     """Tells the driver how much memory is still in use. If that is too much, the driver ends the process."""
     release_memory()
     write_json(idle_path(heartbeat.folder, heartbeat.rank), {"leftover_bytes": bytes_in_use(device)})
-    while NEXT_FILE not in os.listdir(heartbeat.folder):  # noqa: PTH208  # a listing refreshes NFS's cache
+    while NEXT_FILE not in os.listdir(heartbeat.folder):  # noqa: PTH208  # A listing refreshes NFS's cache.
         time.sleep(POLL_S)
     reset_peak_host_bytes()
     return Path(json.loads((heartbeat.folder / NEXT_FILE).read_text()))
@@ -36,16 +36,16 @@ def next_folder(heartbeat: Heartbeat, device: torch.device) -> Path:
 def release_memory() -> None:
     gc.unfreeze()
     if engine := sys.modules.get("transformer_engine.pytorch.module.base"):
-        engine.destroy_ub()  # tensor-parallel overlap's buffers
-        getattr(engine, "_dummy_wgrads", {}).clear()  # one for each weight's shape
+        engine.destroy_ub()  # These are the buffers of tensor-parallel overlap.
+        getattr(engine, "_dummy_wgrads", {}).clear()  # It keeps a tensor for each shape of weight.
     destroy_groups()
-    # Or kernels would be compiled for any shape, and after eight shapes not at all.
+    # Without a reset, later trials would get kernels for dynamic shapes, and after eight shapes none.
     if "torch._dynamo" in sys.modules:
         torch.compiler.reset()
-    for candidate in gc.get_objects():  # such as rotary embeddings, which cache their module too
+    for candidate in gc.get_objects():  # Some caches, such as the rotary embeddings', hold their module.
         if type(candidate) is functools._lru_cache_wrapper and candidate.__module__.startswith("megatron"):
             candidate.cache_clear()
-        # It keeps the router's output, whose graph holds the model in a cycle that the collector cannot see.
+        # A dispatcher keeps the router's output, whose graph holds the model in a cycle hidden from `gc`.
         elif issubclass(type(candidate), MoETokenDispatcher):
             vars(candidate).clear()
     gc.collect()
@@ -63,5 +63,5 @@ def destroy_groups() -> None:
     for group in list(dist.distributed_c10d._world.pg_map):
         if group is not dist.group.WORLD:
             dist.destroy_process_group(group)
-    if "torch.distributed.tensor" in sys.modules:  # FSDP's tensors remember the groups of an equal mesh
+    if "torch.distributed.tensor" in sys.modules:  # FSDP's tensors remember an earlier mesh's groups.
         getattr(import_module("torch.distributed.tensor.debug"), "_clear_sharding_prop_cache", lambda: None)()

@@ -1,4 +1,4 @@
-"""How many tokens this rank's experts get."""
+"""Counts the tokens that this rank's experts get."""
 
 from typing import Any
 
@@ -23,5 +23,5 @@ class Routing:
             )
 
     def tokens(self) -> tuple[float, int] | None:
-        """The mean and the most, in one layer from one micro batch. None without experts."""
+        """Returns the mean and the largest count for one layer and micro batch, or None without experts."""
         return (self._total / self._calls, self._most) if self._total else None

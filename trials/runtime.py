@@ -1,4 +1,4 @@
-"""A rank's process: its environment, its device and its process group. Importing this imports no torch."""
+"""Sets up a rank's environment, device and process group. Importing this module does not import torch."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from .standins import te
 if TYPE_CHECKING:
     import torch
 
-# Long enough for a checkpoint. A study has its own, shorter deadlines.
+# This is long enough for a checkpoint. A study has its own, shorter deadlines.
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 
 
@@ -35,7 +35,7 @@ def prepare(on_gpu: bool, transformer_engine: bool) -> None:
         sys.modules.setdefault("transformer_engine", None)  # type: ignore[arg-type]
     if not (transformer_engine and on_gpu):
         warnings.filterwarnings("ignore", ".*(Transformer ?Engine|Apex|absl).* not (installed|available)")
-    # What Megatron's own code sets off would bury a real warning in every log.
+    # The warnings that Megatron's own code causes would bury a real one in every log.
     warnings.filterwarnings("ignore", ".*deprecated", module="megatron|torch")
     warnings.filterwarnings("ignore", module=r"torch\.distributed\.checkpoint|.*\.mimo\.")
     warnings.filterwarnings("ignore", "Please use DTensor|.*Profiler clears events")
@@ -49,12 +49,12 @@ def prepare(on_gpu: bool, transformer_engine: bool) -> None:
 
 def start(plan: RankPlan) -> torch.device:
     """Sets the process up for its device. It must come before Megatron is imported."""
-    faulthandler.register(signal.SIGUSR2)  # how the driver asks a hung rank for its stack
+    faulthandler.register(signal.SIGUSR2)  # The driver sends this to ask a hung rank for its stack.
     for name, value in plan.env.items():
         os.environ.setdefault(name, value)
     on_gpu = plan.device == "cuda"
     prepare(on_gpu, plan.transformer_engine)
-    gc.disable()  # until `forget_existing_objects`: collecting is a quarter of the imports' time
+    gc.disable()  # Collecting takes a quarter of the imports' time. `forget_existing_objects` resumes it.
     import torch
 
     from .standins import cuda
@@ -73,7 +73,7 @@ def start(plan: RankPlan) -> torch.device:
         raise SetupError(f"No CUDA GPUs are available to PyTorch {torch.__version__}.")
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     torch.cuda.set_device(device)
-    if plan.transformer_engine:  # Megatron would hide a broken install until it builds a layer
+    if plan.transformer_engine:  # Megatron would hide a broken install until it builds a layer.
         import_module("transformer_engine.pytorch")
     return device
 
@@ -95,7 +95,7 @@ def wait_for_peers(plan: RankPlan, heartbeat: Heartbeat) -> None:
 
 def leave(status: int) -> NoReturn:
     """Exits at once. Tearing down process groups can wait for ever on a peer that has failed."""
-    for child in multiprocessing.active_children():  # Megatron's checkpoint writers
+    for child in multiprocessing.active_children():  # These are Megatron's checkpoint writers.
         child.kill()
     sys.stdout.flush()
     sys.stderr.flush()

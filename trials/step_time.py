@@ -1,11 +1,11 @@
-"""Extrapolating from short steps to a step of the whole global batch."""
+"""Extrapolates from short steps to a step of the whole global batch."""
 
 from collections.abc import Sequence
 from statistics import median
 
 
 def fit_step_time(steps: Sequence[tuple[int, float]], micro_batches: int) -> tuple[float, float, float]:
-    """The time of a step of `micro_batches`, its per-step part, and the cost of one micro batch.
+    """Returns the time of a step of `micro_batches`, its fixed part, and the time of one micro batch.
 
     `steps` holds (micro batches, seconds) at one or two step lengths. With one, the parts cannot be told
     apart and everything counts as per micro batch. Medians keep a stalled step from bending the line.

@@ -1,4 +1,4 @@
-"""The training software in this interpreter. As a program it prints that, and `--import` tries it too."""
+"""Finds this interpreter's training software. Run as a program, it prints that, and `--import` tests it."""
 
 import ctypes
 import importlib
@@ -28,29 +28,29 @@ _MULTICAST_SUPPORTED = 132  # in cuda.h's CUdevice_attribute
 
 
 def installed() -> dict[str, Any]:
-    """`versions`, `paths` and the stand-in kernels' state, without importing any of the packages."""
+    """Returns each package's version and path, and whether the stand-in kernels work. It imports none."""
     versions, paths = {"python": "{}.{}".format(*sys.version_info)}, {"python": sys.executable}
     for name, module in PACKAGES.items():
         with suppress(ImportError, ValueError):
             if (spec := util.find_spec(module)) and spec.origin:
-                versions[name] = "unknown"  # a checkout on PYTHONPATH
+                versions[name] = "unknown"  # A checkout on PYTHONPATH has no metadata.
                 paths[name] = spec.origin.removesuffix("/__init__.py")
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
-    with suppress(OSError, KeyError):  # a checkout on the path may stand in front of the installed release
+    with suppress(OSError, KeyError):  # A checkout on the path may hide the installed release.
         source = Path(paths["megatron-core"], "package_info.py").read_text()
         numbers = re.findall(r"^(?:MAJOR|MINOR|PATCH) = (\d+)", source, re.MULTILINE)
         if len(numbers) == 3 and not versions["megatron-core"].startswith(release := ".".join(numbers)):
-            paths["megatron-core"] += f", which is a checkout of {release}"
+            paths["megatron-core"] += f"; that checkout is what runs, and its own version is {release}"
     why_not = te.why_unused()
     standin = {"version": None if why_not else versions["transformer-engine"], "why_not": why_not}
-    if is_bare():  # it has no kernels, so it is no Transformer Engine to a GPU
+    if is_bare():  # The bare Python package has no kernels, so it is of no use on a GPU.
         versions.pop("transformer-engine")
     return {"versions": versions, "paths": paths, "te_standin": standin}
 
 
 def imported() -> dict[str, Any]:
-    """Also more `versions`, the errors of `broken` packages, and whether Apex's `fusion` is there."""
+    """Imports the packages, and adds more `versions`, the errors of `broken` ones, and Apex's `fusion`."""
     found: dict[str, Any] = installed() | {"broken": {}}
 
     def attempt(name: str, action: Callable[[], Any]) -> Any:
@@ -93,7 +93,7 @@ def has_multicast() -> bool | None:
 
 
 def _check_builtin_trainer() -> None:
-    """By what Megatron has, since a container's version number may be a pre-release's or a fork's."""
+    """Tests Megatron's features and not its version, which may be a pre-release's or a fork's."""
     model = importlib.import_module(".builtin.model", __package__)
     importlib.import_module(".builtin.trainer", __package__)
     for built in (model.GPTModel, model.BertModel):

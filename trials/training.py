@@ -1,4 +1,4 @@
-"""What the probe needs of a trainer, and the clock around its step."""
+"""Defines what the probe needs from a trainer, and times the trainer's step."""
 
 import time
 from abc import ABC, abstractmethod
@@ -36,9 +36,9 @@ class Training(ABC):
 
     def __init__(self, chunks: list[Any], optimizer: Any, device: torch.device) -> None:
         self.chunks, self.optimizer, self.device = chunks, optimizer, device
-        self.input_shapes: set[tuple[int, ...]] = set()  # of the tokens that reached the embedding
+        self.input_shapes: set[tuple[int, ...]] = set()  # These are the shapes that the embedding has seen.
         embeddings = [module for module in chunks[0].modules() if isinstance(module, VocabParallelEmbedding)]
-        shapes = self.input_shapes  # a hook that held `self` would keep the model alive
+        shapes = self.input_shapes  # A hook that held `self` would keep the model alive.
         for embedding in embeddings[:1]:
             embedding.register_forward_pre_hook(lambda _, inputs: shapes.update(t.shape for t in inputs[:1]))
         self.routing = Routing(chunks)
@@ -46,11 +46,11 @@ class Training(ABC):
 
     @abstractmethod
     def step(self, phase: str, micro_batches: int) -> Step:
-        """One update, through `timed`."""
+        """Runs one training step, through `timed`."""
 
     @abstractmethod
     def evaluate(self, micro_batches: int) -> float:
-        """A loss, with no update. It is the same on every rank."""
+        """Returns a loss without updating the weights. The loss is the same on every rank."""
 
     @abstractmethod
     def save(self, folder: Path) -> None: ...
@@ -77,23 +77,23 @@ class Training(ABC):
         return Step(phase, micro_batches, seconds, loss, grad_norm, applied=succeeded and not unchanged)
 
     def master_weights(self) -> list[torch.Tensor]:
-        """The fp32 weights that this rank's optimizer updates."""
+        """Returns the fp32 weights that this rank's optimizer updates."""
         return [weight.detach() for group in self.optimizer.param_groups for weight in group["params"]]
 
     def model_weights(self) -> list[torch.Tensor]:
         return [weight.data for chunk in self.chunks for weight in chunk.parameters()]
 
     def reduce(self, value: Any, operation: Any = dist.ReduceOp.SUM, group: Any = None) -> float:
-        """One number from every rank's."""
+        """Combines a number from every rank, by default as their sum."""
         tensor = torch.tensor([float(value)], dtype=torch.float64, device=self.device)
         dist.all_reduce(tensor, operation, group)
         return tensor.item()
 
 
 def sample(weights: list[torch.Tensor]) -> torch.Tensor:
-    """A few values from each: enough to see a change, and too few to show in the peak."""
-    shards = (getattr(weight, "_local_tensor", weight) for weight in weights)  # FSDP's are DTensors
+    """Takes a few values from each weight: enough to see a change, and too few to raise the peak."""
+    shards = (getattr(weight, "_local_tensor", weight) for weight in weights)  # FSDP's weights are DTensors.
     samples = [shard.reshape(-1)[:: shard.numel() // 16 + 1] for shard in shards]
-    if len({part.device for part in samples}) > 1:  # an offloaded optimizer keeps some on the host
+    if len({part.device for part in samples}) > 1:  # An offloaded optimizer keeps some on the host.
         samples = [part.cpu() for part in samples]
     return torch.cat(samples) if samples else torch.empty(0)

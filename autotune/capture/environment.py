@@ -1,4 +1,4 @@
-"""The environment in which a launch command is captured, and what the command then made of it."""
+"""Builds the environment in which a launch command is captured, and finds what the command changed."""
 
 import os
 import re

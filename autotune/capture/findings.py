@@ -1,4 +1,4 @@
-"""What a run in the sandbox has shown: the steps that were skipped, and whether training needs one."""
+"""Reports which steps a run in the sandbox skipped, and whether training needs one of them."""
 
 import filecmp
 import glob

@@ -43,7 +43,7 @@ class CapturePolicy(Policy):
         self.scripts: dict[str, Position] = {}  # each shell script that began, and where it was called
         self.srun_options: list[str] = []
         self.last_line = Line()
-        self.environment: dict[str, str] = {}  # every program's, so that its secrets can be masked
+        self.environment: dict[str, str] = {}  # Every program's variables are kept, to mask their secrets.
         self.skipped_python = False
         self.is_captured = False
         self.is_done = False
@@ -61,7 +61,7 @@ class CapturePolicy(Policy):
 
     @property
     def _is_past_launcher(self) -> bool:
-        """From then on `mv` and `rm` leave even the shadow alone, since the launcher may read it."""
+        """After the launcher, `mv` and `rm` leave even the shadow alone, since training may read it."""
         return self.running_launch is not None or self.is_captured
 
     def started(self, pid: int, parent: int | None) -> None:

@@ -1,4 +1,4 @@
-"""What capture does with each program that a script starts. A program that is not listed here is skipped."""
+"""Decides what capture does with each program that a script starts. One that is not listed is skipped."""
 
 import enum
 import os

@@ -31,9 +31,9 @@ from autotune.trainers.captured import Captured
 from autotune.trials.script.capture import OUTPUT, SOCKET
 from autotune.units import format_seconds
 
-LAUNCHER_S = 90.0  # for the command to start Python
-IMPORT_S = 600.0  # for that Python to import torch and Megatron from a cold disk
-LOOK_AHEAD_S = 3.0  # for the rest of the script to show whether it launches again
+LAUNCHER_S = 90.0  # The command gets this long to start Python.
+IMPORT_S = 600.0  # That Python gets this long to import torch and Megatron from a cold disk.
+LOOK_AHEAD_S = 3.0  # The rest of the script gets this long to show whether it launches again.
 POLL_S = 0.02
 OUTPUT_LINES = 12
 # `set -x` would show every variable. The rest is torchrun's warnings and argparse's usage.

@@ -1,4 +1,4 @@
-"""A launch command as a study takes it: the run that it describes, its record, and its program."""
+"""Turns a captured launch command into the run that it describes, its stored record, and its program."""
 
 import hashlib
 import os
@@ -21,7 +21,7 @@ from autotune.trainers.user_run import UserRun
 class UserScript(NamedTuple):
     run: UserRun
     record: Script
-    program: Program  # with the user's secrets
+    program: Program  # It still holds the user's secrets, so it is never stored.
     interpreter: Interpreter
     lacks: tuple[str, ...]  # what trials would need from the steps that capture skipped
 

@@ -1,4 +1,4 @@
-"""Which steps `--run-setup` really runs. A first run in the sandbox has shown where the launcher is."""
+"""Decides which steps `--run-setup` really runs, after a run in the sandbox has found the launcher."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The lines of a launch script, and the steps on them that were skipped."""
+"""Describes the lines of a launch script, and the steps on them that were skipped."""
 
 import re
 import shlex

@@ -1,4 +1,4 @@
-"""Host memory: how much this process may use, and whether the kernel has killed anything over it."""
+"""Finds how much host memory this process may use, and whether the kernel has killed any for lack of it."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from autotune.units import GIB, MIB
 
 
 def memory_limit_gib(root: Path = Path("/")) -> float:
-    """The least of the RAM, the limits of this cgroup and those above it, and what Slurm granted."""
+    """Returns the least of the RAM, the limits of this cgroup and those above it, and what Slurm granted."""
     limits: list[int | None] = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), _slurm_grant()]
     for group in _cgroups(root):
         limits += [_number(group / name, r"\A(\d+)") for name in ("memory.max", "memory.limit_in_bytes")]
@@ -23,14 +23,14 @@ def locked_memory_limit_gib() -> float | None:
 
 
 def oom_kills(root: Path = Path("/")) -> int:
-    """A counter of the kernel's out-of-memory kills, in the nearest cgroup that keeps one."""
+    """Returns the kernel's count of out-of-memory kills, from the nearest cgroup that keeps one."""
     files = [group / name for group in _cgroups(root) for name in ("memory.events", "memory.oom_control")]
     counts = (_number(file, r"^oom_kill (\d+)") for file in [*files, root / "proc/vmstat"])
     return next((count for count in counts if count is not None), 0)
 
 
 def _cgroups(root: Path) -> Iterator[Path]:
-    """From this process's memory cgroup upwards. In a container only the top one may be mounted."""
+    """Yields this process's memory cgroup and those above it. A container may mount only the top one."""
     for controllers, path in re.findall(r"^\d+:([^:]*):/(.*)$", _read(root / "proc/self/cgroup"), re.M):
         if controllers == "" or "memory" in controllers.split(","):
             mount = root / "sys/fs/cgroup" / controllers

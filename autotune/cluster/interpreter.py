@@ -1,4 +1,4 @@
-"""The Python that trials run in. It is usually the user's own, whose packages autotune never changes."""
+"""Chooses the Python for trials. It is usually the user's own, whose packages autotune never changes."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ from autotune.errors import InputError
 
 
 def choose_interpreter(named: str | Path | None) -> Interpreter:
-    """The one that `--python` names, else the `python` on the PATH if it has Megatron, else ours."""
+    """Returns what `--python` names, else the `python` on the PATH if it has Megatron, else ours."""
     allocation = current_allocation()
     if named:
         return Interpreter(str(named) if allocation and allocation.in_container else find_python(str(named)))
@@ -25,7 +25,7 @@ def choose_interpreter(named: str | Path | None) -> Interpreter:
 
 
 def refuse_hidden_transformer_engine() -> None:
-    """For a study about to measure without it. A bare venv hides the packages of the container around it."""
+    """Stops a study whose venv hides the Transformer Engine of the container around it."""
     base = Path(sys.base_prefix, "bin", "python3")
     for python in dict.fromkeys(filter(None, (shutil.which("python"), shutil.which(base)))):
         versions = survey_packages(Interpreter(python)).get("versions", {}) if unless_ours(python) else {}
@@ -39,7 +39,7 @@ def refuse_hidden_transformer_engine() -> None:
 
 
 def find_python(named: str) -> str | None:
-    """From a command's name, its path, or a virtual environment's folder."""
+    """Finds an interpreter from a command's name, its path, or a virtual environment's folder."""
     path = Path(named).expanduser()
     found = shutil.which(path / "bin" / "python" if path.is_dir() else os.path.expanduser(named))  # noqa: PTH111
     if found is None:
@@ -50,6 +50,6 @@ def find_python(named: str) -> str | None:
 
 
 def unless_ours(python: str) -> str | None:
-    """A link to an interpreter is not followed, since its folder decides its packages."""
+    """Returns None for autotune's own Python. Links are not followed, since a venv's Python is a link."""
     path, ours = Path(python).absolute(), Path(sys.executable)
     return None if path.parent.resolve() == ours.parent.resolve() and path.samefile(ours) else str(path)

@@ -1,4 +1,4 @@
-"""What one node has. Under Slurm each node runs this module, in the container if there is one."""
+"""Surveys one node. Under Slurm each node runs this module, in the container if there is one."""
 
 import json
 import os
@@ -33,13 +33,13 @@ class Standin(Record):
 
 class Node(Record):
     name: str
-    autotune: str = ""  # its version, which in a container may not be the driver's
+    autotune: str = ""  # A container may have another version than the driver.
     memory_gib: float
     locked_memory_gib: float | None = None  # `ulimit -l`, where there is a limit
-    cores: int  # that this process may use
+    cores: int  # Only those that this process may use are counted.
     devices: tuple[Device, ...] = ()
     versions: dict[str, str]
-    paths: dict[str, str] = {}  # of the interpreter and its packages
+    paths: dict[str, str] = {}  # These are the paths of the interpreter and its packages.
     broken: dict[str, str] = {}  # "driver", "cuda" or a package's name, and its error
     fusion: bool = False  # Apex's extension for gradient accumulation fusion
     multicast: bool | None = None  # whether its first GPU has CUDA multicast, if the driver says
@@ -73,7 +73,7 @@ def survey(backend: str, interpreter: Interpreter, always_import: bool = False) 
 
 
 def trainer_problem(node: Node) -> str | None:
-    """What keeps the built-in trainer from running. A user's own script does not need it."""
+    """Returns why the built-in trainer cannot run. A user's own script does not need it."""
     if "trainer" not in node.broken:
         return None
     return (
@@ -84,7 +84,7 @@ def trainer_problem(node: Node) -> str | None:
 
 
 def problems(nodes: list[Node], *, cuda: bool) -> list[str]:
-    """What keeps any trial from running on these nodes, each with its remedy."""
+    """Lists what keeps any trial from running on these nodes, with the remedy for each."""
     found: dict[str, list[str]] = {}
     for node in nodes:
         for problem in _problems(node, cuda and bool(node.devices)) or _differences(node, nodes[0]):

@@ -1,4 +1,4 @@
-"""This node's GPUs, as NVML sees them. No CUDA context is created."""
+"""Finds this node's GPUs through NVML, which creates no CUDA context."""
 
 import os
 from contextlib import suppress
@@ -14,7 +14,7 @@ CONTEXT_GIB = 0.25
 IDLE_SHARE = 0.02
 # These lend their memory to the operating system, whose page cache can spill into it.
 _SHARE_MEMORY_WITH_HOST = ("GH200", "GB200", "GB300")
-_MASK_WORDS = 16  # of 64 cores each
+_MASK_WORDS = 16  # Each word of an affinity mask covers 64 cores.
 ALLOW_BUSY_VARIABLE = "AUTOTUNE_ALLOW_BUSY_GPUS"
 
 
@@ -24,7 +24,7 @@ class Device(NamedTuple):
     memory_gib: float
     used_gib: float
     pids: list[int]
-    near_cores: tuple[int, ...] = ()  # those of its NUMA node
+    near_cores: tuple[int, ...] = ()  # These are the cores of its NUMA node.
 
     @property
     def in_use(self) -> bool:
@@ -32,7 +32,7 @@ class Device(NamedTuple):
 
     @property
     def busy(self) -> bool:
-        """Whether no trial may start on it."""
+        """No trial may start on a GPU that is busy."""
         lent_to_host = not self.pids and any(name in self.name for name in _SHARE_MEMORY_WITH_HOST)
         return self.in_use and not lent_to_host and os.environ.get(ALLOW_BUSY_VARIABLE) != "1"
 
@@ -42,7 +42,7 @@ class Device(NamedTuple):
 
 
 def visible_devices() -> list[Device]:
-    """The GPUs that CUDA_VISIBLE_DEVICES allows. A GPU that is present but does not answer is an error."""
+    """Returns the GPUs that CUDA_VISIBLE_DEVICES allows. A GPU that does not answer is an error."""
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
     if mask is not None and mask.strip().lower() in ("", "-1", "none", "nodevfiles"):
         return []

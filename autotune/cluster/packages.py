@@ -1,4 +1,4 @@
-"""The training software on this node. torch is imported only in a child process."""
+"""Finds the training software on this node. torch is imported only in a child process."""
 
 import json
 import os
@@ -13,8 +13,8 @@ IMPORT_TIMEOUT_S = 600  # a first import from a cold shared file system takes mi
 
 
 class Interpreter(NamedTuple):
-    python: str | None = None  # None for the one that runs autotune
-    pythonpath: str | None = None  # in place of the environment's
+    python: str | None = None  # None means the Python that runs autotune.
+    pythonpath: str | None = None  # It replaces the environment's PYTHONPATH.
 
 
 def te_install_command(versions: dict[str, str]) -> str:
@@ -24,7 +24,7 @@ def te_install_command(versions: dict[str, str]) -> str:
 
 
 def survey_packages(interpreter: Interpreter, *, imports: bool = False) -> dict[str, Any]:
-    """What `autotune.trials.survey` finds in that interpreter."""
+    """Returns what `autotune.trials.survey` finds in that interpreter."""
     if interpreter == Interpreter() and not imports:
         return survey.installed()
     path = os.environ.get("PYTHONPATH") if interpreter.pythonpath is None else interpreter.pythonpath

@@ -14,7 +14,7 @@ MUON_REMEDY = f"{MUON_NEEDS} In a clone: pip install '.[muon]'."
 
 
 class Slot(NamedTuple):
-    """The place of one trial."""
+    """The nodes and GPUs on which one trial runs."""
 
     nodes: tuple[str, ...] = ()  # Slurm's names for them; empty for this machine
     devices: tuple[int, ...] = ()  # positions among each node's visible GPUs; empty on a CPU
@@ -25,21 +25,21 @@ class Resources:
     backend: Literal["cuda", "cpu", "predict"]
     gpu: Gpu
     gpus_per_node: int | None = None
-    host_memory_gib: float | None = None  # of a node, for each trial that shares it
+    host_memory_gib: float | None = None  # This is one trial's share of a node's memory.
     versions: dict[str, str] = field(default_factory=dict)
     python: str | None = None  # the interpreter of the ranks, where that is not autotune's own
-    paths: dict[str, str] = field(default_factory=dict)  # of that interpreter and its packages
+    paths: dict[str, str] = field(default_factory=dict)  # These are that interpreter's and its packages'.
     notes: tuple[str, ...] = ()  # sentences to announce
     fusion: bool = False  # Apex's extension for gradient accumulation fusion is there
     standin_kernels: bool = False  # Transformer Engine runs on CPU ranks
     trainer_problem: str | None = None  # why the built-in trainer cannot run
-    unset_variables: tuple[str, ...] = ()  # that the ranks must not inherit
+    unset_variables: tuple[str, ...] = ()  # The ranks must not inherit these.
     places: tuple[Slot, ...] = (Slot(),)
     allocation: Allocation | None = None  # None where ranks start on this machine, without srun
 
     @property
     def slots(self) -> int:
-        """Trials that can run side by side."""
+        """The number of trials that can run side by side."""
         return len(self.places)
 
     @property
@@ -57,7 +57,7 @@ class Resources:
 
     @property
     def stack_line(self) -> str:
-        """The interpreter, with the versions that matter most and where its Megatron is."""
+        """Names the interpreter, the versions that matter most, and the folder of its Megatron."""
         names = ("python", "torch", "transformer-engine", "megatron-core")
         versions = ", ".join(f"{name} {self.versions[name]}" for name in names if name in self.versions)
         return f"{self.paths.get('python')} ({versions} from {self.paths.get('megatron-core')})"
@@ -68,7 +68,7 @@ class Resources:
             raise AutotuneError(self.trainer_problem)
         if self.standin_kernels and job.recipe not in (None, "tensorwise", "delayed"):
             raise InputError(
-                f"The stand-in kernels cover fp8 with one scale a tensor, not {job.precision_name}."
+                f"The stand-in kernels cover fp8 with one scale per tensor, not {job.precision_name}."
             )
         if job.optimizer == "muon" and self.backend != "predict" and not runs_muon(self.versions):
             names = ("python", "megatron-core", "emerging-optimizers")
@@ -81,6 +81,6 @@ def runs_muon(versions: dict[str, str]) -> bool:
         version = versions.get(name, "0")
         return version == "unknown" or tuple(map(int, re.findall(r"\d+", version)[:3])) >= wanted
 
-    # From 0.21 on, megatron-core calls into emerging-optimizers what 0.3.0 lacks.
+    # From 0.21 on, megatron-core uses parts of emerging-optimizers that its release 0.3.0 lacks.
     newer = versions.get("megatron-core") != "unknown" and at_least("megatron-core", 0, 21)
     return at_least("megatron-core", 0, 20, 1) and at_least("emerging-optimizers", 0, 3, 1 if newer else 0)

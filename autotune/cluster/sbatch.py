@@ -1,4 +1,4 @@
-"""Submitting a whole study from a login node, as one batch job that survives requeues."""
+"""Submits a whole study from a login node, as one batch job that survives requeues."""
 
 import os
 import re
@@ -73,10 +73,10 @@ def submit_study(
         *("--open-mode=append", f"--output={str(out).replace('%', '%%')}/{LOG_NAME}"),
         *_resources(gpus // per_node, per_node, backend, given),
         *(f"--{name}={value}" for name, value in named.items() if value),
-        *(option for option in given if option not in for_steps),  # last, so that they win
+        *(option for option in given if option not in for_steps),  # These come last, so that they win.
     ]
     step_options = f"{os.environ.get(OPTIONS_VARIABLE, '')} {shlex.join(for_steps)}".strip()
-    if dry_run:  # its text is only shown
+    if dry_run:  # The script is only shown, so its secrets can be masked.
         redact = Redactor(os.environ, arguments)
         arguments = [redact(redact_argument(word), REDACTED) for word in arguments]
     script = _SCRIPT.format(
@@ -105,7 +105,7 @@ def submit_study(
 
 
 def _resources(nodes: int, per_node: int, backend: str, given: list[str]) -> list[str]:
-    """sbatch's resource options, without those that conflict with the user's own."""
+    """Returns sbatch's resource options, without those that conflict with the user's own."""
 
     def unless(option: str, *conflicting: str) -> list[str]:
         return [] if any(own.startswith(conflicting) for own in given) else [option]
@@ -122,12 +122,12 @@ def _resources(nodes: int, per_node: int, backend: str, given: list[str]) -> lis
 
 
 def _parse_options(options: tuple[str, ...]) -> list[str]:
-    """Each may be `--qos=high`, `--qos high` or `qos=high`."""
+    """Reads the user's options. Each may be `--qos=high`, `--qos high` or `qos=high`."""
     words = []
     try:
         for option in options:
             option = option.strip() if option.lstrip().startswith("-") else f"--{option.strip()}"
-            one_value = re.fullmatch(r"--[\w-]+=(?!.*\s-).*", option)  # which may hold spaces
+            one_value = re.fullmatch(r"--[\w-]+=(?!.*\s-).*", option)  # The value may hold spaces.
             words += [option] if one_value else shlex.split(option)
         return join_values(words)
     except ValueError as error:
@@ -135,7 +135,7 @@ def _parse_options(options: tuple[str, ...]) -> list[str]:
 
 
 def _minutes(limit: str) -> int:
-    """From `2h`, or Slurm's forms: `90` (minutes), `90:00`, `1:30:00`, `2-0`, `2-0:30`, `2-0:30:00`."""
+    """Reads `2h`, or Slurm's forms: `90` (minutes), `90:00`, `1:30:00`, `2-0`, `2-0:30`, `2-0:30:00`."""
     text = limit.strip()
     if text.isdigit():
         text += "m"

@@ -76,7 +76,7 @@ def _cpu(
     memory = min(node.memory_gib for node in nodes)
     if gpus // per_node > len(nodes):
         raise InputError(
-            f"{gpus} ranks at {per_node} a node need {gpus // per_node} nodes, not {len(nodes)}. "
+            f"{gpus} ranks at {per_node} per node need {gpus // per_node} nodes, not {len(nodes)}. "
             "Leave --gpus-per-node out, or submit the study with `--slurm`."
         )
     if per_node * CPU_RANK_GIB > memory:
@@ -120,7 +120,7 @@ def _cuda(
     devices = [node.devices[i] for group, own in shares for node in group for i in own]
     gpu, notes = _identify(devices, named)
     if " MIG " in devices[0].name and gpus > 1:
-        raise InputError("NCCL cannot join MIG slices, so a job on them has one. Pass --gpus 1.")
+        raise InputError("NCCL cannot join MIG slices, so a job can use only one slice. Pass --gpus 1.")
     if (multicast := nodes[0].multicast) is not None:
         gpu = gpu.but(multicast=multicast)
     if tolerated := next((device for device in devices if device.in_use and not device.busy), None):
@@ -134,7 +134,7 @@ def _cuda(
     if starved := next((node for node in used if node.cores < per_node * used.count(node)), None):
         notes.append(
             f"{starved.name} grants {starved.cores} CPU cores to {per_node * used.count(starved)} ranks, "
-            "which will slow their steps. Ask for at least one core a GPU."
+            "which will slow their steps. Ask for at least one core per GPU."
         )
     return Resources(
         backend="cuda",

@@ -1,4 +1,4 @@
-"""The environment variables that bear on a run's speed or memory. A study records them, and exports them."""
+"""Picks the environment variables that affect speed or memory. A study records and exports them."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,7 @@ _SETTINGS = (
     ),
     *("NCCL_", "TORCH_NCCL_", "NVTE_", "UB_"),
 )
-# Logging, what an image says about itself, and one machine's own devices.
+# These only control logging, describe the container image, or name one machine's own devices.
 _NOT_SETTINGS = (
     "NCCL_DEBUG",
     "NCCL_VERSION",

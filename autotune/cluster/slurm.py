@@ -1,4 +1,4 @@
-"""The Slurm allocation that this process is in, and job steps inside it."""
+"""Finds the Slurm allocation that this process is in, and starts job steps inside it."""
 
 import json
 import os
@@ -22,7 +22,7 @@ OPTIONS_VARIABLE = "AUTOTUNE_SRUN_OPTIONS"
 PYTHON_VARIABLE = "AUTOTUNE_PYTHON"
 REMOVAL_TIMEOUT_S = 120
 
-# The job's own task layout, which srun would otherwise apply to our one task a node.
+# These describe the job's own tasks. srun would apply them to our steps, which have one task per node.
 _TASK_LAYOUT = (
     "SLURM_CPU_BIND",
     "SLURM_CPUS_PER_",
@@ -42,8 +42,8 @@ _TASK_LAYOUT = (
 class Allocation:
     job_id: str
     nodes: int
-    gpus_per_node: int  # of the node with the fewest
-    options: tuple[str, ...]  # for every step, such as a container image
+    gpus_per_node: int  # If the nodes differ, this is the smallest count.
+    options: tuple[str, ...]  # Every step gets these, such as a container image.
     python: str
 
     @property
@@ -52,11 +52,11 @@ class Allocation:
 
     @property
     def has_own_python(self) -> bool:
-        """Whether the nodes run autotune in another Python than the driver does."""
+        """Says whether the nodes run autotune in another Python than the driver does."""
         return self.python != sys.executable
 
     def step(self, nodes: Sequence[str] = (), folders: Sequence[Path] = ()) -> list[str]:
-        """An srun command that starts one Python on each of `nodes` (default: all), with all its GPUs."""
+        """Returns an srun command that starts one Python, with all GPUs, on each of `nodes` or on all."""
         count = len(nodes) or self.nodes
         return [
             "srun",
@@ -134,7 +134,7 @@ class Allocation:
 
 
 def current_allocation() -> Allocation | None:
-    """None where no srun is needed: outside Slurm, or already on the allocation's only node."""
+    """Returns None where no srun is needed, which is outside Slurm or on the allocation's only node."""
     job_id = os.environ.get("SLURM_JOB_ID")
     if not job_id or not shutil.which("srun"):
         return None

@@ -31,11 +31,11 @@ class Evidence:
     errors: dict[int, RankError] = field(default_factory=dict)
     progress: dict[int, Progress] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
-    waited_s: float | None = None  # set if our deadline ended the launch
+    waited_s: float | None = None  # It is set if our deadline ended the launch.
     status: int | None = None
 
     def phase(self, rank: int | None) -> str:
-        """The rank's last phase. With no rank given, that of the rank that got furthest."""
+        """Returns the rank's last phase. With no rank, it returns that of the rank that got furthest."""
         known = [progress for own, progress in self.progress.items() if rank in (own, None)]
         return max(known, key=_how_far).phase if known else "start"
 
@@ -57,7 +57,7 @@ def diagnose(evidence: Evidence) -> Diagnosis:
         phase = phase or evidence.phase(rank)
         cause = pattern.cause
         if phase == "start" and cause != "interrupted":
-            cause = "environment"  # nothing depends on the config until the model is built
+            cause = "environment"  # Nothing depends on the config until the model is built.
         message = f"{' '.join(message.split())[:MAX_MESSAGE]} {pattern.advice}".strip()
         nodes = of_type(Ready, evidence.events)
         if len(nodes) > 1 and rank is not None:
@@ -104,7 +104,7 @@ def diagnose(evidence: Evidence) -> Diagnosis:
         return diagnosis(pattern, _error_text(error), rank, error.phase)
     if python_error := _PYTHON_ERROR.search(log):
         return diagnosis(UNKNOWN, python_error[0], _rank_of_line(python_error[0], None))
-    return diagnosis(UNKNOWN, f"It ended with status {evidence.status} and no full result.")
+    return diagnosis(UNKNOWN, f"It ended with status {evidence.status} before every rank had reported.")
 
 
 def _pattern_of(error: RankError, logged: ErrorPattern) -> ErrorPattern:
@@ -125,7 +125,7 @@ def _pattern_of(error: RankError, logged: ErrorPattern) -> ErrorPattern:
 def _describe_hang(evidence: Evidence, waited_s: float) -> tuple[str, int | None]:
     message = f"No progress for {format_seconds(waited_s)}."
     if stuck := [rank for event in of_type(StacksDumped, evidence.events) for rank in event.stuck_ranks]:
-        return f"{message} The rank is stopped, or held in the kernel.", stuck[0]
+        return f"{message} The rank is stopped, or blocked in the kernel.", stuck[0]
     order = sorted(evidence.progress, key=lambda rank: _how_far(evidence.progress[rank]))
     if len(order) > 1 and _how_far(evidence.progress[order[0]]) < _how_far(evidence.progress[order[1]]):
         return f"{message} The rank is behind the others; the log has each one's stack.", order[0]

@@ -1,4 +1,4 @@
-"""What an error's text says about its cause. The first error pattern that matches wins."""
+"""Recognises an error's cause from its text. The first error pattern that matches wins."""
 
 import re
 from typing import NamedTuple
@@ -10,12 +10,12 @@ class ErrorPattern(NamedTuple):
     cause: Cause
     pattern: str
     attempts: int = 1  # how many launches the trial gets before this failure is final
-    secondary: bool = False  # usually follows from another rank's failure, so other evidence comes first
+    secondary: bool = False  # It usually follows from another rank's failure, so other evidence wins.
     advice: str = ""
 
 
 ERROR_PATTERNS = (
-    # Before "interrupted", because Slurm also cancels a step that passes its memory limit.
+    # This comes before "interrupted", because Slurm also cancels a step that passes its memory limit.
     ErrorPattern("host_out_of_memory", r"oom[_-]kill event|OOM Killed"),
     ErrorPattern(
         "interrupted",
@@ -106,7 +106,7 @@ UNKNOWN = ErrorPattern("crash", "", attempts=2)
 
 
 def recognise(text: str) -> tuple[ErrorPattern, str] | None:
-    """The first error pattern that matches `text`, and the line where it matches."""
+    """Returns the first error pattern that matches `text`, and the line where it matches."""
     for pattern in ERROR_PATTERNS:
         if match := re.search(pattern.pattern, text, re.I):
             line = text[text.rfind("\n", 0, match.start()) + 1 :].partition("\n")[0]

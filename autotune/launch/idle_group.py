@@ -1,4 +1,4 @@
-"""A finished trial's processes, kept for the next trial so that it needs no start-up."""
+"""Keeps a finished trial's processes for the next trial, which then needs no start-up."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from autotune.launch.trial_dir import read_record
 from autotune.records.protocol import Idle, RankReport, TrialRequest
 from autotune.trials.files import NEXT_FILE, idle_path, write_json
 
-RELEASE_S = 60.0  # for the ranks to free their memory
-# Workspaces and random states stay. More than this share of the last peak would show in the next.
+RELEASE_S = 60.0  # The ranks get this long to free their memory.
+# Some workspaces always stay. More than this share of a trial's peak would distort the next trial's.
 LEFTOVER_SHARE = 0.005
 LEAST_LEFTOVER_BYTES = 2**16
 
@@ -19,8 +19,8 @@ LEAST_LEFTOVER_BYTES = 2**16
 @dataclass(frozen=True)
 class IdleGroup:
     group: RankGroup
-    folder: Path  # of its last trial, where the ranks look for the next
-    env: Mapping[str, str]  # the next trial's `start_environment` must be the same
+    folder: Path  # This is the last trial's folder, where the ranks look for the next trial.
+    env: Mapping[str, str]  # The next trial's `start_environment` must equal this.
 
     def take(self, folder: Path, output: Callable[[str], object]) -> RankGroup:
         self.group.output = output
@@ -28,12 +28,12 @@ class IdleGroup:
         return self.group
 
     def close(self) -> None:
-        self.group.output = lambda line: None  # the last trial's log is closed
+        self.group.output = lambda line: None  # The last trial's log is closed.
         self.group.close()
 
 
 def start_environment(request: TrialRequest) -> dict[str, str]:
-    """The variables that a process reads once. Without a GPU, nothing reads CUDA's that way."""
+    """Returns the variables that a process reads only as it starts. CUDA's count only on a GPU."""
     on_gpu = request.software.device == "cuda"
     return {k: v for k, v in trial_environment(request).items() if on_gpu or not k.startswith("CUDA_")}
 

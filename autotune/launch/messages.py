@@ -1,4 +1,4 @@
-"""What the driver and a node supervisor tell each other.
+"""Defines the messages between the driver and a node supervisor. They come in this order.
 
     driver:      a NodeTask, through the pipe, since an argument would show its secrets to every user
     supervisor:  Ready, or Refused
@@ -23,7 +23,7 @@ DUMP_STACKS = "dump"
 
 @dataclass(frozen=True, kw_only=True)
 class NodeTask:
-    """What each node of a trial is to run."""
+    """Tells each node of a trial what to run."""
 
     nodes: int
     ranks_per_node: int
@@ -70,7 +70,7 @@ class Refused(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class StacksDumped(Event):
-    stuck_ranks: list[int]  # those that printed no stack, being stopped or blocked in the kernel
+    stuck_ranks: list[int]  # These printed no stack, because they are stopped or blocked in the kernel.
 
 
 @dataclass(frozen=True, kw_only=True)

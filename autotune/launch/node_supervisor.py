@@ -77,7 +77,7 @@ class NodeSupervisor:
     def launch(self, reservation: socket.socket, scratch: str) -> int:
         program = self.task.program
         env = rank_environment(program) | self.claim_devices()
-        # Bound but not listening: the kernel gives this port to nobody else, and torchrun can still take it.
+        # The port is bound but not listened on, so no other program gets it, and torchrun still can.
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reservation.bind(("", 0))
         first_rank = self.node_rank * self.task.ranks_per_node
@@ -141,7 +141,7 @@ class NodeSupervisor:
             self.receive(0.5)
 
     def receive(self, seconds: float = 0.05) -> str:
-        """The driver's next line, or "" if none comes. Raises EOFError on a closed pipe or a signal."""
+        """Returns the driver's next line, or "" if none comes. A closed pipe or a signal raises EOFError."""
         line = b""
         while not line.endswith(b"\n") and select.select([0], [], [], None if line else seconds)[0]:
             if not (byte := os.read(0, 1)):

@@ -1,4 +1,4 @@
-"""What each rank runs."""
+"""Describes the program that each rank runs."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ RANK_VARIABLES = (
 
 @dataclass(frozen=True, kw_only=True)
 class Program:
-    python: str | None = None  # None for the one that runs autotune on the node
+    python: str | None = None  # None means the Python that runs autotune on the node.
     arguments: Sequence[str]
     cwd: str | None = None
-    env: Mapping[str, str | None] = field(default_factory=dict)  # over the node's; None unsets
+    env: Mapping[str, str | None] = field(default_factory=dict)  # These override the node's. None unsets.
     keep_secrets: bool = False  # whether the ranks get the environment's tokens and passwords
     # A user's script runs in a sandbox, where it can change only these folders. Its shadow is in the first.
     own_folders: Sequence[str] = ()
@@ -34,7 +34,7 @@ class Program:
 
     @property
     def redactor(self) -> Redactor:
-        """For what the ranks print."""
+        """Hides this program's secrets in what its ranks print."""
         env = {name: value for name, value in self.env.items() if value}
         return Redactor({**os.environ, **env}, self.arguments)
 
@@ -42,7 +42,7 @@ class Program:
 def builtin_program(
     python: str | None, module: str, arguments: Sequence[str], env: Mapping[str, str]
 ) -> Program:
-    """A module of `trials/`. The working folder stays off its path, where a file could hide a package."""
+    """Runs a module of `trials/`. The working folder is kept off the path, since it may hide a package."""
     return Program(
         python=python,
         arguments=["-m", f"autotune_trials.{module}", *arguments],

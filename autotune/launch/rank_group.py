@@ -1,4 +1,4 @@
-"""One torchrun group, on this machine or across Slurm's nodes, seen from the driver."""
+"""Starts and follows one torchrun group from the driver, on this machine or across Slurm's nodes."""
 
 import json
 import select
@@ -90,7 +90,7 @@ class RankGroup:
         for end in (self._process.terminate, self._process.kill):
             end()
             self.wait(5)
-        for process in self._descendants:  # alive only if the supervisor was killed
+        for process in self._descendants:  # They are alive only if the supervisor was killed.
             with suppress(psutil.Error):
                 process.kill()
         while self.pump(0):

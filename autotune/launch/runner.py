@@ -44,15 +44,15 @@ from autotune.trials.files import DATA_CACHE_FOLDER, error_path, progress_path, 
 
 DATA_CACHE = f"trials/{DATA_CACHE_FOLDER}"
 POLL_S = 0.1
-FAILURE_GRACE_S = 5.0  # after one rank fails, for torchrun to say how the others ended
-SHARED_DISK_S = 10.0  # for another node's files to show on this one
+FAILURE_GRACE_S = 5.0  # After one rank fails, torchrun gets this long to say how the others ended.
+SHARED_DISK_S = 10.0  # Another node's files may take this long to show on this one.
 _INTERRUPTED = Failure(cause="interrupted", message="The study was stopped.")
 
 OnProgress = Callable[[Progress], None] | None
 
 
 class Outcome(NamedTuple):
-    reports: tuple[RankReport, ...]  # every rank's in order, or none
+    reports: tuple[RankReport, ...]  # It holds every rank's report in order, or is empty.
     failure: Failure | None
     wall_s: float
     reused: bool = False  # whether its processes had run another trial
@@ -113,13 +113,13 @@ class TrialRunner:
         shutil.rmtree(self.study_dir / DATA_CACHE, ignore_errors=True)
 
     def _data_cache(self, slot: Slot) -> Path:
-        """Where a script's data set builds its indices. Trials that run side by side must not share one."""
+        """Returns the folder for a script's data indices. Trials that run side by side must not share one."""
         return self.study_dir / DATA_CACHE / str(self.resources.places.index(slot))
 
     def _attempts(
         self, slot: Slot, request: TrialRequest, folder: Path, expected_step_s: float, on_progress: OnProgress
     ) -> tuple[tuple[RankReport, ...] | Failure, bool]:
-        """The result, and whether it came from reused processes."""
+        """Returns the trial's result, and whether it came from reused processes."""
         if self._cancelled:
             return _INTERRUPTED, False
         request = request.but(python=self.resources.python, stay=request.stay and self._reuse_works)
@@ -145,7 +145,7 @@ class TrialRunner:
                 return result, idle is not None
             if self._cancelled:
                 return _INTERRUPTED, False
-            # Memory was as in new processes. Any other failure may come from what the last trial left.
+            # Reused processes have as much free memory as new ones, but may cause any other failure.
             if idle and result.failure.cause != "out_of_memory":
                 failed_in_reuse = True
             elif attempt >= result.attempts:
@@ -155,7 +155,7 @@ class TrialRunner:
             heading, idle = f"again after {result.failure.cause}: {result.failure.message}", None
 
     def _idle_group(self, slot: Slot, request: TrialRequest) -> IdleGroup | None:
-        """The slot's waiting processes, if the trial can run in them. Otherwise they are ended."""
+        """Returns the slot's waiting processes if the trial can run in them, and otherwise ends them."""
         idle = self._idle.pop(slot, None)
         if idle and (request.fresh or not self._reuse_works or idle.env != start_environment(request)):
             idle.close()

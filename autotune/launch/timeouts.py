@@ -1,4 +1,4 @@
-"""How long a trial may go without progress. GPU utilisation is no guide, since a hung GPU looks busy."""
+"""Decides how long a trial may go without progress. GPU utilisation is no guide: a hung GPU looks busy."""
 
 from autotune.records.protocol import Progress, TrialRequest
 
@@ -10,7 +10,7 @@ OBSERVED_MARGIN = 10  # or this many times a measured one
 
 
 def startup_allowance(backend: str, longest_silence_s: float | None) -> float:
-    """Seconds allowed for start-up: a generous default, until successful trials show that less will do."""
+    """Returns the seconds allowed for start-up. It is generous until trials show that less will do."""
     usual = STARTUP_S.get(backend, 0.0)
     if longest_silence_s is None:
         return usual

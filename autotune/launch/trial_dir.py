@@ -1,4 +1,4 @@
-"""A trial's folder, as the driver reads and writes it."""
+"""Reads and writes a trial's folder on the driver's side."""
 
 import shutil
 from collections import deque
@@ -23,7 +23,7 @@ from autotune.trials.files import (
 )
 from autotune.units import MIB
 
-MAX_LOG_BYTES = 16 * MIB  # of one attempt; past that, only its last lines are kept
+MAX_LOG_BYTES = 16 * MIB  # Past this size, only the last lines of an attempt's output are kept.
 END_LINES = 2000
 MAX_LINE = 500
 
@@ -44,7 +44,7 @@ def clear_scratch(folder: Path) -> None:
 
 
 def read_reports(folder: Path, ranks: int, redact: Redactor) -> tuple[RankReport, ...]:
-    """Every rank's, or none. It first cleans the ranks' files, where an error may quote a secret."""
+    """Returns every rank's report, or none. It first removes any secrets from the ranks' files."""
     for path in (*folder.glob("rank*.json"), folder / "rehearsal.error"):
         with suppress(OSError):
             if (clean := _cleaned(path, text := path.read_text(), redact)) != text:
@@ -56,7 +56,7 @@ def read_reports(folder: Path, ranks: int, redact: Redactor) -> tuple[RankReport
 
 
 def _cleaned(path: Path, text: str, redact: Redactor) -> str:
-    """An error is the program's output. A report is read again, so it loses only likely secrets."""
+    """Masks an error fully, as printed output. A report is parsed again, so it loses only likely secrets."""
     if path.name.endswith(".error.json") and (error := read_record(RankError, path)):
         hidden = {name: redact.printed(getattr(error, name)) for name in ("message", "traceback")}
         return error.but(**hidden).model_dump_json()
@@ -71,7 +71,7 @@ def read_record(kind: type[R], path: Path) -> R | None:
 
 
 def reports_despite(failure: Failure, folder: Path, ranks: int) -> tuple[RankReport, ...] | None:
-    """The ranks' reports, if only a rehearsal failed. A slow disk or a small host is no config's fault."""
+    """Returns the reports if only a rehearsal failed, since a slow disk is not the config's fault."""
     reports = []
     for rank in range(ranks):
         report = read_record(RankReport, partial_report_path(folder, rank))
@@ -99,7 +99,7 @@ def read_heartbeat(folder: Path) -> LastHeartbeat | None:
 
 
 class Log:
-    """One attempt's output, added to the trial's log without secrets. A failed write sets `error`."""
+    """Appends one attempt's output to the trial's log, without secrets. A failed write sets `error`."""
 
     def __init__(self, folder: Path, heading: str, redact: Redactor) -> None:
         self.error: OSError | None = None
@@ -127,7 +127,7 @@ class Log:
     def close(self) -> None:
         if self._size > MAX_LOG_BYTES:
             self._append("=== The log is too long; only its last lines follow.\n" + "".join(self._tail))
-        with suppress(OSError):  # already in `error`
+        with suppress(OSError):  # A failed write is already in `error`.
             self._file.close()
 
     def _append(self, text: str) -> None:

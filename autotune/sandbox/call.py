@@ -1,4 +1,4 @@
-"""One system call at which a traced process has stopped: reading it, changing it, or answering it."""
+"""Reads, changes or answers the system call at which a traced process has stopped."""
 
 import ctypes
 import os

@@ -1,4 +1,4 @@
-"""The kernel's own guard against changes to files, which Linux has had since 5.13."""
+"""Uses Landlock, the kernel's own guard against changes to files, which Linux has had since 5.13."""
 
 import os
 import struct

@@ -1,4 +1,4 @@
-"""System calls by name, for those that Python's `os` lacks."""
+"""Makes the system calls that Python's `os` lacks, by name."""
 
 import ctypes
 import os

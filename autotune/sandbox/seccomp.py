@@ -1,4 +1,4 @@
-"""The system calls that need no decision, and the filter that stops a process at all the others."""
+"""Lists the system calls that need no decision, and builds a filter that stops a process at all others."""
 
 import ctypes
 import errno

@@ -1,4 +1,4 @@
-"""Protein sequences from a FASTA file, as ESM-2's masked-LM samples.
+"""Reads protein sequences from a FASTA file, and makes ESM-2's masked-LM samples from them.
 
 `python esm2_data.py proteins.fasta` indexes a large file ahead of training.
 """
@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Tokens = NDArray[np.int64]
-# From a step and a place in its global batch to a sample's three rows: inputs, labels, and 0 at padding.
+# This maps a step and a place in its batch to three rows: the inputs, the labels and the padding mask.
 Source = Callable[[int, int], Tokens]
 
 NO_LABEL = -1
@@ -43,12 +43,12 @@ class FastaError(Exception):
 
 
 def read_proteins(path: Path, count: int) -> list[bytes]:
-    """Up to `count` sequences, from the top of the file."""
+    """Returns up to `count` sequences, from the top of the file."""
     return list(_proteins(path, count))
 
 
 class IndexedProteins(Sequence[bytes]):
-    """Some of a file's sequences, read on demand from what `write_index` wrote."""
+    """Reads some of a file's sequences on demand, from what `write_index` wrote."""
 
     def __init__(self, index: Path, rows: Tokens | None = None) -> None:
         self.residues = np.memmap(index.with_suffix(".residues"), np.uint8, "r")
@@ -120,7 +120,7 @@ def _sequences(path: Path) -> Iterator[bytes]:
 
 
 def _lines(path: Path) -> Iterator[str]:
-    """Streamed, since real files are far larger than memory. Compression and encoding go by content."""
+    """Streams the lines, since real files are larger than memory. The content shows how to decode them."""
     with path.open("rb") as file:
         data = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
         wide = data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -130,7 +130,7 @@ def _lines(path: Path) -> Iterator[str]:
 
 
 def masked_proteins(proteins: Sequence[bytes], seq_length: int, global_batch_size: int, seed: int) -> Source:
-    """Shuffled in each epoch. A long sequence gives a random window, and a short one is padded."""
+    """Shuffles the proteins in each epoch. A long one gives a random window, and a short one is padded."""
 
     @lru_cache(maxsize=2)
     def order(epoch: int) -> NDArray[np.int64]:
@@ -180,7 +180,7 @@ def add_token_dropout(embedding: Any, tensor_rank: int) -> None:
 
 
 def choose_masked(random: np.random.Generator, length: int) -> NDArray[np.bool_]:
-    """The places to predict. Their number differs between samples, and is never zero."""
+    """Chooses the places to predict. Their number differs between samples, and is never zero."""
     draws = random.random(length)
     return draws <= max(MASKED_SHARE, draws.min())
 

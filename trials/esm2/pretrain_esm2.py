@@ -83,7 +83,7 @@ class MaskedProteins(torch.utils.data.Dataset):
 
 
 def datasets_provider(sizes: list[int], vp_stage: int | None = None) -> list[MaskedProteins | None]:
-    """For training, validation and test, in the shares of --split."""
+    """Returns the data sets for training, validation and test, in the shares of --split."""
     index = _index()
     # Files come sorted by length or by family.
     order = np.random.default_rng(0).permutation(len(esm2_data.IndexedProteins(index)))
@@ -101,7 +101,7 @@ def datasets_provider(sizes: list[int], vp_stage: int | None = None) -> list[Mas
 
 @functools.cache
 def _index() -> Path:
-    """The one beside the FASTA file. If there is none, rank 0 writes it there or in --data-cache-path."""
+    """Finds the FASTA file's index. If there is none, rank 0 writes it there or in --data-cache-path."""
     args = get_args()
     if len(args.data_path or ()) != 1:
         sys.exit("Give one FASTA file with --data-path.")

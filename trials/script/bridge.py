@@ -1,4 +1,4 @@
-"""A trial in a Megatron-Bridge script: the export's overrides, and none of the user's files written."""
+"""Runs a trial in a Megatron-Bridge script, with the export's overrides and the user's outputs off."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ def hook(trial: ScriptTrial) -> None:
         from megatron.bridge.training.utils.omegaconf_utils import process_config_with_overrides
 
         trial.enter_build()
-        # By the call that the export tells the user to make.
+        # The overrides go through the same call that the export tells the user to make.
         overrides = folder / f".overrides{trial.heartbeat.rank}.yaml"
         overrides.write_text(settings["overrides"])
         process_config_with_overrides(config, config_filepath=str(overrides))
@@ -23,10 +23,10 @@ def hook(trial: ScriptTrial) -> None:
 
         values = settings["values"] | checkpoint_values(trial)
         if settings["same_weights"] and config.dataset.dataloader_type == "cyclic":
-            values["dataloader_type"] = "single"  # its order would follow the layout
-        if config.peft:  # which cannot start without its frozen weights
+            values["dataloader_type"] = "single"  # The cyclic order would depend on the layout.
+        if config.peft:  # Fine-tuning cannot start without its frozen weights.
             del values["pretrained_checkpoint"]
-        if settings["seed_weights"]:  # the same padding under every layout
+        if settings["seed_weights"]:  # The vocabulary must have the same padding under every layout.
             config.model.vocab_size = config.model.vocab_size or settings["padded_vocab_size"]
         for name in settings["sections_off"]:
             setattr(config, name, None)

@@ -1,4 +1,4 @@
-"""A Megatron-Bridge script's rehearsal, through Bridge's own functions."""
+"""Rehearses an evaluation and a checkpoint through Megatron-Bridge's own functions."""
 
 from pathlib import Path
 from unittest.mock import patch
@@ -10,7 +10,7 @@ class BridgeTraining(ScriptTraining):
     """The checkpoint's folder is in the script's config from the start."""
 
     def evaluate(self, micro_batches: int) -> float:
-        """On training samples, since no validation set was built."""
+        """Evaluates on training samples, since no validation set was built."""
         from megatron.bridge.training.eval import evaluate
 
         loop, state = self.loop, self.loop["global_state"]

@@ -21,9 +21,9 @@ from ..hooks import after_import, around, before_import
 from ..standins import te
 
 SOCKET, OUTPUT = "socket", "output"  # in the capture's folder
-# What the launcher would start, where it says.
+# These hold the nodes and the ranks per node that the launcher would start, if it gives them.
 NODES_VARIABLE, PER_NODE_VARIABLE = "AUTOTUNE_NODES", "AUTOTUNE_RANKS_PER_NODE"
-GPUS_VARIABLE = "AUTOTUNE_GPUS"  # from --gpus, for a command that does not say
+GPUS_VARIABLE = "AUTOTUNE_GPUS"  # It holds --gpus, for a command that gives no number.
 
 
 class Capture:
@@ -41,16 +41,16 @@ class Capture:
 
     @property
     def world_size(self) -> int:
-        """Zero where neither the command nor the user has said."""
+        """The number of ranks, or 0 if neither the command nor --gpus gives it."""
         return self.gpus or int(os.environ.get(GPUS_VARIABLE) or 0)
 
     def world_size_for(self, shards: int) -> int:
-        """For a model of so many shards. --gpus counts only where the command's own number cannot hold it."""
+        """Returns a world size that `shards` divides. The command's own number comes before --gpus."""
         sizes = [size for size in (self.gpus, int(os.environ.get(GPUS_VARIABLE) or 0)) if size]
         return next((size for size in sizes if size % shards == 0), sizes[0] if sizes else shards)
 
     def divert_output(self) -> None:
-        """To the driver, and not into the user's own log."""
+        """Sends this process's output to the driver, and not into the user's own log."""
         output = os.open(self.folder / OUTPUT, os.O_WRONLY)
         os.dup2(output, 1)
         os.dup2(output, 2)
@@ -59,7 +59,7 @@ class Capture:
         counted_by_torch = False
         for index, word in enumerate(sys.argv):
             pair = f"{sys.argv[index - 1]}={word}" if "=" not in word else word
-            # With no GPU, these fail or count cores.
+            # With no GPU, `gpu` would fail and `auto` would count the CPU cores.
             if re.fullmatch(r"--nproc.per.node=(gpu|auto)", pair):
                 sys.argv[index], counted_by_torch = re.sub("(gpu|auto)$", "1", word), True
 
@@ -72,7 +72,7 @@ class Capture:
             env.pop("WORLD_SIZE", None)
             if ranks := config.max_nodes * int(per_node) or os.environ.get(GPUS_VARIABLE):
                 env["WORLD_SIZE"] = str(ranks)
-            words = [word for word in arguments if "${local_rank}" not in word]  # ranks have LOCAL_RANK
+            words = [word for word in arguments if "${local_rank}" not in word]  # The rank has LOCAL_RANK.
             os.execvpe(entrypoint, [entrypoint, *words], env)
 
         api.launch_agent = launch_agent
@@ -93,11 +93,11 @@ class Capture:
             vars(torch.cuda).update(set_device=lambda *_: None, get_device_capability=lambda *_: (9, 0))
             try:
                 import transformer_engine.pytorch  # noqa: F401
-            except Exception:  # its library needs the NVIDIA driver, and Megatron catches only ImportError
+            except Exception:  # Its library needs the NVIDIA driver, and Megatron catches only ImportError.
                 for name in [name for name in sys.modules if name.startswith("transformer_engine.")]:
                     del sys.modules[name]
                 sys.modules["transformer_engine"] = None  # type: ignore[assignment]
-                if not te.why_unused():  # some scripts cannot be imported without it
+                if not te.why_unused():  # Some scripts cannot be imported without it.
                     from ..standins.cuda import run_on_cpu
 
                     te.install(run_on_cpu())
@@ -124,7 +124,7 @@ class Capture:
 def tokenizer_facts(build: Callable[[], Any]) -> dict[str, Any]:
     try:
         return {"vocab_size": build().vocab_size}
-    except Exception as error:  # its files may be on the compute nodes only
+    except Exception as error:  # The tokenizer's files may be on the compute nodes only.
         return {"tokenizer_error": f"{type(error).__name__}: {error}"}
 
 
@@ -144,7 +144,7 @@ def _plain(value: Any) -> str:
 
 
 def _own_layers() -> Iterator[tuple[str, str]]:
-    """The name and file of each torch module class that is neither Megatron's nor an installed library's."""
+    """Yields the name and file of each torch module class that is not from Megatron or a library."""
     import torch
 
     libraries = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))

@@ -1,4 +1,4 @@
-"""A trainer that has its own loop. Megatron-LM's and Bridge's both call a `train_step` from a `train`."""
+"""Probes a trainer with its own loop. In both Megatron-LM and Bridge, a `train` calls a `train_step`."""
 
 import functools
 import inspect
@@ -12,7 +12,7 @@ from ..training import Step, Training, Update
 from .trial import ScriptTrial
 from .weights import seed_weights
 
-# Places in the result of `train_step`, which only ever grows at its end.
+# These are positions in the result of `train_step`, which only ever grows at its end.
 LOSSES, SKIPPED, GRAD_NORM = 0, 1, 5
 
 
@@ -46,7 +46,7 @@ class ScriptTraining(Training):
         around(module, "train", train)
 
     def step(self, phase: str, micro_batches: int) -> Step:
-        # Only within the step, since the loop asserts that the number never falls.
+        # The number is changed only within the step, since the loop asserts that it never falls.
         with patch.object(self.module, "get_num_microbatches", lambda: micro_batches):
             return self.timed(phase, micro_batches, self.next_step, self._read)
 
@@ -55,7 +55,7 @@ class ScriptTraining(Training):
         return Update(self.loss_of(result[LOSSES]), float(result[GRAD_NORM] or 0), not result[SKIPPED])
 
     def loss_of(self, losses: dict[str, Any] | None) -> float:
-        """Only the last pipeline stage has any."""
+        """Returns the mean loss on every rank, though only the last pipeline stage computes one."""
         values = [losses.get("lm loss", next(iter(losses.values())))] if losses else []
         return self.reduce(sum(map(float, values))) / max(self.reduce(len(values)), 1)
 

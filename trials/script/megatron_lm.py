@@ -1,4 +1,4 @@
-"""A trial in a Megatron-LM script: other flags, and none of the user's files written."""
+"""Runs a trial in a Megatron-LM script, with the trial's flags and with the user's outputs turned off."""
 
 import argparse
 import re
@@ -18,14 +18,14 @@ def hook(trial: ScriptTrial) -> None:
 
     def parse_args(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         trial.enter_build()
-        set_flags()  # again, for a script that has added some
+        set_flags()  # The script may have added flags of its own since it started.
         with patch.object(argparse.ArgumentParser, "error", _reject):
             return original(*arguments, **options)
 
     def validate_args(original: Callable[..., Any], args: Any, *rest: Any, **more: Any) -> Any:
         settings = trial.plan.trainer
         values = settings["values"] | checkpoint_values(trial)
-        if settings["same_weights"] and args.dataloader_type == "cyclic":  # its order follows the layout
+        if settings["same_weights"] and args.dataloader_type == "cyclic":  # Its order depends on the layout.
             values["dataloader_type"] = "single"
         vars(args).update({name: value for name, value in values.items() if hasattr(args, name)})
         if settings["seed_weights"] and not getattr(args, "padded_vocab_size", None):
@@ -42,7 +42,7 @@ def hook(trial: ScriptTrial) -> None:
         MegatronLmTraining.take_over(module, trial)
         trial.after_run = module.destroy_global_state
 
-    trial.before_run = set_flags  # for a script that looks at them itself
+    trial.before_run = set_flags  # Some scripts read the flags themselves, before Megatron does.
     after_import("megatron.training.arguments", on_arguments)
     after_import("megatron.training.training", on_training)
 

@@ -1,4 +1,4 @@
-"""A Megatron-LM script's rehearsal, through its own functions."""
+"""Rehearses an evaluation and a checkpoint through a Megatron-LM script's own functions."""
 
 import inspect
 from pathlib import Path
@@ -11,7 +11,7 @@ class MegatronLmTraining(ScriptTraining):
     """The checkpoint's folder is in the script's arguments from the start."""
 
     def evaluate(self, micro_batches: int) -> float:
-        """On training samples, since no validation set was built."""
+        """Evaluates on training samples, since no validation set was built."""
         loop = self.loop
         with patch.object(self.module.get_args(), "eval_iters", 1):
             losses, *_ = self.module.evaluate(
@@ -27,7 +27,7 @@ class MegatronLmTraining(ScriptTraining):
 
     def load(self, folder: Path) -> None:
         counters = {"consumed_train_samples": 0, "skipped_train_samples": 0, "consumed_valid_samples": 0}
-        vars(self.module.get_args()).update(counters)  # Megatron asserts that it loads into a new run
+        vars(self.module.get_args()).update(counters)  # Megatron asserts that it loads into a new run.
         load = self.module.load_checkpoint
         # From 0.20 the optimizer is loaded only on request.
         options = {"restore_training_state"} & inspect.signature(load).parameters.keys()

@@ -7,7 +7,7 @@ from .. import runtime
 from ..hooks import after_import, around, before_import
 from ..standins import te
 
-WATCHED_STEPS = 2  # the second has the optimizer's state, and so the peak
+WATCHED_STEPS = 2  # Only the second step has the optimizer's state, and so the peak.
 
 
 def arm() -> None:

@@ -1,4 +1,4 @@
-"""One rank of a trial in a user's script: its own set-up, data and loop, with the probe around each step."""
+"""Runs one rank of a trial in the user's script, with its own set-up, data and loop, under the probe."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class ScriptTrial:
     def __init__(self, folder: Path) -> None:
         self.arguments, self.cwd = sys.argv[1:], Path.cwd()
         self.exit = SystemExit("The script ended before the trial's steps were done.")
-        # What the trainer's adapter does before each run of the script, and after it.
+        # The trainer's hooks set these, to run before and after each run of the script.
         self.before_run: Callable[[], None] = lambda: None
         self.after_run: Callable[[], None] = lambda: None
         self._begin(folder)
@@ -56,7 +56,7 @@ class ScriptTrial:
             from ..standins.training_loop import run_training_loop_on
 
             run_training_loop_on(self.device)
-            os.environ[SIMULATE_VARIABLE] = "1"  # a checkpoint's writer imports the script again
+            os.environ[SIMULATE_VARIABLE] = "1"  # A checkpoint's writer imports the script again.
 
     def enter_build(self) -> None:
         """From here on, a failure may be the config's."""
@@ -88,7 +88,7 @@ class ScriptTrial:
         file, spec = str(self.cwd / sys.argv[0]), main["__spec__"]
         while isinstance(error, _StepsDone):
             assert error.__traceback__
-            error.__traceback__.tb_next = None  # Python keeps it, and its frames keep the model
+            error.__traceback__.tb_next = None  # The traceback's frames would keep the model alive.
             main.clear()
             try:
                 self._await_next()

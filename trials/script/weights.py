@@ -1,4 +1,4 @@
-"""Initial weights that depend on the seed alone, for any model. Megatron's own change with the layout."""
+"""Gives any model initial weights that depend on the seed alone. Megatron's own depend on the layout."""
 
 import zlib
 
@@ -16,10 +16,10 @@ def seed_weights(training: Training, seed: int) -> None:
     config = get_model_config(training.chunks[0])
     for chunk in training.chunks:
         state = chunk.module.sharded_state_dict()
-        apply_factories(state)  # which splits a gated MLP's weight into views of its halves
+        apply_factories(state)  # This splits a gated MLP's weight into views of its halves.
         for shard in nested_values(state):
             if isinstance(shard, ShardedTensor) and shard.data.dim() == 2 and shard.data.is_floating_point():
-                outer = shard.prepend_axis_num  # the layer, and the expert
+                outer = shard.prepend_axis_num  # These axes count the layers and the experts.
                 name = f"{seed} {shard.key} {tuple(shard.global_offset[:outer])}"
                 generator = torch.Generator(shard.data.device).manual_seed(zlib.crc32(name.encode()))
                 std = config.init_method_std

@@ -68,7 +68,7 @@ def _scale_then_sum(module: Any) -> None:
 
 
 def join_on_meta(rank: int, ranks: int, fused_attention: bool) -> torch.device:
-    """One process stands for one rank of many. Tensors have true sizes and no values."""
+    """Makes this process stand for one rank of many. Tensors have true sizes and no values."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     if dist.is_initialized():

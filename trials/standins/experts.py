@@ -1,6 +1,6 @@
-"""What experts and latent attention need besides, to run without Transformer Engine or without a GPU.
+"""Adds what experts and latent attention need to run without Transformer Engine or without a GPU.
 
-Each takes effect as Megatron's module is imported, so a user's script gets them too.
+Each patch takes effect as Megatron's module is imported, so a user's script gets them too.
 """
 
 import functools
@@ -16,7 +16,7 @@ _DISPATCHERS = _TRANSFORMER + "moe.token_dispatcher"
 
 
 def install(device: torch.device) -> None:
-    """For a CPU or meta tensors."""
+    """Installs the patches for CPU ranks or for meta tensors."""
     mend_local_layers()
     after_import(_DISPATCHERS, _count_as_on_a_gpu)
     after_import("megatron.core.models.common.embeddings.yarn_rotary_pos_embedding", _rotate_without_a_gpu)
@@ -26,8 +26,8 @@ def install(device: torch.device) -> None:
 
 @functools.cache
 def mend_local_layers() -> None:
-    """Faults of Megatron's that show only where Transformer Engine is missing."""
-    # 0.16.1 leaves the name undefined.
+    """Works around bugs in Megatron that show only when Transformer Engine is missing."""
+    # megatron-core 0.16.1 leaves the name undefined.
     after_import(
         _TRANSFORMER + "moe.moe_utils", lambda module: vars(module).setdefault("te_general_gemm", None)
     )
@@ -36,7 +36,7 @@ def mend_local_layers() -> None:
 
 
 def _define_missing_classes(module: Any) -> None:
-    for name in ("QuantizedTensor", "TELinear"):  # None, and then passed to isinstance
+    for name in ("QuantizedTensor", "TELinear"):  # Megatron leaves these None, and calls isinstance.
         if not isinstance(getattr(module, name, type), type):
             setattr(module, name, type(name, (), {}))
 

@@ -1,4 +1,4 @@
-"""What a training script's own loop needs to run without a GPU, beyond Megatron-Core's stand-ins."""
+"""Adds what the loop of a user's script needs to run without a GPU."""
 
 import sys
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _DEVICE = SimpleNamespace(
 
 
 def run_training_loop_on(device: torch.device) -> None:
-    import torch._dynamo  # before CUDA seems to be there, since it looks for Triton's devices on import
+    import torch._dynamo  # It must load before CUDA seems to be there, or it looks for Triton's devices.
 
     vars(torch.cuda).update(
         is_available=lambda: True,
@@ -29,7 +29,7 @@ def run_training_loop_on(device: torch.device) -> None:
     )
     # Data loaders ask for pinned memory.
     torch.accelerator.is_available = lambda: False
-    if not sys.modules.get("transformer_engine"):  # its stand-ins pin in their own way
+    if not sys.modules.get("transformer_engine"):  # Its stand-ins pin memory in their own way.
         torch.Tensor.pin_memory = lambda self, *_, **__: self  # type: ignore[method-assign]
     around(dist, "init_process_group", _on_gloo)
     after_import("megatron.core.datasets.utils", _skip_make_in_a_wheel)
@@ -58,7 +58,7 @@ def _leave_affinity(module: Any) -> None:
 
 
 def _answer_reads_with_ones() -> None:
-    """The loop reads values for its logs."""
+    """Meta tensors have no values, but the loop reads some for its logs."""
 
     def read(original: Callable[..., Any], tensor: torch.Tensor, *rest: Any, **options: Any) -> Any:
         known = torch.ones(tensor.shape, dtype=tensor.dtype, device="cpu") if tensor.is_meta else tensor

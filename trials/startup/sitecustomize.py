@@ -17,7 +17,7 @@ def _load_package() -> None:
 
 
 def _run_hidden_sitecustomize() -> None:
-    """Python runs only the first on its path, and the user's environment may rely on its own."""
+    """Runs the user's own `sitecustomize`, which Python skipped because ours comes first on the path."""
     ours = sys.modules.pop(__name__)
     sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file__)]  # noqa: PTH120
     try:

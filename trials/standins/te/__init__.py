@@ -20,7 +20,7 @@ SWITCH_VARIABLE = "AUTOTUNE_TE_STANDIN"
 
 
 def why_unused() -> str | None:
-    """Why a run without a GPU keeps to Megatron's local layers, if it does."""
+    """Returns why a run without a GPU must use Megatron's local layers, or None if it need not."""
     return f"{SWITCH_VARIABLE} is 0." if os.environ.get(SWITCH_VARIABLE) == "0" else why_unavailable()
 
 

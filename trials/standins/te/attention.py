@@ -1,4 +1,4 @@
-"""cuDNN's fused attention. It keeps each row's log-sum-exp and a seed, and rebuilds the scores from them."""
+"""Stands in for cuDNN's attention, which keeps each row's log-sum-exp and a seed, and not the scores."""
 
 from typing import Any
 
@@ -86,7 +86,7 @@ def fused_attn_bwd(
 
 
 def _heads_first(x: Tensor, heads: int) -> Tensor:
-    """[s, b, groups, d] as [b, heads, s, d]."""
+    """Rearranges [s, b, groups, d] as [b, heads, s, d]."""
     return x.float().permute(1, 2, 0, 3).repeat_interleave(heads // x.size(2), 1)
 
 

@@ -14,7 +14,7 @@ _FOLDER = os.path.dirname(__file__)  # noqa: PTH120 (importing pathlib would slo
 
 
 def is_bare() -> bool:
-    """As Transformer Engine tests it: a pure-Python wheel, with no core library's wheel beside it."""
+    """Says whether Transformer Engine is installed as a pure-Python wheel, without its core library."""
     from importlib import metadata
 
     try:

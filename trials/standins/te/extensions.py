@@ -1,4 +1,4 @@
-"""The modules that a real install compiles: Transformer Engine's, and those of Apex that Megatron uses."""
+"""Stands in for the compiled modules of Transformer Engine, and those of Apex that Megatron uses."""
 
 import enum
 from importlib import metadata
@@ -81,7 +81,7 @@ def _apex() -> list[ModuleType]:
 
 
 def with_placeholders(module: ModuleType) -> ModuleType:
-    """Any other name can be imported. A function then fails when it is called, with its name."""
+    """Lets any other name be imported from the module. Calling such a placeholder fails with its name."""
 
     def placeholder(name: str) -> Any:
         if name.startswith("__"):
@@ -95,7 +95,7 @@ def with_placeholders(module: ModuleType) -> ModuleType:
 
 
 class _Member(str):
-    """Kernels read its name. Transformer Engine takes its number only to tell members apart."""
+    """An enum's member. The stand-ins read its name, and its number only has to be unique."""
 
     number: int
 

@@ -1,4 +1,4 @@
-"""fp8 with one scale for a tensor, delayed or current. Values really are rounded to 8 bits."""
+"""Stands in for fp8 with one scale per tensor, delayed or current. Values really are rounded to 8 bits."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from .kernel import TORCH_DTYPES, refuse
 
 
 def to_float(x: Any) -> Tensor:
-    """Of a plain tensor or an fp8 one, which may hold only its transpose."""
+    """Returns the values of a plain tensor or of an fp8 one, which may hold only its transpose."""
     if not hasattr(x, "_scale_inv"):
         return x.float()
     data = x._data if x._data is not None else x._transpose.movedim(0, -1)
@@ -17,7 +17,7 @@ def to_float(x: Any) -> Tensor:
 
 
 def write_result(value: Tensor, out: Any, dtype: torch.dtype, quantizer: Any = None) -> Any:
-    """As a kernel returns it: quantized if asked, and in `out` if there is one."""
+    """Returns the result as a kernel would: quantized if that is asked for, and in `out` if given."""
     if quantizer is not None:
         return quantize(value.to(dtype), quantizer, out)
     if out is not None:

@@ -1,4 +1,4 @@
-"""Matrix products. Like cuBLAS's, they add up in fp32 and round once, to the output's dtype."""
+"""Stands in for matrix products. Like cuBLAS's, they add up in fp32 and round once, at the end."""
 
 from typing import Any
 
@@ -63,7 +63,7 @@ def te_general_grouped_gemm(
     split_accumulator: bool,
     multiprocessors: int,
 ) -> list[Tensor]:
-    """One product for each expert. In the backward pass, `biases` receives their gradients."""
+    """Runs one product for each expert. In the backward pass, `biases` receives their gradients."""
     outputs = out[0].split(rows) if single_output else out
     for one_a, one_b, output, bias in zip(a, b, outputs, biases, strict=True):
         result = _product(one_a, transpose_a, one_b, transpose_b).reshape(output.shape)
@@ -76,7 +76,7 @@ def te_general_grouped_gemm(
 
 
 def wgrad_gemm_accum(x: Tensor, grad: Tensor, main_grad: Tensor) -> None:
-    """Apex's, which Megatron's own linear layers call."""
+    """Stands in for Apex's kernel, which Megatron's own linear layers call."""
     main_grad.copy_(_product(x, False, grad, True) + main_grad)
 
 

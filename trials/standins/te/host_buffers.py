@@ -1,4 +1,4 @@
-"""Pinned buffers, which offload fills. Without a GPU only a mark tells them from the device's memory."""
+"""Stands in for offload's pinned buffers. Without a GPU, only a mark tells them from device memory."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from .kernel import patch
 
-# An attribute of the storage, for whatever tracks memory.
+# The storage gets this attribute, which the memory tracker reads.
 HOST_MARK = "is_host_buffer"
 
 

@@ -1,4 +1,4 @@
-"""Loads Transformer Engine's Python without its libraries, and rewords the tests that only a GPU passes."""
+"""Loads Transformer Engine's Python without its libraries, and rewrites the checks that only a GPU passes."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""What makes a PyTorch function pass for one GPU kernel."""
+"""Makes a PyTorch function look like one GPU kernel to the memory tracker."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-# By the values of Transformer Engine's `DType`.
+# The keys are the values of Transformer Engine's `DType`.
 TORCH_DTYPES = {
     0: torch.uint8,
     2: torch.int32,
@@ -30,7 +30,7 @@ def as_one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
         for result in tree_leaves(results):
             for part in result.get_data_tensors() if hasattr(result, "get_data_tensors") else [result]:
                 if isinstance(part, torch.Tensor):
-                    part.detach()  # an operator that returns its storage
+                    part.detach()  # This operator returns the same storage, so the tracker sees it.
         return results
 
     return call

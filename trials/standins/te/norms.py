@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm. Each keeps its rows' statistics in fp32 for the backward pass."""
+"""Stands in for LayerNorm and RMSNorm. Each keeps its rows' statistics in fp32 for the backward pass."""
 
 from typing import Any
 
@@ -78,7 +78,7 @@ def _normalize(x: Tensor, weight: Tensor, eps: float, zero_centered: bool) -> tu
 def _gradients(
     grad: Tensor, x: Tensor, inverse_std: Tensor, weight: Tensor, zero_centered: bool
 ) -> tuple[Tensor, Tensor]:
-    """Of `_normalize`'s input and weight."""
+    """Returns the gradients of `_normalize`'s input and weight."""
     unit = x * inverse_std[:, None]
     unit_grad = grad * _gain(weight, zero_centered)
     x_grad = inverse_std[:, None] * (unit_grad - unit * (unit_grad * unit).mean(-1, keepdim=True))

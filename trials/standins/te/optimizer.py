@@ -1,4 +1,4 @@
-"""The kernels that work on lists of tensors: Adam, the gradient's norm, and scaling."""
+"""Stands in for the kernels that work on lists of tensors: Adam, the gradient's norm, and scaling."""
 
 from typing import Any
 

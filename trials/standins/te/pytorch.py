@@ -1,4 +1,4 @@
-"""What Transformer Engine asks of PyTorch beyond what Megatron does."""
+"""Patches the parts of PyTorch that Transformer Engine uses and Megatron does not."""
 
 import functools
 import os
@@ -83,7 +83,7 @@ def _allow_repeated_waits() -> None:
 
 
 def _skip_triton_kernels() -> None:
-    """They only fill tensors that Python has allocated."""
+    """Skips Triton's kernels on meta tensors. They only fill tensors that Python has allocated."""
     triton = import_module("triton")
     for launcher in (triton.JITFunction, triton.runtime.Autotuner):
         patch(launcher, run=lambda *_, **__: None)

@@ -1,4 +1,4 @@
-"""Rotary position embeddings."""
+"""Stands in for the kernels of rotary position embeddings."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""The softmax of unfused attention, which Transformer Engine and Apex each have as a kernel."""
+"""Stands in for the softmax of unfused attention, which Transformer Engine and Apex each have as a kernel."""
 
 from collections.abc import Callable
 
