@@ -15,36 +15,36 @@ DEFAULT_GPU = "h100-80gb"
 Share = Annotated[float, Field(gt=0, le=1)]
 MOST_MEMORY_GIB = 2048
 MIG_SLICES = 7
-# Of the words in a product's name, those that make another type, and those that make no difference.
+# In a product's name, a variant makes it another GPU type, and a filler word makes no difference.
 _VARIANTS = {"pcie", "nvl", "ada"}
 _FILLER = re.compile(r"nvidia|geforce|amd|instinct|generation|oam|sxm\d?|hbm\w*")
 
 
 class Gpu(Record):
-    """One device and its links. Bandwidths are GB/s per GPU in one direction."""
+    """A GPU type and its links. Bandwidths are in GB/s per GPU, in one direction."""
 
     name: str
     memory_gib: PositiveFloat  # what CUDA reports, a little under the marketed size
-    bf16_tflops: PositiveFloat  # dense
-    # Left out, each halving of the bits doubles the rate.
+    bf16_tflops: PositiveFloat  # without sparsity
+    # If these are left out, each halving of the bits doubles the rate.
     fp8_tflops: PositiveFloat | None = None
     fp4_tflops: PositiveFloat | None = None
     memory_bandwidth: PositiveFloat
     intra_node_bandwidth: PositiveFloat
     inter_node_bandwidth: PositiveFloat
     host_bandwidth: PositiveFloat
-    gpus_per_host_link: PositiveInt = 2  # behind one PCIe switch, so sharing `host_bandwidth`
-    # The shares of `bf16_tflops` that the largest kernels sustain through a training run.
+    gpus_per_host_link: PositiveInt = 2  # the GPUs behind one PCIe switch, which share `host_bandwidth`
+    # The fractions of `bf16_tflops` that the largest kernels sustain through a training run.
     matmul_efficiency: Share = 0.7
     attention_efficiency: Share = 0.6
-    quantized_efficiency: Share = 0.6  # the same share of the fp8 or the fp4 rate
-    host_speed: PositiveFloat = 1.0  # at launching kernels, beside that of the usual server
-    extra_memory_gib: NonNegativeFloat = 0.0  # that the driver and NCCL hold beyond the usual
+    quantized_efficiency: Share = 0.6  # the same fraction of the fp8 or fp4 rate
+    host_speed: PositiveFloat = 1.0  # how fast the host launches kernels, relative to a usual server
+    extra_memory_gib: NonNegativeFloat = 0.0  # what the driver and NCCL take beyond the usual amount
     compute_capability: PositiveFloat = 9.0
     multiprocessors: PositiveInt = 132
     gpus_per_node: PositiveInt = 8
-    nvlink_domain: PositiveInt | None = None  # GPUs on one NVLink fabric, where that is more than a node
-    multicast: bool | None = None  # as the device says; left out, it follows from the links
+    nvlink_domain: PositiveInt | None = None  # the GPUs on one NVLink fabric, if that spans several nodes
+    multicast: bool | None = None  # what the device reports; if left out, it is inferred from the links
     source: str = ""
 
     @field_validator("memory_gib")
@@ -57,12 +57,12 @@ class Gpu(Record):
         return memory
 
     def tflops(self, bits: int) -> float:
-        """The dense rate of products of 16-, 8- or 4-bit numbers."""
+        """Returns the dense TFLOPS of matrix products of 16-, 8- or 4-bit numbers."""
         return {8: self.fp8_tflops, 4: self.fp4_tflops}.get(bits) or self.bf16_tflops * 16 / bits
 
     @property
     def has_multicast(self) -> bool:
-        """It takes Hopper or later behind an NVSwitch, which only the fastest links imply."""
+        """Multicast needs Hopper or later and an NVSwitch, which we infer from the speed of the links."""
         if self.multicast is not None:
             return self.multicast
         return self.compute_capability >= 9 and self.intra_node_bandwidth >= 200
@@ -74,7 +74,7 @@ def _shipped() -> dict[str, Any]:
 
 
 def load_gpu(name: str) -> Gpu:
-    """A shipped type by name, in any letter case, or a YAML file."""
+    """Loads a shipped GPU type by its name, in any letter case, or a user's type from a YAML file."""
     path = Path(name).expanduser()
     if path.suffix.lower() in (".yaml", ".yml", ".json") or path.is_file():
         return _read_gpu(path)
@@ -86,7 +86,7 @@ def _shipped_gpu(name: str) -> Gpu:
     for key, figures in _shipped().items():
         if wanted in (key, key.split("-")[0], key.removesuffix("gb")):
             return Gpu.parse(figures | {"name": key})
-    # As nvidia-smi prints it.
+    # The name may also be the product name that nvidia-smi prints.
     words = {word for word in _words(name) if not _FILLER.fullmatch(word)}
     for gpu in _family(words):
         sold_as = {f"{size}gb" for size in range(round(gpu.memory_gib), round(1.1 * gpu.memory_gib) + 1)}
@@ -103,7 +103,7 @@ def _words(product_name: str) -> set[str]:
 
 
 def _family(words: set[str]) -> list[Gpu]:
-    """The shipped types of the chip and the board that a name gives."""
+    """Returns the shipped types that have the chip and the board variant in a product's name."""
     keys = [key for key in _shipped() if key.split("-")[0] in words]
     return [_shipped_gpu(key) for key in keys if _words(key) & _VARIANTS == words & _VARIANTS]
 
@@ -117,7 +117,7 @@ def _read_gpu(path: Path) -> Gpu:
 
 
 def match_gpu(product_name: str, memory_gib: float) -> Gpu | None:
-    """The shipped type for a device that the driver calls `product_name`, with that device's memory."""
+    """Returns the shipped type nearest to a device, with that device's own memory size."""
     whole, _, profile = product_name.lower().partition(" mig ")
     if (slices := re.match(r"(\d)g\S*", profile)) and (gpu := next(iter(_family(_words(whole))), None)):
         share = int(slices[1]) / MIG_SLICES

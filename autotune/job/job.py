@@ -15,7 +15,7 @@ from autotune.units import GIB, format_gib, parse_size
 MAX_GPUS = 2**20
 GpuCount = Annotated[int, Field(gt=0, le=MAX_GPUS)]
 
-# What `--precision` takes.
+# The values that `--precision` takes.
 PRECISIONS = ("bf16", "fp16", "fp8", "fp8-delayed", "fp8-blockwise", "mxfp8", "nvfp4")
 _FIRST_GPUS = {"tensorwise": (8.9, "Ada"), "delayed": (8.9, "Ada"), "blockwise": (9, "Hopper")}
 _FIRST_GPUS |= {"mxfp8": (10, "Blackwell"), "nvfp4": (10, "Blackwell")}
@@ -29,9 +29,10 @@ class Job(Record):
     seq_length: Size
     global_batch_size: Size
     optimizer: Literal["adam", "muon"] = "adam"
-    # The last three run the layers' products in 8 or 4 bits, and the rest in bf16.
+    # The last three run the layers' matrix products in 8 or 4 bits, and everything else in bf16.
     precision: Literal["bf16", "fp16", "fp8", "mxfp8", "nvfp4"] = "bf16"
-    fp8_recipe: Literal["tensorwise", "delayed", "blockwise"] = "tensorwise"  # under "fp8"
+    # used only if the precision is "fp8"
+    fp8_recipe: Literal["tensorwise", "delayed", "blockwise"] = "tensorwise"
     gpu: Gpu  # the figures behind `gpu_type`, so that a stored job needs no other file
 
     @model_validator(mode="before")
@@ -48,7 +49,7 @@ class Job(Record):
     @model_validator(mode="before")
     @classmethod
     def _from_earlier_release(cls, data: Any) -> Any:
-        """Earlier releases stored no details, and the defaults must not pass for the model's own."""
+        """Marks a model that was stored without details, so that the defaults are not taken for its own."""
         model = data.get("model") if isinstance(data, dict) else None
         return data | {"model": {"details": {"recorded": False}} | model} if isinstance(model, dict) else data
 
@@ -76,12 +77,12 @@ class Job(Record):
 
     @property
     def dtype(self) -> Literal["bf16", "fp16"]:
-        """Of the weights, and of whatever is not quantized."""
+        """The dtype of the weights, and of everything that is not quantized."""
         return "fp16" if self.precision == "fp16" else "bf16"
 
     @property
     def recipe(self) -> str | None:
-        """Megatron's name for how products are quantized."""
+        """Megatron's name for the quantization recipe, or None in bf16 and fp16."""
         return {"fp8": self.fp8_recipe, "mxfp8": "mxfp8", "nvfp4": "nvfp4"}.get(self.precision)
 
     @property
@@ -94,7 +95,7 @@ class Job(Record):
 
     @property
     def precision_name(self) -> str:
-        """As `--precision` takes it."""
+        """The precision as `--precision` spells it."""
         return f"fp8-{self.recipe}" if self.recipe in ("delayed", "blockwise") else self.precision
 
     @property
@@ -102,19 +103,19 @@ class Job(Record):
         return self.gpus // self.gpus_per_node
 
     def tokens_per_s_per_gpu(self, step_time_s: Any) -> Any:
-        """Takes one step time or an array of them."""
+        """Converts a step time, or an array of step times, to a throughput."""
         return self.global_batch_size * self.seq_length / self.gpus / step_time_s
 
     def mfu(self, tokens_per_s_per_gpu: float) -> float:
-        """The model's arithmetic as a share of the GPU's peak at the job's precision."""
+        """Returns the model's FLOPs utilisation, relative to the GPU's peak at the job's precision."""
         peak = self.gpu.tflops(self.quantization.bits if self.quantization else 16) * 1e12
         return tokens_per_s_per_gpu * self.model.training_flops(self.seq_length) / peak
 
     def budget_gib(self, size: str) -> float:
-        """A memory budget as typed, like 72GiB or 90%."""
+        """Converts a memory budget that the user typed, like 72GiB or 90%, to GiB."""
         card_gib = self.gpu.memory_gib
         gib = parse_size(size, whole=card_gib * GIB) / GIB
-        # A card is sold as a little more than CUDA reports: 80GiB on an 80 GB card means all of it.
+        # CUDA reports a little less than the marketed size, so 80GiB on an 80 GB card means all of it.
         if gib > card_gib * 1.03:
             raise InputError(
                 f"The memory budget of {size} is more than the {format_gib(card_gib)} of one {self.gpu_type}."

@@ -1,4 +1,4 @@
-"""Jobs from what users type."""
+"""Builds jobs from what users type."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,7 @@ from autotune.models.presets import PRESETS, Preset, preset
 
 
 def load_model(name: str) -> Preset:
-    """A preset's name, a config.json, its folder, or a Hugging Face hub id."""
+    """Loads a model from a preset's name, a config.json, its folder, or a Hugging Face hub id."""
     name = name.strip()
     for key in PRESETS:
         if re.sub(r"[\s_-]", "", name.lower()) == key.replace("-", ""):
@@ -46,11 +46,11 @@ def make_job(
     optimizer: str = "adam",
     precision: str = "bf16",
 ) -> Job:
-    """The job for a model's name, path or hub id. What is left out takes the model's usual value."""
+    """Builds the job for a model. The sequence length and the batch default to the model's usual ones."""
     check_gpu_count(gpus, "--gpus")
     usual = load_model(model) if isinstance(model, str) else model
     if global_batch_size is None:
-        # Rounding to the GPUs alone can leave each a prime share, which rules out good micro batches.
+        # A mere multiple of the GPUs can give each a prime number of samples, and so no good micro batch.
         share = 2 ** max((usual.global_batch_size // gpus).bit_length() - 1, 0)
         multiple = gpus * min(share, 16)
         global_batch_size = -(-usual.global_batch_size // multiple) * multiple

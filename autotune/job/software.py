@@ -1,4 +1,4 @@
-"""What is installed, as far as it decides which knobs work and what they cost."""
+"""The installed software, as far as it decides which knobs work and what they cost."""
 
 from typing import Literal
 
@@ -14,9 +14,9 @@ class Software(Record):
     device: Literal["cuda", "cpu"] = "cuda"
     # Without it, trials run Megatron's local layers with PyTorch's scaled_dot_product_attention.
     transformer_engine: bool = True
-    gradient_accumulation_fusion: bool = True  # Apex's extension for it
-    deep_ep: bool = True  # for the flex dispatcher. It counts only on GPUs, with Transformer Engine
-    # Transformer Engine is known to be 2.13 or later. Before that, its Adam widens bf16 moments to fp32.
+    gradient_accumulation_fusion: bool = True  # whether Apex's extension for it is installed
+    deep_ep: bool = True  # The flex dispatcher needs DeepEP, as well as GPUs and Transformer Engine.
+    # True if Transformer Engine is known to be 2.13 or later. Older Adam kernels widen bf16 moments to fp32.
     bf16_moments_kernel: bool = False
 
     @property
@@ -26,5 +26,5 @@ class Software(Record):
 
 
 def plain_torch(device: Literal["cuda", "cpu"]) -> Software:
-    """PyTorch and Megatron alone."""
+    """Describes an environment with only PyTorch and Megatron."""
     return Software(device=device, transformer_engine=False, gradient_accumulation_fusion=False)

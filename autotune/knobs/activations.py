@@ -1,6 +1,7 @@
 """The knobs that trade time for activation memory."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +15,17 @@ from autotune.models.blocks.mlp import Mlp
 from autotune.models.blocks.registry import BLOCKS
 
 FINE_GRAINED = "fine_grained_activation_offloading"
+_SHARED: dict[str, Any] = {
+    "numerics": "same",
+    "group": "passes",
+    "holders": ("transformer",),
+    "resumes": EVERY_FORMAT,
+}
+_FULL_RECOMPUTE = Need("recompute_granularity full", lambda t: t.equals("recompute_granularity", "full"))
 
 
 def _share_of_layers(name: str) -> RowValues:
-    """A count of layers as a share of a model chunk, with a step from none to some."""
+    """Returns a count of layers as a fraction of a model chunk, plus 0.5 to set any count apart from none."""
     return lambda t: t[name] / t.chunk_layers + np.where(t[name] > 0, 0.5, 0)
 
 
@@ -72,11 +80,8 @@ class ActivationKnobs:
         choices=("selective", "full"),
         values=lambda job: (None, "selective", "full"),
         trades="Drops activations and computes them again in the backward pass: whole layers, or parts.",
-        numerics="same",
-        group="passes",
-        holders=("transformer",),
         label="",
-        resumes=EVERY_FORMAT,
+        **_SHARED,
         within_layer=False,
         lean=("full",),
         rules=(
@@ -93,11 +98,8 @@ class ActivationKnobs:
         values=_recompute_choices,
         null_means=("core_attn",),
         trades="The parts that selective recompute drops.",
-        numerics="same",
-        group="passes",
-        holders=("transformer",),
         label="recompute:{}",
-        resumes=EVERY_FORMAT,
+        **_SHARED,
         needs=Need(
             "recompute_granularity selective", lambda t: t.equals("recompute_granularity", "selective")
         ),
@@ -159,14 +161,11 @@ class ActivationKnobs:
         choices=("uniform", "block"),
         values=lambda job: ("uniform", "block"),
         trades="`block` recomputes some layers of each pipeline chunk; `uniform` recomputes all, in groups.",
-        numerics="same",
-        group="passes",
-        holders=("transformer",),
         label="recompute:{}",
-        resumes=EVERY_FORMAT,
+        **_SHARED,
         within_layer=False,
         lean=("uniform",),
-        needs=Need("recompute_granularity full", lambda t: t.equals("recompute_granularity", "full")),
+        needs=_FULL_RECOMPUTE,
         rules=(
             Rule(
                 "Full recompute needs a recompute_method.",
@@ -179,15 +178,12 @@ class ActivationKnobs:
         kind="count",
         values=lambda job: range(1, job.model.num_layers + 1),
         trades="Under `block`, how many layers are recomputed. Under `uniform`, the size of a group.",
-        numerics="same",
-        group="passes",
-        holders=("transformer",),
         label=":{}",
-        resumes=EVERY_FORMAT,
+        **_SHARED,
         within_layer=False,
         lean=(1,),
         feature=_share_of_layers("recompute_num_layers"),
-        needs=Need("recompute_granularity full", lambda t: t.equals("recompute_granularity", "full")),
+        needs=_FULL_RECOMPUTE,
         rules=(
             Rule(
                 "Full recompute needs recompute_num_layers, from 1 to the layers of a pipeline chunk.",
@@ -216,12 +212,9 @@ class ActivationKnobs:
         0,
         kind="count",
         values=lambda job: range(job.model.num_layers),
-        trades="Moves layers' activations to pinned host memory, for time on the host link.",
-        numerics="same",
-        group="passes",
-        holders=("transformer",),
+        trades="Moves layers' activations to pinned host memory, at the cost of copies over the host link.",
         label="offload:{}",
-        resumes=EVERY_FORMAT,
+        **_SHARED,
         within_layer=False,
         validated=False,
         # With no layers to offload, the switch alone would still forbid pipelines and recompute.
@@ -249,7 +242,7 @@ class ActivationKnobs:
                 lambda t: (t["cpu_offloading_num_layers"] > 0) & t["moe_paged_stash"],
             ),
             Rule(
-                f"The schedule of {OVERLAP} runs past the hooks that offload layers.",
+                f"{OVERLAP} bypasses layer offload, which then has no effect.",
                 lambda t: (t["cpu_offloading_num_layers"] > 0) & t[OVERLAP],
                 twin={"cpu_offloading_num_layers": 0},
             ),
@@ -257,14 +250,11 @@ class ActivationKnobs:
     )
     fine_grained_activation_offloading: bool = flag(
         False,
-        trades="Moves some modules' activations to pinned host memory, in every layer and with any pipeline.",
-        numerics="same",
-        group="passes",
-        holders=("transformer",),
+        trades="Moves some modules' activations to pinned host memory in every layer, even in a pipeline.",
         label="offload",
-        resumes=EVERY_FORMAT,
+        **_SHARED,
         validated=False,
-        # Megatron's offloader finds its tensors by the marks of Transformer Engine's older offload code.
+        # Megatron's offloader finds its tensors by the marks that Transformer Engine's older offload sets.
         env=lambda config, job: (
             {"NVTE_CPU_OFFLOAD_V1": "1"} if config.fine_grained_activation_offloading else {}
         ),
@@ -292,11 +282,8 @@ class ActivationKnobs:
         values=_offload_choices,
         enabled_by=(FINE_GRAINED,),
         trades="The modules whose inputs go to the host.",
-        numerics="same",
-        group="passes",
-        holders=("transformer",),
         label=":{}",
-        resumes=EVERY_FORMAT,
+        **_SHARED,
         needs=Need(FINE_GRAINED, lambda t: t[FINE_GRAINED]),
         rules=(
             Rule(

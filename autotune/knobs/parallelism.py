@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from autotune.job.job import Job
 from autotune.knobs.checkpoints import ANY_BUCKETS, EVERY_FORMAT, RESHARDED
@@ -15,14 +15,16 @@ if TYPE_CHECKING:
 
 # No GPU gains speed from more tokens than this in one micro batch.
 MAX_MICRO_BATCH_TOKENS = 2**19
-# Below this many tokens a rank, context parallelism is all traffic.
+# With fewer tokens per rank than this, context parallelism spends nearly all its time on traffic.
 MIN_CONTEXT_SHARD = 1024
-MAX_MOE_CHUNKS = 16  # on one stage
+MAX_MOE_CHUNKS = 16  # the most model chunks per stage that are tried for a mixture of experts
 _LEVELS = "hierarchical_context_parallel_sizes"
+_LAYOUT: dict[str, Any] = {"numerics": "rounding", "group": "layout", "holders": ("transformer",)}
+_PASSES = _LAYOUT | {"group": "passes"}
 
 
 def _ordered_kernels(config: Config, job: Job) -> dict[str, str]:
-    """Before Blackwell, a collective overlaps a product only if kernels start in launch order."""
+    """Before Blackwell, a collective overlaps a matrix product only if kernels start in launch order."""
     shares_layers = config.tensor_model_parallel_size > 1 or config.context_parallel_size > 1
     return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if shares_layers and job.gpu.compute_capability < 10 else {}
 
@@ -37,10 +39,10 @@ def tensor_sizes(job: Job) -> list[int]:
 
 
 def _virtual_sizes(job: Job) -> list[int | None]:
-    """The embedding and the loss can each count as one more layer."""
+    """Returns the virtual sizes worth trying. The embedding and the loss can each count as one more layer."""
     layers = job.model.num_layers
     sizes = {size for more in range(3) for size in divisors(layers + more)[1:-1]}
-    if job.model.moe:  # a layout takes any size
+    if job.model.moe:  # A pipeline layout can split its layers into any number of chunks.
         sizes = {size for size in sizes | {2, 4, 8} if size <= MAX_MOE_CHUNKS}
     return [None, *sorted(sizes)]
 
@@ -51,10 +53,8 @@ class ParallelismKnobs:
         1,
         kind="count",
         values=tensor_sizes,
-        trades="Splits each layer's weights and activations over GPUs, for collectives in every layer.",
-        numerics="rounding",
-        group="layout",
-        holders=("transformer",),
+        trades="Splits each layer's weights and activations over GPUs. Every layer then runs collectives.",
+        **_LAYOUT,
         label="tp{}",
         resumes=RESHARDED | {"fsdp_dtensor"},
         saved_shape=SavedShape("the padded vocabulary", lambda t: t.model.padded_vocab_size(t.tp)),
@@ -67,10 +67,8 @@ class ParallelismKnobs:
         1,
         kind="count",
         values=lambda job: [n for n in divisors(job.gpus) if n <= job.model.num_layers],
-        trades="Splits the layers over GPUs with little traffic, for an idle bubble in every step.",
-        numerics="rounding",
-        group="layout",
-        holders=("transformer",),
+        trades="Splits the layers over GPUs with little traffic, at the cost of idle time in every step.",
+        **_LAYOUT,
         label="pp{}",
         resumes=RESHARDED,
         within_layer=False,
@@ -83,10 +81,8 @@ class ParallelismKnobs:
         values=lambda job: [
             n for n in divisors(job.gpus) if n <= max(2, job.seq_length // MIN_CONTEXT_SHARD)
         ],
-        trades="Splits each sequence over GPUs, for key and value traffic in every attention layer.",
-        numerics="rounding",
-        group="layout",
-        holders=("transformer",),
+        trades="Splits each sequence over GPUs. Every attention layer then exchanges keys and values.",
+        **_LAYOUT,
         label="cp{}",
         # Some releases take the default bucket size from the data-parallel size, which this changes.
         resumes=ANY_BUCKETS,
@@ -121,7 +117,7 @@ class ParallelismKnobs:
             for n in divisors(job.global_batch_size)
             if n == 1 or n * job.seq_length <= MAX_MICRO_BATCH_TOKENS
         ],
-        trades="Larger kernels run faster, for activation memory in proportion.",
+        trades="A larger micro batch runs faster, but its activation memory grows in proportion.",
         numerics="rounding",
         group="passes",
         holders=(),
@@ -141,10 +137,8 @@ class ParallelismKnobs:
         None,
         kind="count",
         values=_virtual_sizes,
-        trades="Interleaving shrinks the pipeline bubble, for more activations in flight and more traffic.",
-        numerics="rounding",
-        group="layout",
-        holders=("transformer",),
+        trades="Interleaving shrinks the pipeline bubble, but keeps more activations and adds traffic.",
+        **_LAYOUT,
         label="vpp{}",
         resumes=RESHARDED,
         within_layer=False,
@@ -153,10 +147,8 @@ class ParallelismKnobs:
     )
     sequence_parallel: bool = flag(
         False,
-        trades="Splits the norms' and residuals' activations over the tensor group, at the same traffic.",
-        numerics="rounding",
-        group="passes",
-        holders=("transformer",),
+        trades="Splits the norms' and residuals' activations over the tensor group, with no more traffic.",
+        **_PASSES,
         label="sp",
         resumes=EVERY_FORMAT,
         lean="auto",
@@ -175,10 +167,8 @@ class ParallelismKnobs:
     )
     tp_comm_overlap: bool = flag(
         False,
-        trades="Hides tensor-parallel traffic behind matrix products, for fixed buffers.",
-        numerics="rounding",
-        group="passes",
-        holders=("transformer",),
+        trades="Hides tensor-parallel traffic behind matrix products, at the cost of fixed buffers.",
+        **_PASSES,
         label="tp-overlap",
         resumes=EVERY_FORMAT,
         env=_without_multicast,
@@ -214,10 +204,8 @@ class ParallelismKnobs:
         kind="counts",
         held=True,
         values=lambda job: (None, (2, 2)),
-        trades="Under `a2a+p2p`, the ranks of an all-to-all and then of a ring.",
-        numerics="rounding",
-        group="layout",
-        holders=("transformer",),
+        trades="Under `a2a+p2p`, the size of each all-to-all group and then the size of each ring.",
+        **_LAYOUT,
         label="cp-levels:{}",
         resumes=EVERY_FORMAT,
         rules=(
@@ -234,10 +222,8 @@ class ParallelismKnobs:
         "p2p",
         ("p2p", "a2a", "all_gather", "a2a+p2p"),
         held=True,
-        trades="How context ranks meet each other's keys: round a ring, by trading heads, or all at once.",
-        numerics="rounding",
-        group="layout",
-        holders=("transformer",),
+        trades="How context-parallel ranks exchange keys and values: by ring, all-to-all or all-gather.",
+        **_LAYOUT,
         label="cp:{}",
         resumes=EVERY_FORMAT,
         needs=Need("context_parallel_size above 1", lambda t: t.cp > 1),

@@ -23,7 +23,7 @@ _REPEATS = (r"\(([^()]+)\)\*(\d+)", r"([^()])\*(\d+)")
 
 @lru_cache(maxsize=2**10)
 def layout_chunks(layout: str) -> tuple[str, ...]:
-    """A letter for each part of a chunk: E the embedding, t a layer, m multi-token prediction, L the loss."""
+    """Expands a layout into its chunks: E is the embedding, t a layer, m a depth of MTP, and L the loss."""
     letters, length = re.sub(r"[\s,'\"\\]", "", layout), len(layout)
 
     def repeat(match: re.Match[str]) -> str:
@@ -76,14 +76,16 @@ def model_chunks(layers: int, depths: int, pp: int, *split: Any) -> list[str]:
 
 @lru_cache(maxsize=2**10)
 def balanced_layout(model: Model, seq_length: int, pp: int, vpp: int) -> str | None:
-    """The layout whose slowest stage is fastest, by arithmetic. None if that is an even split, or if there
-    are too few layers for one in each chunk but the last."""
+    """Returns the layout that gives the slowest stage the fewest FLOPs, taking every layer at the mean cost.
+
+    It returns None if that is an even split, or if there are too few layers to fill the chunks.
+    """
     if pp == 1 or pp * vpp > model.num_layers + 1:
         return None
     mean_layer = model.sum_layers(lambda block: block.forward_flops(seq_length)) / model.num_layers
     head = model.head.forward_flops(seq_length) / mean_layer
     sizes = [1] * (pp * vpp - 1) + [0]
-    # In layers. The first stage holds the most micro batches, so it loses every tie.
+    # Loads are counted in layers. The first stage holds the most micro batches, so it loses every tie.
     extra = [0.01] + [0.0] * (pp * vpp - 2) + [head + model.mtp_num_layers * (1 + head)]
     loads = [sum(sizes[stage::pp]) + sum(extra[stage::pp]) for stage in range(pp)]
     for _ in range(model.num_layers - sum(sizes)):

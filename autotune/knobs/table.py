@@ -44,12 +44,12 @@ class Column(NamedTuple):
 
 @lru_cache(maxsize=16)
 def _zeros(rows: int) -> NDArray[np.uint8]:
-    """The codes of a column with one value, as most have. They take no memory."""
+    """Returns the codes of a column with a single value, as a view that takes no memory."""
     return np.broadcast_to(np.uint8(0), rows)
 
 
 class ConfigTable:
-    """A table may lack the knobs of a group that its reader has no use for."""
+    """A table has a row for each config. It may lack the groups of knobs that its reader does not need."""
 
     def __init__(self, job: Job, software: Software, columns: dict[str, Column]) -> None:
         self.job: Job = job
@@ -66,11 +66,11 @@ class ConfigTable:
         return next((len(column.codes) for column in self.columns.values()), 1)
 
     def __getitem__(self, name: str) -> NDArray[Any]:
-        """A flag's column as booleans, or a count's as integers with 0 for null."""
+        """Returns a flag's column as booleans, or a count's column as integers with 0 for null."""
         return self.map(name, lambda value: value if value is not None else 0)
 
     def map(self, name: str, function: Callable[[Any], Any]) -> NDArray[Any]:
-        """`function` of each row's value, called once per distinct value."""
+        """Returns `function` of each row's value. It is called once for each distinct value."""
         values, codes = self.columns[name]
         results = np.array([function(value) for value in values])
         return results.take(codes) if len(values) > 1 else results.repeat(len(codes))
@@ -86,7 +86,7 @@ class ConfigTable:
         return codes == values.index(value)
 
     def recomputes(self, module: str) -> Mask:
-        """Rows whose selective recompute covers `module`."""
+        """Returns the rows whose selective recompute covers `module`."""
         if module not in self._recomputes:
             self._recomputes[module] = self.map(
                 "recompute_modules", lambda modules: module in (modules or ())
@@ -94,16 +94,16 @@ class ConfigTable:
         return self._recomputes[module]
 
     def offloads(self, module: str) -> Mask:
-        """Rows whose fine-grained offload covers `module`."""
+        """Returns the rows whose fine-grained offload covers `module`."""
         return self.map("offload_modules", lambda modules: module in (modules or ()))
 
     def graphs(self, module: str) -> Mask:
-        """Rows in which a CUDA graph holds `module`."""
+        """Returns the rows in which a CUDA graph captures `module`."""
         named = self.map("cuda_graph_modules", lambda modules: modules is None or module in modules)
         return named & ~self.equals("cuda_graph_impl", "none")
 
     def groups(self, names: Iterable[str]) -> tuple[Rows, Rows]:
-        """The first row of each distinct setting of these knobs, and the number of each row's setting."""
+        """Groups the rows by these knobs. Returns the first row of each group, and each row's group number."""
         key, settings = np.zeros(len(self), np.int64), 1
         for name in names:
             values, codes = self.columns[name]
@@ -117,7 +117,7 @@ class ConfigTable:
 
     @cached_property
     def kernel_groups(self) -> list[tuple[Kernels, Rows]]:
-        """Each choice of kernels, with its rows."""
+        """Each distinct choice of kernels, with the rows that run it."""
         first, group = self.groups(knob_names("kernels"))
         return [
             (kernels_of(self.config(row), self.job, self.software), np.flatnonzero(group == number))
@@ -125,7 +125,7 @@ class ConfigTable:
         ]
 
     def runs(self, test: Callable[[Kernels], bool]) -> Mask:
-        """Rows whose kernels pass the test."""
+        """Returns the rows whose kernels pass the test."""
         passed = np.zeros(len(self), bool)
         for kernels, rows in self.kernel_groups:
             passed[rows] = test(kernels)
@@ -149,7 +149,7 @@ class ConfigTable:
         return ConfigTable(self.job, self.software, self.columns | {name: column})
 
     def without_unused(self, name: str) -> ConfigTable:
-        """With only those of the knob's values that some row has."""
+        """Returns the table without those values of a knob that no row has."""
         values, codes = self.columns[name]
         used = np.bincount(codes, minlength=len(values)) > 0
         if used.all() or not len(codes):
@@ -157,7 +157,7 @@ class ConfigTable:
         return self.with_column(name, tuple(compress(values, used)), (np.cumsum(used) - 1)[codes])
 
     def beside(self, other: ConfigTable) -> ConfigTable:
-        """Each row with the knobs of the same row of `other`."""
+        """Returns the table with the columns of `other` added, row by row."""
         return ConfigTable(self.job, self.software, self.columns | other.columns)
 
     @classmethod
@@ -183,7 +183,7 @@ class ConfigTable:
         return Config(**{name: values[codes[row]] for name, (values, codes) in self.columns.items()})
 
     def find(self, config: Config) -> int | None:
-        """The row that holds `config`."""
+        """Returns the row that holds `config`, if there is one."""
         rows: Any = slice(None)
         for name, (values, codes) in self.columns.items():
             if getattr(config, name) not in values:
@@ -202,7 +202,7 @@ class ConfigTable:
 
     @cached_property
     def vpp(self) -> Counts:
-        """Model chunks on a pipeline stage: 1 without interleaving."""
+        """The number of model chunks per pipeline stage, which is 1 without interleaving."""
         return self.map("virtual_pipeline_model_parallel_size", lambda size: size or 1)
 
     @cached_property
@@ -232,19 +232,19 @@ class ConfigTable:
 
     @cached_property
     def replicas(self) -> Counts:
-        """The ranks that hold the same weights."""
+        """The number of ranks that hold the same weights."""
         return self.dp * self.cp
 
     @cached_property
     def expert_replicas(self) -> Counts:
-        """The ranks that hold the same experts."""
+        """The number of ranks that hold the same experts."""
         if self.model.moe is None:
             return self.replicas
         return np.maximum(self.job.gpus // (self.pp * self.ep * self.expert_tp), 1)
 
     @cached_property
     def recompute_level(self) -> Counts:
-        """0 without recompute, 1 for selective and 2 for full recompute."""
+        """The level is 0 without recompute, 1 for selective recompute and 2 for full recompute."""
         return self.map("recompute_granularity", (None, "selective", "full").index)
 
     @cached_property
@@ -259,7 +259,7 @@ class ConfigTable:
 
     @cached_property
     def all_to_all_ranks(self) -> Counts:
-        """Of the context-parallel ranks, how many trade heads."""
+        """The number of context-parallel ranks that exchange attention heads in one all-to-all."""
         first_level = self.map("hierarchical_context_parallel_sizes", lambda sizes: sizes[0] if sizes else 1)
         kinds = [self.equals("cp_comm_type", "a2a"), self.equals("cp_comm_type", "a2a+p2p")]
         return np.select(kinds, [self.cp, first_level], 1)
@@ -271,30 +271,30 @@ class ConfigTable:
 
     @cached_property
     def own_end_layers(self) -> NDArray[np.int64]:
-        """For the first stage and for the last, its own number of layers, or 0."""
+        """The layer counts that are set for the first stage and for the last, or 0 where none is set."""
         return np.stack([self[f"num_layers_in_{end}_pipeline_stage"] for end in ("first", "last")])
 
     @cached_property
     def counted_ends(self) -> NDArray[np.int64]:
-        """For the embedding and for the loss, 1 where it counts as a layer."""
+        """Whether the embedding, and whether the loss, counts as a layer in the split, as 1 or 0."""
         ends = [self[f"account_for_{end}_in_pipeline_split"] for end in ("embedding", "loss")]
         return np.stack(ends).astype(np.int64)
 
     @cached_property
     def shared_split(self) -> tuple[Counts, Counts]:
-        """The layers that are split evenly, and the stages that share them."""
+        """The number of layers that are split evenly, and the number of stages that share them."""
         layers = self.model.num_layers + self.counted_ends.sum(0) - self.own_end_layers.sum(0)
         return layers, self.pp - np.count_nonzero(self.own_end_layers, axis=0)
 
     @cached_property
     def even_layers(self) -> Counts:
-        """Of each of those stages, with the embedding or the loss where it counts."""
+        """The number of layers in an evenly split stage, including an embedding or loss that counts as one."""
         layers, stages = self.shared_split
         return layers // np.maximum(stages, 1)
 
     @cached_property
     def chunk_layers(self) -> Counts:
-        """Of the largest model chunk."""
+        """The number of layers in the largest model chunk."""
         even = np.maximum(self.even_layers, self.own_end_layers.max(0)) // self.vpp
         return self._by_layout(max, even)
 

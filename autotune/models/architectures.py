@@ -1,7 +1,7 @@
-"""Each Hugging Face `model_type` as the fields of a `Model`.
+"""A reader for each Hugging Face `model_type`, which turns its config into a model's stored keys.
 
-A reader accounts for every key that it knows. It carries the value into a field, or expects the value that
-Megatron has built in, or ignores a key that the architecture does not use. `ConfigKeys` names the rest.
+A reader accounts for every key that it knows. It copies the value, or expects the value that Megatron has
+built in, or ignores a key that the architecture does not use. `ConfigKeys` reports all other keys.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,8 @@ _GELU = ("gelu", "gelu_new", "gelu_fast", "gelu_python", "gelu_pytorch_tanh")
 
 def _shape(config: ConfigKeys) -> Json:
     layers = config["num_hidden_layers"]
-    if isinstance(layers, int) and layers > 1024:  # before any list with an entry for each
+    # Checked first, since readers build lists with an entry per layer.
+    if isinstance(layers, int) and layers > 1024:
         raise InputError(f"num_layers: {layers:,} is more than the limit of 1024.")
     return {
         "num_layers": layers,
@@ -58,7 +59,8 @@ def _encoder(config: ConfigKeys) -> Json:
 def _esm(config: ConfigKeys) -> Json:
     fields = _encoder(config)
     config.expect("emb_layer_norm_before", False)
-    if fields["position_embedding_type"] != "rope":  # ours would scale the learned positions too
+    # Our token dropout would rescale the learned positions too.
+    if fields["position_embedding_type"] != "rope":
         config.expect("token_dropout", False)
     return fields | {"family": "esm2", "details": {"token_dropout": config.get("token_dropout", False)}}
 
@@ -77,7 +79,7 @@ def _bert(config: ConfigKeys) -> Json:
 
 def _gpt2(config: ConfigKeys) -> Json:
     dropout = config.get("resid_pdrop", 0.1)
-    if config.get("embd_pdrop", 0.1) != dropout:  # Megatron has one rate for both
+    if config.get("embd_pdrop", 0.1) != dropout:  # Megatron has one dropout rate for both.
         config.reject("embd_pdrop" if "embd_pdrop" in config else "resid_pdrop")
     config.expect("activation_function", *_GELU)
     config.expect("scale_attn_weights", True)
@@ -127,13 +129,13 @@ def _mistral(config: ConfigKeys) -> Json:
 
 
 def _mixtral(config: ConfigKeys) -> Json:
-    # Megatron's jitter reaches only the router, and this one reaches the experts too.
+    # Megatron's jitter reaches only the router's input, while Mixtral's reaches the experts' too.
     config.expect("router_jitter_noise", 0)
     return _mistral(config) | hf_experts(config, config["intermediate_size"])
 
 
 def _phi3(config: ConfigKeys) -> Json:
-    config.ignore("auto_map")  # the code that was published with it became transformers' own
+    config.ignore("auto_map")  # transformers has adopted the code that was published with the model
     config.expect("resid_pdrop", 0)
     config.expect("embd_pdrop", 0)
     return _mistral(config)
@@ -201,7 +203,7 @@ def _deepseek_router(config: ConfigKeys) -> Json:
     )
     if score == "sigmoid" and normalises != (topk > 1):
         config.reject("norm_topk_prob")
-    if score == "softmax" and normalises and scale not in (None, 1):  # DeepSeek-V2 does one or the other
+    if score == "softmax" and normalises and scale not in (None, 1):  # DeepSeek-V2 never does both.
         config.reject("norm_topk_prob")
     # A group's score is the sum of its best experts'. Megatron takes `topk // chosen` of them.
     grouped = method != "greedy" and groups > 1
@@ -263,7 +265,7 @@ def _gpt_oss(config: ConfigKeys) -> Json:
     config.expect("swiglu_alpha", 1.702)
     config.ignore("initial_context_length")  # OpenAI's own name for a value that the rope scaling repeats
     experts = hf_experts(config, config["intermediate_size"])
-    # The published configs have a coefficient of 0.9, which this switch keeps out of the loss.
+    # The published configs set a coefficient of 0.9, but the loss uses it only if this switch is on.
     if not config.get("output_router_logits"):
         experts["moe"] |= {"moe_aux_loss_coeff": 0, "moe_router_load_balancing_type": "none"}
     clamp = {"activation_func_clamp_value": config.get("swiglu_limit", 7.0)}

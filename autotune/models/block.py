@@ -1,4 +1,4 @@
-"""What a block of a model is, what it is told about a config, and the pieces that blocks share."""
+"""The base class of all blocks, and what a block is told about the micro batch that it prices."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -17,11 +17,11 @@ from autotune.schema import Record
 
 @dataclass(frozen=True, kw_only=True)
 class Kernels:
-    """The code that runs: what the config asks for, as far as it is installed."""
+    """The kernels that run: those that the config asks for, as far as they are installed."""
 
     on_cpu: bool
-    transformer_engine: bool  # its layers; otherwise Megatron's local ones
-    fused: bool  # norms, activations and Adam are Transformer Engine's or Apex's
+    transformer_engine: bool  # whether the layers are Transformer Engine's or Megatron's local ones
+    fused: bool  # whether norms, activations and Adam use the kernels of Transformer Engine or Apex
     # "fused" (cuDNN or PyTorch) and "flash" never keep the s x s scores. "unfused" does, and so does
     # "math", which is what PyTorch runs on a CPU when attention has dropout.
     attention: Literal["fused", "flash", "unfused", "math"]
@@ -31,13 +31,13 @@ class Kernels:
     bias_dropout_fusion: bool
     softmax_fusion: bool
     softmax_in_fp32: bool
-    layer_scaling: bool  # of the attention scores
+    layer_scaling: bool  # whether the attention scores are scaled by the layer's number
     deterministic: bool
     quantization: Quantization | None
 
     @property
     def pytorch_on_cpu(self) -> bool:
-        """PyTorch's own CPU operators run. The stand-in kernels keep what a GPU's would."""
+        """Whether PyTorch's own CPU operators run. Stand-in kernels do not count: they save what a GPU's do."""
         return self.on_cpu and not self.fused
 
     @property
@@ -47,7 +47,7 @@ class Kernels:
 
 @dataclass(frozen=True, kw_only=True)
 class Routing:
-    """How tokens reach the experts, and how those run."""
+    """How tokens reach the experts, and which kernels the experts run."""
 
     # The dispatcher gathers all tokens on every rank, exchanges a copy for each expert, or is DeepEP's or
     # HybridEP's ("flex").
@@ -59,10 +59,10 @@ class Routing:
     permute_fusion: Array
     router_fusion: Array
     op_fuser: Array  # the activation and the casts run inside the products
-    pads_routing: Array  # to the multiple that quantized products need, in place of a copy of the tokens
+    pads_routing: Array  # The routing map is padded for quantized products, which saves a copy.
     shared_overlap: Array
-    # With buffers of a fixed size, the host never waits for the counts. 0 where their size follows the
-    # tokens.
+    # A rank's fixed buffers as a multiple of its even share of tokens, or 0 if their size follows the tokens.
+    # With fixed buffers, the host never waits for the token counts.
     buffer_factor: Array
 
 
@@ -91,7 +91,7 @@ class MicroBatch:
 
     @property
     def operand_dtype(self) -> Array:
-        """Of what a layer's linear layers keep of their inputs."""
+        """The bytes per element of the inputs that linear layers save."""
         return self.kernels.quantization.element_bytes if self.kernels.quantization else Dtype.HALF
 
     @cached_property
@@ -100,12 +100,12 @@ class MicroBatch:
 
     @cached_property
     def gathered_bytes(self) -> Array:
-        """Of the hidden states of all the rank's tokens, which a column-parallel layer takes."""
+        """The bytes of the hidden states of all the rank's tokens, as a column-parallel layer takes them."""
         return 2 * self.tokens * self.hidden_size
 
     @cached_property
     def hidden_bytes(self) -> Array:
-        """Of the hidden states as the norms and residuals hold them."""
+        """The bytes of the hidden states in the norms and residuals, which sequence parallelism splits."""
         return self.gathered_bytes / np.where(self.sequence_parallel, self.tp, 1)
 
     @cached_property
@@ -114,18 +114,18 @@ class MicroBatch:
 
     @cached_property
     def own_tokens(self) -> Array:
-        """Those that the norms and residuals hold."""
+        """The number of tokens in the rank's norms and residuals."""
         return self.hidden_elements / self.hidden_size
 
 
 class Block(Record):
-    """A piece of a model that states its own cost."""
+    """A piece of a model that states its own costs, in the entries of `costs.py`."""
 
     trunk: Trunk = Field(exclude=True, repr=False)
 
     @abstractmethod
     def parameters(self, sharding: Sharding) -> list[Parameter]:
-        """In the order in which Megatron registers them."""
+        """Returns one rank's parameters, in the order in which Megatron registers them."""
 
     @abstractmethod
     def saved_tensors(self, batch: MicroBatch) -> list[SavedTensor]: ...
@@ -143,7 +143,7 @@ class Block(Record):
         return []
 
     def checkpoint_inputs(self, batch: MicroBatch) -> list[SavedTensor]:
-        """What selective recompute of a tensor's `modules` keeps, in place of what it drops."""
+        """Returns the tensors that are saved only when selective recompute covers one of their `modules`."""
         return []
 
     def attention_flops(self, seq_length: int) -> float:
@@ -175,13 +175,13 @@ class Block(Record):
         return [Parameter(f"{name}.{part}", width) for part in parts if self.trunk.norm_weights]
 
     def composite_norm(self, batch: MicroBatch) -> bool:
-        """On a CPU, PyTorch's RMSNorm is a chain of fp32 operators."""
+        """Returns whether a norm runs as a chain of fp32 operators, as PyTorch's RMSNorm does on a CPU."""
         return batch.kernels.pytorch_on_cpu and self.trunk.normalization == "RMSNorm"
 
     def norm_tensors(
         self, batch: MicroBatch, elements: Array, *modules: str, offload: str | None = None
     ) -> list[SavedTensor]:
-        """What a norm keeps for its own backward pass."""
+        """Returns the tensors that a norm saves for its own backward pass."""
         if self.composite_norm(batch):
             names = ("norm input", "normalised input")
             return [SavedTensor(name, elements, Dtype.FLOAT, modules) for name in names]
@@ -194,7 +194,7 @@ class Block(Record):
         return batch.hidden_bytes * (7 if self.composite_norm(batch) else 1)
 
     def dropout_masks(self, batch: MicroBatch) -> list[SavedTensor]:
-        """Of the dropout on the hidden states: a byte for each element, or on a CPU a factor."""
+        """Returns the hidden dropout's mask, which has a byte per element, or on a CPU a 16-bit factor."""
         if not self.trunk.hidden_dropout:
             return []
         dtype = Dtype.HALF if batch.kernels.pytorch_on_cpu else Dtype.BYTE
@@ -202,5 +202,5 @@ class Block(Record):
 
 
 def weight_gradient_bytes(batch: MicroBatch, weight: Parameter) -> Array:
-    """A weight's own gradient, on its way into the gradient buffer."""
+    """Returns the size of the temporary gradient that is computed before it is added to the buffer."""
     return 0 if batch.kernels.accumulation_fusion else 2 * weight.size

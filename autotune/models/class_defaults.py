@@ -56,7 +56,7 @@ _BY_TYPE: dict[str, Json] = {
     "olmo3": _OLMO | {"rope_theta": 500_000, "sliding_window": 4096},
     "olmoe": _OLMO | {"max_position_embeddings": 4096},
 }
-# These are not put into the config. The base has several spellings, and the length is only a limit.
+# These are not added to the config, because the base has several spellings and the length is only a limit.
 _ONLY_FOR_ROPE = ("rope_theta", "max_position_embeddings")
 
 
@@ -65,11 +65,12 @@ def class_defaults(kind: str) -> Json:
 
 
 def with_defaults(written: Json, kind: str) -> Json:
-    """A null in the file stays null, as it does in transformers."""
+    """Adds the class's defaults to a config. A null in the file stays null, as it does in transformers."""
     defaults = {key: value for key, value in _BY_TYPE.get(kind, {}).items() if key not in _ONLY_FOR_ROPE}
     heads = written.get("num_attention_heads")
     if isinstance(heads, int) and heads % defaults.get("num_key_value_heads", 1):
-        del defaults["num_key_value_heads"]  # it was meant for a wider model, and this one could not run
+        # The default suits a wider model, and this one could not run with it.
+        del defaults["num_key_value_heads"]
     if written.get("rope_scaling") or written.get("rope_parameters"):
         defaults.pop("rope_parameters", None)
     return defaults | written

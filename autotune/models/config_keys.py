@@ -37,7 +37,7 @@ IRRELEVANT = {
 
 
 def _shown(key: str, value: Any) -> str:
-    """A study stores this text. Some tools save a token in the config, also inside a mapping of their own."""
+    """Returns a value as text that is safe to store. Some tools save a token in the config, even nested."""
     if is_secret_flag("--" + str(key).replace("_", "-")):
         return REDACTED
     return "{...}" if isinstance(value, dict) else redact_argument(json.dumps(value, default=str))
@@ -73,7 +73,7 @@ class ConfigKeys:
         return value
 
     def section(self, key: str) -> "ConfigKeys":
-        """A nested mapping, whose keys are accounted for in the same way."""
+        """Returns a nested mapping, whose keys are tracked in the same way."""
         self._sections.append(ConfigKeys(self.get(key, {}), f"{self._prefix}{key}."))
         return self._sections[-1]
 
@@ -90,7 +90,7 @@ class ConfigKeys:
         self._rejected.update(keys)
 
     def unexpressed(self) -> list[str]:
-        """Each key that was rejected or never read, with the start of its value."""
+        """Returns each key that was rejected or never read, with the start of its value."""
         known = (self._read | (set() if self._prefix else IRRELEVANT)) - self._rejected
         own = [
             f"{self._prefix}{key:.60}={_shown(key, value):.40}"

@@ -19,7 +19,8 @@ Group = Literal["tensor", "context", "expert", "expert_tensor", "dispatch"]
 MATMUL, ATTENTION, STREAM = "matrix products", "attention", "memory-bound kernels"
 TENSOR, CONTEXT, LAUNCH = "tensor-parallel traffic", "context-parallel traffic", "waiting for kernel launches"
 EXPERT = "expert-parallel traffic"
-SYNC = "launches after a wait"  # for the GPU, so that no queued kernel hides them. Shown as part of LAUNCH
+# They follow a wait for the GPU, so no queued kernel hides them. They are shown as part of LAUNCH.
+SYNC = "launches after a wait"
 
 
 class Dtype(IntEnum):
@@ -35,7 +36,7 @@ def largest(*sizes: Array) -> Array:
 
 
 class Sharding(NamedTuple):
-    """The ranks that share out a layer's weights."""
+    """The parallel sizes over which a layer's weights are split."""
 
     tp: Array = 1
     ep: Array = 1
@@ -52,8 +53,8 @@ class Parameter:
     # The side that the tensor group splits: a column-parallel layer's outputs, or a row-parallel's inputs.
     split: Literal["column", "row"] | None = None
     dtype: Dtype = Dtype.HALF
-    quantized: bool = False  # its products run in fp8 or fp4, where the job's do
-    expert: bool = False  # of a routed expert, so it has data-parallel ranks of its own
+    quantized: bool = False  # whether its products run in fp8 or fp4 in such a job
+    expert: bool = False  # whether it belongs to a routed expert, which has its own replicas
     copies: Array = 1  # one for each of the rank's experts
 
     @property
@@ -75,7 +76,7 @@ class SavedTensor:
 
     @property
     def size(self) -> Array:
-        """In bytes."""
+        """The tensor's size in bytes."""
         return self.elements * self.dtype
 
 
@@ -84,7 +85,7 @@ def saved_bytes(tensors: Iterable[SavedTensor]) -> Array:
 
 
 class Peak(NamedTuple):
-    """The bytes that a block holds beyond its saved tensors, at a moment that may be its fullest."""
+    """The bytes that a block holds beyond its saved tensors, at a moment when its memory may peak."""
 
     temporaries: Array = 0
     logits: Array = 0
@@ -101,7 +102,7 @@ class Operation:
 
 @dataclass(frozen=True)
 class Matmul(Operation):
-    """`batch` products of an m x k and a k x n matrix."""
+    """A batch of `batch` products, each of an m x k and a k x n matrix."""
 
     m: Array
     n: Array
@@ -109,9 +110,9 @@ class Matmul(Operation):
     batch: Array = 1
     part: str = field(default=MATMUL, kw_only=True)
     quantized: bool = field(default=False, kw_only=True)
-    kernels: Array = field(default=1, kw_only=True)  # that share out the products, one after another
-    result_bytes: float = field(default=2, kw_only=True)  # moved for each element of the result
-    ragged: bool = field(default=False, kw_only=True)  # each has its own number of tokens
+    kernels: Array = field(default=1, kw_only=True)  # how many kernels run the batch, one after another
+    result_bytes: float = field(default=2, kw_only=True)  # the bytes moved for each element of the result
+    ragged: bool = field(default=False, kw_only=True)  # whether the products differ in their number of tokens
 
 
 @dataclass(frozen=True)
@@ -127,10 +128,10 @@ class Stream(Operation):
 class FusedAttention(Operation):
     """One call of a kernel that never stores the attention scores."""
 
-    queries: Array  # over all heads
-    keys: Array  # that each query meets
-    head_size: float  # the mean of the keys' and the values'
-    flash: bool  # flash-attn 2, not cuDNN
+    queries: Array  # the number of queries, summed over all heads
+    keys: Array  # the number of keys that each query attends to
+    head_size: float  # the mean of the key size and the value size
+    flash: bool  # whether it is flash-attn 2 rather than cuDNN
     part: str = field(default=ATTENTION, kw_only=True)
 
 
@@ -151,28 +152,26 @@ class Launches(Operation):
 
 @dataclass(frozen=True)
 class Transfer(Operation):
-    """An all-gather or a reduce-scatter of `size` bytes in all, a send from each rank to the next, or an
-    all-to-all in which each rank has `size` bytes."""
+    """An all-gather or reduce-scatter of `size` bytes in all, or a send or all-to-all of `size` per rank."""
 
     kind: Literal["gather", "send", "all_to_all"]
     size: Array
     group: Group
     _: KW_ONLY
-    ranks: Array | None = None  # where only some of the group take part
+    ranks: Array | None = None  # set if only some ranks of the group take part
     calls: Array = 1
     beside: Sequence[Operation] = ()  # the kernels that can hide it
-    overlap: Array = 1  # the share of their time during which it can run
+    overlap: Array = 1  # the fraction of their time during which it can run
 
 
 @dataclass(frozen=True)
 class Dispatch(Operation):
-    """DeepEP's or HybridEP's exchange of `size` bytes of tokens, each bound for `topk` experts. A token
-    crosses the network once for each node that it visits, and reaches a rank once."""
+    """DeepEP's or HybridEP's exchange of `size` bytes of tokens, each of which goes to `topk` experts."""
 
     size: Array
     topk: int
-    reach: float  # the share of the experts that one token may choose from
-    across_nodes_by_nvlink: Array  # where the fabric is larger than a node
+    reach: float  # the fraction of the experts that one token may choose from
+    across_nodes_by_nvlink: Array  # whether it uses NVLink between nodes, on a fabric that spans several
     part: str = field(default=EXPERT, kw_only=True)
 
 

@@ -5,9 +5,9 @@ from pydantic import PositiveFloat, PositiveInt
 from autotune.schema import Record
 
 UNRECORDED = (
-    "This study did not record the settings that cost nothing, such as rope scaling and the initial "
-    "weights' deviation, so they are missing here. If an earlier release made it, run its command again: "
-    "that keeps its trials and records them."
+    "This study did not record the settings that affect neither speed nor memory, such as rope scaling and "
+    "init_method_std, so they are missing here. If an earlier release made the study, run its command again. "
+    "That records them, and keeps its trials."
 )
 
 
@@ -15,9 +15,9 @@ class Details(Record):
     """The predictor reads none of these, and they are no part of a study's identity."""
 
     init_method_std: PositiveFloat = 0.02
-    rope_scaling_factor: PositiveFloat | None = None  # of Llama 3.1's kind of scaling
-    seq_len_interpolation_factor: PositiveFloat | None = None  # of linear scaling
-    # Latent attention also uses the first three of YaRN's settings. Its factor and scales are in `Mla`.
+    rope_scaling_factor: PositiveFloat | None = None  # the factor of Llama 3.1's rope scaling
+    seq_len_interpolation_factor: PositiveFloat | None = None  # the factor of linear rope scaling
+    # Latent attention also uses the first three of YaRN's settings. Its block has its own factor and scales.
     yarn_original_max_position_embeddings: PositiveInt = 4096
     yarn_beta_fast: PositiveFloat = 32.0
     yarn_beta_slow: PositiveFloat = 1.0
@@ -27,8 +27,8 @@ class Details(Record):
     yarn_mscale_all_dim: float = 0.0
     token_dropout: bool = False  # ESM-2 zeroes the embeddings of masked tokens, and rescales the others
 
-    # The settings that no field here can hold, each as its source spelled it. Whatever builds the model
-    # from these fields alone must refuse it.
+    # The settings that no field can hold, each as its source spelled it. A trainer that builds the model from
+    # the fields alone must refuse a model that has any.
     unexpressed: tuple[str, ...] = ()
     # JSON with the parts of the user's own recipe that an export replaces, and therefore has to repeat.
     recipe: str | None = None

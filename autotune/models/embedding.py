@@ -21,11 +21,11 @@ from autotune.models.trunk import Trunk
 
 
 class _LossCost(NamedTuple):
-    """Bytes for each logit."""
+    """The bytes that a loss needs for each logit."""
 
     held: int
-    kept: int  # for the backward pass
-    forward: int  # read and written
+    kept: int  # saved for the backward pass
+    forward: int  # read and written in the forward pass
     backward: int
 
 
@@ -75,7 +75,7 @@ class Head(Block):
     """The final norm, the dense layer and norm that BERT adds, the output layer and the loss."""
 
     def parameters(self, sharding: Sharding) -> list[Parameter]:
-        """With the output layer, which may be a copy of the embedding."""
+        """The list includes the output layer, even where that is tied to the embedding."""
         h, output = self.trunk.hidden_size, self.output_layer(sharding.tp)
         parameters = self.norm_parameters("final_layernorm", h)
         if self.trunk.masked_lm:
@@ -116,7 +116,7 @@ class Head(Block):
         ]
 
     def waiting_logit_bytes(self, batch: MicroBatch) -> Array:
-        """What the loss keeps of one set of logits, while others are computed."""
+        """Returns what the loss saves of one set of logits while multi-token prediction computes the others."""
         return _LOSS[batch.kernels.loss_fusion].kept * self.logits(batch)
 
     def forward_peaks(self, batch: MicroBatch) -> list[Peak]:
@@ -132,8 +132,7 @@ class Head(Block):
 
 
 class NextTokenInput(Block):
-    """What a depth of multi-token prediction adds to its layer and to its own pass through the head: it
-    embeds the next token, and projects that together with the hidden state."""
+    """The part of multi-token prediction that embeds the next token and joins it to the hidden state."""
 
     def parameters(self, sharding: Sharding) -> list[Parameter]:
         h, norms = self.trunk.hidden_size, ("enorm", "hnorm", "final_layernorm")

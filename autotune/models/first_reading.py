@@ -1,4 +1,4 @@
-"""How earlier releases read the settings of a config that cost nothing, and that they got wrong.
+"""The values that earlier releases misread from a Hugging Face config. None of them affects any cost.
 
 A study's folder is named after a digest of its model. These values keep that name, so the study resumes.
 Nothing else may use them.
@@ -11,7 +11,7 @@ from autotune.models.model import Model
 
 
 def first_reading(config: Json, kind: str, model: Model) -> tuple[tuple[str, Any], ...]:
-    """Returns the fields that earlier releases read otherwise, by dotted name. `config` has no nulls."""
+    """Returns the misread values, by their dotted names. `config` must have no nulls."""
     if model.family != "llama":
         return ()
     rope = config | config.get("rope_parameters", {})

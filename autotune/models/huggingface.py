@@ -1,4 +1,4 @@
-"""Models from a Hugging Face `config.json`. The file is data: no remote code is ever fetched or run."""
+"""Reads a model from a Hugging Face `config.json`. No remote code is ever fetched or run."""
 
 import logging
 import re
@@ -14,7 +14,7 @@ from autotune.models.model import Model
 from autotune.models.presets import Preset
 
 _EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-# What a config may set that no reader models.
+# The keys that turn on a feature which no reader models.
 _UNMODELLED_KEYS = {
     **dict.fromkeys(("vision_config", "audio_config"), "a multimodal model"),
     **dict.fromkeys(("is_encoder_decoder", "add_cross_attention"), "an encoder and a decoder"),
@@ -22,9 +22,9 @@ _UNMODELLED_KEYS = {
     "peft_type": "LoRA",
     "is_folding_model": "a folding model",
 }
-# The classes that have no head, or the one that pretraining uses.
+# Matches the classes that have either no head or the head that pretraining uses.
 _PRETRAINED = re.compile(r"(ForCausalLM|ForMaskedLM|ForPreTraining|Model)$")
-# Maximum positions is a limit, not the training length.
+# A config's maximum position is a limit, and not the length that the model was trained at.
 _USUAL_SEQ_LENGTH = {"esm2": 1024, "bert": 512, "gpt": 2048, "llama": 4096}
 _USUAL_BATCH = {"esm2": 2048, "bert": 256, "gpt": 512, "llama": 1024}
 

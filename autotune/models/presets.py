@@ -35,22 +35,14 @@ _QWEN = LLAMA | {"vocab_size": 151936, "rotary_base": 1_000_000, "layernorm_epsi
 _QWEN2 = _QWEN | {"vocab_size": 152064, "num_query_groups": 8, "add_qkv_bias": True}
 _QWEN3 = _QWEN | {"num_query_groups": 8, "kv_channels": 128, "qk_layernorm": True}
 _TIED = {"share_embeddings_and_output_weights": True}
+_QWEN2_SMALL = _QWEN2 | _TIED | {"vocab_size": 151936, "num_query_groups": 2}
 GEMMA_EXTRAS = ("embeddings scaled by the root of the hidden size", "norm weights centred on zero")
 GEMMA = LLAMA | _TIED | {"gate_activation": "gelu", "layernorm_epsilon": 1e-6}
 GEMMA |= {"details": {"unexpressed": GEMMA_EXTRAS}}
-_GEMMA2 = GEMMA | {
-    "vocab_size": 256000,
-    "norm_placement": "both",
-    "window_size": 4095,
-    "window_attn_skip_freq": 2,
-}
-_GEMMA3 = _GEMMA2 | {
-    "vocab_size": 262208,
-    "qk_layernorm": True,
-    "window_size": 1023,
-    "window_attn_skip_freq": 6,
-}
-_GEMMA3 |= {"rotary_base": 1_000_000}
+_GEMMA2 = GEMMA | {"vocab_size": 256000, "norm_placement": "both"}
+_GEMMA2 |= {"window_size": 4095, "window_attn_skip_freq": 2}
+_GEMMA3 = _GEMMA2 | {"vocab_size": 262208, "qk_layernorm": True, "rotary_base": 1_000_000}
+_GEMMA3 |= {"window_size": 1023, "window_attn_skip_freq": 6}
 _PHI3 = LLAMA | {"vocab_size": 32064, "window_size": 2046}
 OLMO2 = LLAMA | {"norm_placement": "after", "qk_layernorm": True, "qk_layernorm_across_heads": True}
 _OLMO2 = OLMO2 | {"vocab_size": 100352, "rotary_base": 500_000, "layernorm_epsilon": 1e-6}
@@ -59,47 +51,43 @@ GPT_OSS |= {"glu_linear_offset": 1.0, "activation_func_clamp_value": 7.0}
 _GPT_OSS = GPT_OSS | {"vocab_size": 201088, "num_query_groups": 8, "kv_channels": 64, "rotary_base": 150_000}
 _GPT_OSS |= {"window_size": 127, "window_attn_skip_freq": 2, "position_embedding_type": "yarn"}
 _GPT_OSS |= {"details": {"yarn_rotary_scaling_factor": 32, "yarn_correction_range_round_to_int": False}}
-_DEEPSEEK_V3_ROUTER: dict[str, Any] = {
-    "moe_router_score_function": "sigmoid",
-    "moe_router_pre_softmax": True,
-    "moe_router_enable_expert_bias": True,
-    "moe_router_load_balancing_type": "seq_aux_loss",
-    "moe_aux_loss_coeff": 1e-4,
-    "moe_router_dtype": "fp32",
-}
 
 
-def _experts(experts: int, topk: int, width: int, **router: Any) -> dict[str, Any]:
-    return {
-        "moe": {"num_moe_experts": experts, "moe_router_topk": topk, "moe_ffn_hidden_size": width} | router
-    }
+def _experts(count: int, topk: int, width: int, **router: Any) -> dict[str, Any]:
+    return {"moe": {"num_moe_experts": count, "moe_router_topk": topk, "moe_ffn_hidden_size": width} | router}
 
 
+_MIXTRAL_7B = _MIXTRAL | _experts(8, 2, 14336, moe_aux_loss_coeff=0.02)
+_MIXTRAL_22B = _MIXTRAL | _experts(8, 2, 16384, moe_aux_loss_coeff=1e-3)
 _GPT_OSS_ROUTER: dict[str, Any] = {"moe_router_load_balancing_type": "none"}
-OLMOE = OLMO2 | {"norm_placement": "before"}
-_OLMOE = (
-    OLMOE
-    | {"vocab_size": 50304}
-    | _experts(64, 8, 1024, moe_aux_loss_coeff=0.01, moe_router_pre_softmax=True)
-)
-_QWEN3_MOE = _QWEN3 | {"num_query_groups": 4}
+OLMOE = OLMO2 | {"norm_placement": "before", "vocab_size": 50304}
+_OLMOE = OLMOE | _experts(64, 8, 1024, moe_aux_loss_coeff=0.01, moe_router_pre_softmax=True)
 _QWEN3_ROUTER = {"moe_aux_loss_coeff": 1e-3, "moe_router_dtype": "fp32"}
-_DEEPSEEK_V3 = (
-    LLAMA | {"vocab_size": 129280, "layernorm_epsilon": 1e-6, "qk_layernorm": True, "mtp_num_layers": 1}
-) | {
+_QWEN3_30B = _QWEN3 | {"num_query_groups": 4} | _experts(128, 8, 768, **_QWEN3_ROUTER)
+_QWEN3_235B = _QWEN3_30B | _experts(128, 8, 1536, **_QWEN3_ROUTER)
+_DEEPSEEK_V3 = LLAMA | {
+    "vocab_size": 129280,
+    "layernorm_epsilon": 1e-6,
+    "qk_layernorm": True,
+    "mtp_num_layers": 1,
     "kv_channels": 128,
     "mla": {"q_lora_rank": 1536, "kv_lora_rank": 512, "rotary_scaling_factor": 40, "mscale_all_dim": 1},
-    **_experts(
-        256,
-        8,
-        2048,
-        moe_layer_freq=(0,) * 3 + (1,) * 58,
-        moe_shared_expert_intermediate_size=2048,
-        moe_router_num_groups=8,
-        moe_router_group_topk=4,
-        moe_router_topk_scaling_factor=2.5,
-        **_DEEPSEEK_V3_ROUTER,
-    ),
+    "moe": {
+        "num_moe_experts": 256,
+        "moe_router_topk": 8,
+        "moe_ffn_hidden_size": 2048,
+        "moe_layer_freq": (0,) * 3 + (1,) * 58,
+        "moe_shared_expert_intermediate_size": 2048,
+        "moe_router_num_groups": 8,
+        "moe_router_group_topk": 4,
+        "moe_router_topk_scaling_factor": 2.5,
+        "moe_router_score_function": "sigmoid",
+        "moe_router_pre_softmax": True,
+        "moe_router_enable_expert_bias": True,
+        "moe_router_load_balancing_type": "seq_aux_loss",
+        "moe_aux_loss_coeff": 1e-4,
+        "moe_router_dtype": "fp32",
+    },
 }
 
 # name: shared settings, layers, hidden, heads, FFN, sequence length, global batch
@@ -131,33 +119,9 @@ PRESETS: dict[str, tuple[dict[str, Any], int, int, int, int, int, int]] = {
     "llama3.1-8b": (_LLAMA31, 32, 4096, 32, 14336, 8192, 512),
     "llama3.1-70b": (_LLAMA31, 80, 8192, 64, 28672, 8192, 512),
     "mistral-7b": (_MISTRAL | {"window_size": 4095}, 32, 4096, 32, 14336, 8192, 512),
-    "mixtral-8x7b": (
-        _MIXTRAL | _experts(8, 2, 14336, moe_aux_loss_coeff=0.02),
-        32,
-        4096,
-        32,
-        14336,
-        4096,
-        256,
-    ),
-    "mixtral-8x22b": (
-        _MIXTRAL | _experts(8, 2, 16384, moe_aux_loss_coeff=1e-3),
-        56,
-        6144,
-        48,
-        16384,
-        4096,
-        256,
-    ),
-    "qwen2.5-0.5b": (
-        _QWEN2 | _TIED | {"vocab_size": 151936, "num_query_groups": 2},
-        24,
-        896,
-        14,
-        4864,
-        4096,
-        1024,
-    ),
+    "mixtral-8x7b": (_MIXTRAL_7B, 32, 4096, 32, 14336, 4096, 256),
+    "mixtral-8x22b": (_MIXTRAL_22B, 56, 6144, 48, 16384, 4096, 256),
+    "qwen2.5-0.5b": (_QWEN2_SMALL, 24, 896, 14, 4864, 4096, 1024),
     "qwen2.5-7b": (_QWEN2 | {"num_query_groups": 4}, 28, 3584, 28, 18944, 4096, 1024),
     "qwen2.5-14b": (_QWEN2, 48, 5120, 40, 13824, 4096, 1024),
     "qwen2.5-32b": (_QWEN2, 64, 5120, 40, 27648, 4096, 1024),
@@ -167,16 +131,8 @@ PRESETS: dict[str, tuple[dict[str, Any], int, int, int, int, int, int]] = {
     "qwen3-8b": (_QWEN3, 36, 4096, 32, 12288, 4096, 1024),
     "qwen3-14b": (_QWEN3, 40, 5120, 40, 17408, 4096, 1024),
     "qwen3-32b": (_QWEN3, 64, 5120, 64, 25600, 4096, 1024),
-    "qwen3-30b-a3b": (_QWEN3_MOE | _experts(128, 8, 768, **_QWEN3_ROUTER), 48, 2048, 32, 6144, 4096, 1024),
-    "qwen3-235b-a22b": (
-        _QWEN3_MOE | _experts(128, 8, 1536, **_QWEN3_ROUTER),
-        94,
-        4096,
-        64,
-        12288,
-        4096,
-        2048,
-    ),
+    "qwen3-30b-a3b": (_QWEN3_30B, 48, 2048, 32, 6144, 4096, 1024),
+    "qwen3-235b-a22b": (_QWEN3_235B, 94, 4096, 64, 12288, 4096, 2048),
     "deepseek-v3": (_DEEPSEEK_V3, 61, 7168, 128, 18432, 4096, 8192),
     "gpt-oss-20b": (_GPT_OSS | _experts(32, 4, 2880, **_GPT_OSS_ROUTER), 24, 2880, 64, 2880, 4096, 512),
     "gpt-oss-120b": (_GPT_OSS | _experts(128, 4, 2880, **_GPT_OSS_ROUTER), 36, 2880, 64, 2880, 4096, 1280),

@@ -5,15 +5,17 @@ from typing import NamedTuple
 
 class Quantization(NamedTuple):
     bits: int
-    element_bytes: float  # with its share of a block's scale
-    # One scale for a whole tensor: its transpose has the same values, and ranks can exchange it as it is.
+    element_bytes: float  # including the element's share of its block's scale
+    # With one scale for a whole tensor, its transpose has the same values, and ranks can exchange it as it
+    # is.
     per_tensor: bool
-    # Read and written for each element of an operand that is cast: once by rows and once by columns. Current
-    # scaling first reads it for its maximum. Delayed scaling casts half of them inside the kernel before.
+    # The bytes moved per element of a cast, which runs once by rows and once by columns. Current scaling
+    # first reads the tensor for its maximum. Delayed scaling does half of its casts inside the preceding
+    # kernel.
     cast_bytes: float
 
 
-# By Megatron's name for the recipe.
+# The keys are Megatron's names for the recipes.
 RECIPES = {
     "delayed": Quantization(8, 1, True, 3),
     "tensorwise": Quantization(8, 1, True, 6),
@@ -24,5 +26,5 @@ RECIPES = {
 
 
 def usual_fp8_format(recipe: str) -> str:
-    """Only a scale for each block leaves gradients room in e4m3."""
+    """Gradients fit the narrow range of e4m3 only if each block has its own scale."""
     return "e4m3" if recipe in ("mxfp8", "blockwise") else "hybrid"

@@ -1,4 +1,4 @@
-"""A Hugging Face config's rotary positions, in their old and new spellings, as the fields of a `Model`."""
+"""Reads a Hugging Face config's rotary positions, in their old and new spellings."""
 
 import math
 

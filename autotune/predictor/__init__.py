@@ -1,1 +1,1 @@
-"""Memory and step time of a config, from first principles. docs/accuracy.md describes the model."""
+"""Predicts a config's memory and step time from first principles. docs/accuracy.md has the method."""

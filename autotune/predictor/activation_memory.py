@@ -1,4 +1,4 @@
-"""Bytes that the forward and backward passes hold, on top of the model's state."""
+"""The bytes that the forward and backward passes hold, on top of the model's state."""
 
 from collections.abc import Callable
 from functools import reduce
@@ -18,18 +18,19 @@ class ActivationMemory:
         self.p, self.costs, self.kinds = p, costs, costs.layer_bytes
         self.batch: MicroBatch = micro_batch(p.table, p.kernels)
         self.layers = p.layers_in_flight.sum(0)
-        self.chunk_layers = self.layers / p.in_flight  # on average
+        self.chunk_layers = self.layers / p.in_flight  # the mean per chunk
         self.recomputed, self.recompute_group = p.recomputed(self.chunk_layers)
 
     def peaks(self) -> dict[str, Parts]:
-        """What is alive at the fullest moment of the forward pass, and of the backward pass."""
+        """Returns what is allocated at the peak of the forward pass, and at the peak of the backward pass."""
         p, model, batch = self.p, self.p.model, self.batch
         checkpoints = (
             np.ceil(self.recomputed / np.maximum(self.recompute_group, 1) - 1e-9) * batch.hidden_bytes
         )
         plain = (self.chunk_layers - self.recomputed) * self._mean(lambda kind: kind.kept)
         plain = plain - p.offloaded * self._mean(lambda kind: kind.layer_offload.copied)
-        # One layer's tensors are always on their way, and overlapped exchanges keep one layer's longer.
+        # Under fine-grained offload, one layer's tensors are always in transit. Overlapped expert exchanges
+        # keep one more layer's tensors alive.
         in_transit = p.max_layers([kind.module_offload.copied for kind in self.kinds])
         other_chunks = (p.in_flight - 1) * (checkpoints + plain) + self._inputs() + in_transit
         largest_layer = p.max_layers([kind.kept for kind in self.kinds])
@@ -69,8 +70,11 @@ class ActivationMemory:
         return {"forward": _fullest(*forward), "backward": _fullest(*backward)}
 
     def imbalance_margin(self) -> Array:
-        """What uneven routing adds on the fullest rank. Each layer has its own favourite experts, so what
-        many layers keep evens out. What the running layer holds, with its gradients, does not."""
+        """Returns the memory that uneven routing adds on the busiest rank.
+
+        Each layer favours different experts, so the excess partly evens out over the layers' saved tensors.
+        It does not even out in the running layer and its gradients.
+        """
         p, experts = self.p, self.p.model.moe
         if experts is None:
             return 0
@@ -87,7 +91,7 @@ class ActivationMemory:
         return np.where((layers > 0) & (self.batch.routing.buffer_factor == 0), margin, 0)
 
     def pinned_bytes(self) -> Array:
-        """On the host, for the stage that offloads most."""
+        """Returns the pinned host memory of the stage that offloads the most."""
         by_layer = self.p.offloaded * self._mean(lambda kind: kind.layer_offload.pinned)
         by_module = (self.layers - self.p.in_flight * self.recomputed) * self._mean(
             lambda kind: kind.module_offload.pinned
@@ -95,7 +99,7 @@ class ActivationMemory:
         return (by_layer + by_module).max(axis=0)
 
     def workspaces(self) -> Array:
-        """Buffers that libraries allocate once and keep."""
+        """Returns the bytes of the buffers that libraries allocate once and never free."""
         p, kernels, batch = self.p, self.p.kernels, self.batch
         sizes = [self.costs.workspace_bytes]
         # Megatron's own linear layers, the output layer among them, gather their input into one buffer.
@@ -106,11 +110,10 @@ class ActivationMemory:
             # PyTorch keeps a cuBLAS workspace for the forward thread and one for the backward thread.
             sizes.append(2 * (32 if from_hopper or kernels.deterministic else 8.125) * MIB)
         if kernels.transformer_engine and not kernels.on_cpu:
-            # TE has its own, with one more for each of the overlap's three streams and of grouped products'
-            # four.
+            # Transformer Engine has one too, plus three for overlap and four for grouped products.
             streams = 1 + np.where(batch.tp_comm_overlap, 3, 0) + np.where(batch.routing.grouped_gemm, 4, 0)
             sizes.append((32 if from_hopper else 4) * MIB * streams)
-        if kernels.accumulation_fusion and kernels.transformer_engine:  # a dummy gradient for each shape
+        if kernels.accumulation_fusion and kernels.transformer_engine:  # It keeps a dummy gradient per shape.
             shapes = sum(m.outputs * m.inputs for own, _ in p.layer_parameters for m in own if m.quantized)
             sizes.append(2 * (shapes + np.where(p.last, p.output_layer.size, 0)))
         return sum(sizes)
@@ -125,16 +128,18 @@ class ActivationMemory:
         return sum(p.kind_layers[other] / p.vpp * self.kinds[other].kept for other in later)
 
     def _mean(self, of: Callable[[LayerBytes], Array]) -> Array:
-        """Over the layers in flight."""
-        if len(self.kinds) == 1:
-            return of(self.kinds[0]) + np.zeros_like(self.layers)
+        """Returns the mean of a figure over the layers whose activations a stage holds."""
+        if len(self.kinds) == 1:  # This is faster, and most models have one kind of layer.
+            return of(*self.kinds) + np.zeros_like(self.layers)
         amounts = (
             layers * of(kind) for kind, layers in zip(self.kinds, self.p.layers_in_flight, strict=True)
         )
         return sum(amounts) / np.maximum(self.layers, 1)
 
     def _inputs(self) -> Array:
-        """What a stage holds besides its layers' tensors."""
+        """Returns what a stage holds besides its layers' tensors: masks, embedding outputs and received
+        inputs.
+        """
         p, batch, embedding = self.p, self.batch, self.p.model.embedding
         # Under context parallelism the whole mask comes to the GPU, where the rank's rows are cut from it.
         rows = batch.tokens * np.where(batch.cp > 1, 1 + batch.cp, 1)
@@ -142,7 +147,7 @@ class ActivationMemory:
         # Interleaved, up to two rounds of micro batches have passed the embedding.
         past_embedding = np.where(p.first, np.minimum(p.in_flight, np.minimum(2 * p.pp, p.micro_batches)), 0)
         received = np.select([p.vpp > 1, p.pp > 1], [3, 1], 0)
-        # Such a norm saves a copy of its input, and the schedule holds the original.
+        # A composite norm saves a copy of its input, while the schedule still holds the original.
         if embedding.composite_norm(batch):
             received = received + np.where(p.first | (self.recomputed > 0), 0, p.in_flight)
         return (
@@ -152,8 +157,9 @@ class ActivationMemory:
         )
 
     def _deferred_bytes(self) -> Array:
-        """The output layer's input and its logits' gradient, for each micro batch whose weight gradient
-        waits."""
+        """Returns the bytes of the output layer's inputs and logit gradients that wait for a deferred
+        product.
+        """
         p, limit = self.p, self.p.table["wgrad_deferral_limit"]
         waiting = np.minimum(np.where(limit > 0, limit, p.micro_batches), p.micro_batches - 1)
         each = 2 * p.model.head.logits(self.batch) + self.batch.gathered_bytes

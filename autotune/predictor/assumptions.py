@@ -1,4 +1,4 @@
-"""What a prediction takes for granted, and what no measurement bears out."""
+"""The sentences that tell a user what a prediction assumes, and what has not been validated."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,7 @@ from autotune.units import format_gib
 
 
 def routing_imbalance(job: Job, config: Config) -> dict[str, float] | None:
-    """The tokens that the fullest rank's experts are taken to get in a layer, as a multiple of the mean."""
+    """Returns the assumed tokens of the busiest rank's experts, as a multiple of the mean."""
     experts, sharding = job.model.moe, Sharding(ep=config.expert_model_parallel_size)
     spreads = {"step_time": SETTLED_SPREAD, "peak_memory": EARLY_SPREAD}
     if experts is None:
@@ -27,8 +27,8 @@ def likely_range(job: Job, predicted: Result) -> Iterator[str]:
     if ranges := likely_ranges(job, job.step_time_s(predicted.speed), predicted.memory):
         (slow, fast), (lean, full) = ranges["tokens_per_s_per_gpu"], ranges["peak_memory_gib"]
         yield (
-            f"Expect {slow:,.0f} to {fast:,.0f} tokens/s/GPU, and {format_gib(lean)} to {format_gib(full)}: "
-            f"each band holds about {COVERAGE:.0%} of published runs."
+            f"Expect {slow:,.0f} to {fast:,.0f} tokens/s/GPU, and {format_gib(lean)} to {format_gib(full)}. "
+            f"About {COVERAGE:.0%} of published runs fell this close to their prediction."
         )
 
 
@@ -40,24 +40,22 @@ def assumptions(job: Job, config: Config) -> Iterator[str]:
         )
     elif imbalance and imbalance["peak_memory"] > 1:
         yield (
-            "Routing is uneven: the fullest rank is taken to get "
-            f"{imbalance['step_time']:.2f} times its share of "
-            f"tokens in the step time, and {imbalance['peak_memory']:.2f} times in the peak memory's margin."
+            f"Routing is uneven. The prediction assumes that the busiest rank gets {imbalance['step_time']:.2f} "
+            f"times its share of tokens, and leaves memory for {imbalance['peak_memory']:.2f} times its share."
         )
     if config.unvalidated:
-        yield (
-            f"No published run bears out the predicted effect of {', '.join(config.unvalidated)}. Measure it."
-        )
+        names = ", ".join(config.unvalidated)
+        yield f"The effect of {names} has not been validated on GPUs. Measure it before you rely on it."
 
 
 def measured_routing(job: Job, config: Config, software: Software, seen: float | None) -> Iterator[str]:
-    """What a trial's routing says of its peak, and how much room worse routing would take."""
+    """Yields a sentence on how uneven the trials' routing was, and on the memory that worse routing needs."""
     assumed = (routing_imbalance(job, config) or {}).get("peak_memory", 1)
     if seen is None or assumed == 1:
         return
-    sentence = f"In its trials the fullest rank's experts got {seen:.2f} times their share of tokens."
+    sentence = f"In the trials, the busiest rank's experts got {seen:.2f} times their share of tokens."
     margin = predict_config(job, config, software).memory_gib.get(ROUTING_MARGIN, 0)
     if seen < assumed and margin:
         more = format_gib(margin * (assumed - seen) / (assumed - 1))
-        sentence += f" Early in real training that can be {assumed:.2f} times: keep about {more} free for it."
+        sentence += f" Early in training this can reach {assumed:.2f} times, so keep about {more} free."
     yield sentence

@@ -1,6 +1,6 @@
 """What the blocks cost for one micro batch, whatever stage they are on.
 
-That depends on few of the knobs, so it is worked out once for each setting of those, and copied to the rows.
+Only a few knobs change that, so it is computed once for each setting of those, and copied to the rows.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -28,7 +28,7 @@ from autotune.models.model import Layer
 from autotune.predictor.kernel_time import KernelTimer, OperationTimer
 from autotune.predictor.pipeline import Parts
 
-# The least that is worth a copy to the host: to Transformer Engine, and to Megatron's fine-grained offloader.
+# The smallest tensor that Transformer Engine offloads, and the smallest that Megatron's own offloader does.
 MIN_OFFLOADED_BYTES, MIN_OFFLOADED_ELEMENTS = 2 * 256 * 1024, 2**20
 CHECKPOINT_OPERATORS = 4  # a checkpoint saves the random state, and starts a backward pass of its own
 REPLAY_OPERATORS = 3  # a layer's CUDA graph has its inputs copied in, and is launched
@@ -42,33 +42,33 @@ class PassSeconds(NamedTuple):
 
 
 class Offload(NamedTuple):
-    """Of one layer."""
+    """The bytes that one layer offloads to the host."""
 
     copied: Array
     pinned: Array  # PyTorch rounds each pinned block up to a power of two
 
 
 class LayerBytes(NamedTuple):
-    whole: Array  # that the layer saves while it runs
-    kept: Array  # under selective recompute and fine-grained offload
+    whole: Array  # what the layer saves while it runs
+    kept: Array  # what stays on the GPU after selective recompute and fine-grained offload
     # The most that it holds beyond `whole` in its forward pass, beyond `kept` in its backward pass, and
     # beyond `whole` in a backward pass after full recompute.
     forward_peak: Array
     backward_peak: Array
     rebuilt_peak: Array
-    routed: Array  # of `whole`, what grows with the tokens of the rank's experts
+    routed: Array  # the part of `whole` that grows with the tokens of the rank's experts
     routed_kept: Array
     layer_offload: Offload
     module_offload: Offload
 
 
 class BlockCosts(NamedTuple):
-    layer_bytes: list[LayerBytes]  # for each kind of layer
+    layer_bytes: list[LayerBytes]  # The lists have an entry for each distinct layer.
     layer_seconds: list[PassSeconds]
     embedding: PassSeconds
     head: PassSeconds
     next_token_input: PassSeconds
-    idle_bytes: list[Array]  # for each distinct layer
+    idle_bytes: list[Array]
     workspace_bytes: Array
 
 
@@ -176,7 +176,7 @@ class _Cases:
         )
 
     def _eager(self, operations: Iterable[Operation]) -> list[Operation]:
-        """With no launches for what a CUDA graph replays."""
+        """Returns the operations without the launches that a CUDA graph replays."""
         if not (self.layer_graphs | self.whole_iteration).any():
             return list(operations)
 
@@ -219,7 +219,7 @@ class _Cases:
         )
 
     def _kept(self, block: Block, tensors: list[SavedTensor]) -> list[SavedTensor]:
-        """What a block still saves under selective recompute."""
+        """Returns the tensors that a block still saves under selective recompute."""
         recomputes = self.table.recomputes
         kept = [
             _only(tensor, ~self._any(recomputes, tensor.modules)) if tensor.modules else tensor
@@ -250,15 +250,12 @@ def _offload(sizes: list[Array]) -> Offload:
 
 
 def _layer_peak(peaks: list[list[Peak]], whole: list[Array], kept: list[Array]) -> Array:
-    """The most that a layer holds beyond what its blocks keep.
+    """Returns the most that a layer holds beyond what its blocks keep.
 
     While a block runs it has all its own tensors, and the blocks after it have none.
     """
-    held = [whole[number] - sum(kept[number:]) for number in range(len(peaks))]
-    return largest(
-        *(
-            peak.temporaries + own
-            for own, of_block in zip(held, peaks, strict=True)
-            for peak in of_block or [Peak()]
-        )
-    )
+    moments = []
+    for number, of_block in enumerate(peaks):
+        beyond_kept = whole[number] - sum(kept[number:])
+        moments += [beyond_kept + peak.temporaries for peak in of_block or [Peak()]]
+    return largest(*moments)

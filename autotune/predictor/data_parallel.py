@@ -1,4 +1,4 @@
-"""Seconds spent on gradients and weights between the passes and the optimizer."""
+"""The time spent on gradients and weights between the passes and the optimizer step."""
 
 from typing import NamedTuple
 
@@ -16,23 +16,23 @@ class Traffic(NamedTuple):
 
 
 class DataParallel(NamedTuple):
-    accumulate: Array  # for each micro batch
+    accumulate: Array  # the seconds to add one micro batch's gradients to the buffer
     reduce: Traffic
     gather: Traffic
     sharding: Array  # FSDP's traffic for each micro batch, which the passes can hide
 
 
 def data_parallel(s: Updates, timer: KernelTimer, buffer: Array) -> DataParallel:
-    """`buffer` counts the elements of the weight buffer, and of the gradient buffer."""
+    """Prices the traffic. `buffer` is the number of elements in the weight and in the gradient buffer."""
     table, grad, embedding = s.table, s.gradient_bytes, s.output_layer.size
     matrices = s.sum_layers(s.layer_matrix_sizes) + np.where(s.last, embedding, 0)
-    # Fused, the weight-gradient product adds to the buffer itself and hides much of that traffic.
+    # With accumulation fusion, the weight-gradient product adds to the buffer and hides much of that traffic.
     accumulate = timer.stream((grad / 2 if s.kernels.accumulation_fusion else 2 + 2 * grad) * matrices, 0)
 
-    # A bucket ends with a whole matrix, so small ones come out larger than asked.
+    # A bucket ends with a whole matrix, so small buckets come out larger than requested.
     chunk = buffer / s.vpp
     bucket = np.hypot(table.bucket_size, s.mean_matrix_size)
-    if s.job.optimizer == "muon":  # and then holds one for each rank
+    if s.job.optimizer == "muon":  # Muon's buckets hold at least one matrix for each rank.
         bucket = np.maximum(bucket, s.replicas * s.largest_matrix_size)
     bucket = np.where(s.bucketed, np.minimum(bucket, chunk), chunk)
     buckets = chunk / bucket + s.vpp - 1
@@ -44,7 +44,7 @@ def data_parallel(s: Updates, timer: KernelTimer, buffer: Array) -> DataParallel
         return Traffic(seconds - hideable + np.where(seconds > 0, timer.issue(buckets), 0), hideable)
 
     def collective(size: Array, of_experts: Array) -> Array:
-        """The experts have buffers and ranks of their own."""
+        """Returns the seconds of a collective. The experts' part has its own buffers and ranks."""
         if not s.model.moe:
             return timer.gather(size, s.replicas, s.replica_stride, calls=buckets)
         share = of_experts / size

@@ -1,14 +1,14 @@
-"""How far a real run may lie from its prediction, as on published runs. docs/accuracy.md has the method."""
+"""How far a real run may be from its prediction, judging by published runs. See docs/accuracy.md."""
 
 from typing import NamedTuple
 
 from autotune.job.job import Job
 
-COVERAGE = 0.8  # the share of runs that a band is to hold
+COVERAGE = 0.8  # the fraction of published runs that fall within a band
 
 
 class Band(NamedTuple):
-    """What is measured, as multiples of what was predicted."""
+    """The range of measured values, as multiples of the predicted value."""
 
     low: float
     high: float
@@ -33,12 +33,12 @@ def kind_of(job: Job) -> str:
 
 
 def error_bands(job: Job) -> ErrorBands | None:
-    """None for CPU ranks, of which no run is published."""
+    """Returns the job's bands, or None for CPU ranks, for which no runs are published."""
     return None if job.gpu_type == "cpu" else _BANDS[kind_of(job)]
 
 
 def likely_ranges(job: Job, step_time_s: float, peak_memory_gib: float) -> dict[str, tuple[float, float]]:
-    """By each predicted figure's name. Empty where there are no bands."""
+    """Returns the likely range of each predicted figure, by name. It is empty for a job without bands."""
     if (bands := error_bands(job)) is None:
         return {}
     fastest, slowest = bands.step_time.around(step_time_s)

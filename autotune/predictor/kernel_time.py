@@ -1,4 +1,4 @@
-"""Seconds that one GPU takes for a kernel or a collective. The GPU's own figures are in gpus.yaml."""
+"""The time that one GPU takes for a kernel or a collective. Each GPU type's own figures are in gpus.yaml."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -24,30 +24,32 @@ from autotune.predictor.pipeline import Parts
 
 @dataclass(frozen=True)
 class Constants:
-    """The same on every GPU. `benchmarks/calibrate.py` fits and cross-validates them."""
+    """These are the same on every GPU. `benchmarks/calibrate.py` fits and cross-validates them."""
 
-    memory_efficiency: float = 0.83  # of the memory's bandwidth, in a streaming kernel
-    # The same in kernels that are not tuned to their shapes: unfused attention's, and local layers'.
+    memory_efficiency: float = 0.83  # the fraction of the memory bandwidth that a streaming kernel reaches
+    # The same fraction in kernels that are not tuned to their shapes: unfused attention and local layers.
     untuned_efficiency: float = 0.62
-    nvlink_efficiency: float = 0.65  # of the link's bandwidth, in a large collective
+    nvlink_efficiency: float = 0.65  # the fraction of the link's bandwidth that a large collective reaches
     network_efficiency: float = 0.81
-    # The same for a layer's own collective between nodes: it is short, and waits for its slowest rank.
+    # The same fraction for a layer's own collective between nodes, which is short and waits for its slowest
+    # rank.
     spanning_efficiency: float = 0.5
-    # What a stage loses when it waits for its neighbour: the two meet, and its queue of kernels is empty.
+    # The time that a stage loses when it waits for its neighbour and its queue of kernels runs empty.
     handoff_s: float = 1.5e-3
-    overlap_cost: float = 0.26  # the share of a hidden transfer's time that the kernels beside it lose
+    overlap_cost: float = 0.26  # the fraction of a hidden transfer's time that the kernels beside it lose
     operator_s: float = 42e-6  # host time to issue one operator, from Python to the launch
     engine_operator_s: float = 80e-6  # the same under Transformer Engine, whose modules do more in Python
-    epilogue_cost: float = 0.5  # the share of writing a product out that its arithmetic does not hide
-    grouped_efficiency: float = 0.78  # of the experts' products, beside a batch of equal ones
-    # The shares of NVLink's bandwidth that NCCL's all-to-all and DeepEP reach, on their few multiprocessors.
+    epilogue_cost: float = 0.5  # the fraction of a product's output writes that its arithmetic does not hide
+    grouped_efficiency: float = 0.78  # the speed of the experts' products, relative to equal-sized ones
+    # The fractions of NVLink's bandwidth that NCCL's all-to-all and DeepEP reach on their few
+    # multiprocessors.
     all_to_all_efficiency: float = 0.59
     dispatch_efficiency: float = 0.52
     exchange_cost: float = 0.49  # `overlap_cost`, for the exchanges of expert parallelism
 
 
 CONSTANTS = Constants()
-KERNEL_S = 3e-6  # the least that a kernel occupies the GPU
+KERNEL_S = 3e-6  # the shortest time for which a kernel occupies the GPU
 COLLECTIVE_S = 10e-6
 NVLINK_HOP_S = 1e-6
 NETWORK_HOP_S = 5e-6
@@ -55,7 +57,7 @@ GLOO_HOP_S = 300e-6
 HOST_LINK_EFFICIENCY = 0.8
 TILE = 128 * 256  # output elements that a multiprocessor computes at once
 QUERY_BLOCK = 128  # queries that a multiprocessor takes at once in fused attention
-QUERY_BLOCK_OVERHEAD = 160  # its fixed cost, in keys
+QUERY_BLOCK_OVERHEAD = 160  # the fixed cost of such a block, as a number of keys
 # Two limits of one multiprocessor that faster tensor cores do not lift: flash-attn 2 uses Ampere's
 # instructions on every GPU, and dropout draws a random number for each attention score.
 FLASH_2_FLOPS = 2.6e12
@@ -63,13 +65,13 @@ DRAWS_PER_S = 1.2e10
 
 
 def slower(a: Array, b: Array) -> Array:
-    """The time of two things that run at once. Near a tie, each sometimes waits for the other."""
+    """Returns the time of two things that run at once. Near a tie, each sometimes waits for the other."""
     a, b = np.square(np.square(np.square(a))), np.square(np.square(np.square(b)))
     return np.sqrt(np.sqrt(np.sqrt(a + b)))
 
 
 def exposed(transfer: Array, cover: Array, on_cpu: bool, overlap_cost: float) -> Array:
-    """What a transfer adds when it runs beside `cover` seconds of kernels."""
+    """Returns the time that a transfer adds when it runs beside `cover` seconds of kernels."""
     cost = 0.9 if on_cpu else overlap_cost  # a CPU rank moves the bytes with the core that computes
     return transfer - (1 - cost) * np.minimum(transfer, cover)
 
@@ -88,16 +90,17 @@ class KernelTimer:
         return operators * self.operator_s / self.gpu.host_speed
 
     def stream(self, size: Array, kernels: Array = 1, untuned: bool = False) -> Array:
-        """Memory-bound kernels that read and write `size` bytes in all."""
+        """Returns the seconds of memory-bound kernels that read and write `size` bytes in all."""
         efficiency = self.constants.untuned_efficiency if untuned else self.constants.memory_efficiency
         return size / (self.gpu.memory_bandwidth * 1e9 * efficiency) + kernels * KERNEL_S
 
     def occupancy(self, tiles: Array) -> Array:
-        """On average, half of the last wave of tiles is empty."""
+        """Returns the fraction of multiprocessors in use. On average, half of the last wave of tiles is
+        empty.
+        """
         return 1 if self.on_cpu else tiles / (tiles + self.gpu.multiprocessors / 2)
 
     def matmul(self, m: Array, n: Array, k: Array, batch: Array = 1) -> Array:
-        """`batch` products of an m x k and a k x n matrix."""
         return self.product(Matmul("", m, n, k, batch))
 
     def product(self, product: Matmul) -> Array:
@@ -117,14 +120,14 @@ class KernelTimer:
         rate = self.flops * self.gpu.attention_efficiency
         if kernel.flash:
             rate = min(rate, FLASH_2_FLOPS * self.gpu.multiprocessors)
-        narrow_heads = min(1, (kernel.head_size / 128) ** 0.25)  # the softmax weighs more on them
+        narrow_heads = min(1, (kernel.head_size / 128) ** 0.25)  # The softmax's share grows as heads narrow.
         rate = rate * narrow_heads * self.occupancy(kernel.queries / QUERY_BLOCK)
         return 4 * kernel.queries * (kernel.keys + QUERY_BLOCK_OVERHEAD) * kernel.head_size / rate + KERNEL_S
 
     def gather(
         self, size: Array, ranks: Array, stride: Array, calls: Array = 1, in_layer: bool = False
     ) -> Array:
-        """An all-gather or a reduce-scatter of `size` bytes in all. An all-reduce is one of each.
+        """Returns the seconds of an all-gather or a reduce-scatter of `size` bytes in all.
 
         The group is every `stride`th rank. Its ring leaves a node through the network cards of all its
         members there.
@@ -139,13 +142,12 @@ class KernelTimer:
         return np.where(ranks > 1, size * (1 - 1 / ranks) / rate + calls * latency, 0)
 
     def send(self, size: Array, ranks: Array, stride: Array) -> Array:
-        """From each rank of a group to the next."""
+        """Returns the seconds in which each rank of a group sends `size` bytes to the next."""
         rate = np.where(ranks * stride > self.domain, self._network, self._nvlink)
         return np.where(ranks > 1, size / rate + (GLOO_HOP_S if self.on_cpu else COLLECTIVE_S), 0)
 
     def all_to_all(self, size: Array, ranks: Array, stride: Array) -> Array:
-        """Each rank has `size` bytes, a share for every rank. It sends to other nodes by its own network
-        card."""
+        """Returns the seconds of an all-to-all of `size` bytes per rank, each using its own network card."""
         members = np.clip(self.domain / stride, 1, ranks)
         nearby, far = size * (members - 1) / ranks, size * (1 - members / ranks)
         nvlink = self.gpu.intra_node_bandwidth * 1e9 * self.constants.all_to_all_efficiency
@@ -169,7 +171,7 @@ class KernelTimer:
         return exchange.size * np.maximum(nearby, far) + 2 * COLLECTIVE_S
 
     def host_copy(self, size: Array) -> Array:
-        """One way, while every GPU of the node does the same."""
+        """Returns the seconds of a one-way copy to or from the host, while all the node's GPUs do the same."""
         sharing = min(self.gpu.gpus_per_host_link, self.gpus_per_node)
         return size * sharing / (self.gpu.host_bandwidth * 1e9 * HOST_LINK_EFFICIENCY)
 
@@ -191,7 +193,7 @@ class OperationTimer:
     def __init__(self, timer: KernelTimer, batch: MicroBatch) -> None:
         self.timer, self._local_layers = timer, not batch.kernels.transformer_engine
         _, self._ep, self._expert_tp = batch.sharding
-        self._groups = {  # ranks, and their stride
+        self._groups = {  # each group's size, and the stride between its ranks
             "tensor": (batch.tp, 1),
             "context": (batch.cp, batch.tp),
             "expert": (self._ep, self._expert_tp),

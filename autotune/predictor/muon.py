@@ -14,7 +14,8 @@ from autotune.predictor.kernel_time import KernelTimer, slower
 from autotune.predictor.pipeline import Updates
 
 NEWTON_SCHULZ_STEPS = 5
-# Megatron balances the ranks' arithmetic while no shard is this far above an even share of its bucket,
+# Megatron balances the ranks' FLOPs, as long as no shard exceeds this multiple of an even share of its
+# bucket. It closes a bucket only once that holds nearly one of its largest matrix for each rank.
 SHARD_SLACK = 1.3
 # and closes a bucket no sooner than it is this close to holding its largest matrix once for each rank.
 BUCKET_FLOOR = 0.9
@@ -22,7 +23,7 @@ BUCKET_FLOOR = 0.9
 
 class Muon(NamedTuple):
     padding: Array = 0  # elements that even out the ranks' shards of the weight and gradient buffers
-    owned: Array = 0  # by the fullest rank
+    owned: Array = 0  # the elements that the fullest rank owns
     temporaries: Array = 0
     seconds: Array = 0
 
@@ -32,7 +33,7 @@ class _Matrix(NamedTuple):
 
     outputs: int
     inputs: int
-    row_parallel: bool  # and split over several ranks
+    row_parallel: bool  # true only if it is really split over several ranks
 
     @property
     def size(self) -> int:
@@ -48,7 +49,8 @@ def muon(s: Updates, timer: KernelTimer) -> Muon:
     padding, *counts = first + (s.vpp - 1) * later
     owned = sum(count * kind.size for count, kind in zip(counts, kinds, strict=True))
 
-    # A tensor group shares out its matrices, and each is orthogonalised whole, in batches of one shape.
+    # A tensor group divides its matrices among its ranks. Each is orthogonalised whole, in batches of one
+    # shape.
     seconds, batch_bytes = 2 * timer.gather(4 * owned, s.tp, 1), []
     for count, kind in zip(counts, whole_kinds, strict=True):
         own = np.ceil(count / s.tp)
@@ -86,7 +88,7 @@ def _experts(s: Updates, timer: KernelTimer) -> Muon:
 
 
 def _newton_schulz(timer: KernelTimer, matrix: Parameter, batch: Array) -> Array:
-    """Seconds for one batch of such matrices, which are first stacked."""
+    """Returns the seconds to stack and orthogonalise one batch of such matrices."""
     short, long = np.minimum(matrix.outputs, matrix.inputs), np.maximum(matrix.outputs, matrix.inputs)
     products = [(short, short, long), (short, short, short), (short, long, short)]
     kernels = NEWTON_SCHULZ_STEPS * sum(timer.matmul(*shape, batch) for shape in products)
@@ -105,8 +107,10 @@ def _dense_matrices(model: Model, sharding: Sharding) -> dict[Parameter, Paramet
 
 
 def _row_parallel_elements(counts: list[Array], kinds: list[Parameter], whole: list[Parameter]) -> Array:
-    """Matrices of equal cost are dealt in turn, so some ranks of a tensor group get only the row-parallel
-    ones of such a pair."""
+    """Returns the most elements of row-parallel matrices that one rank of a tensor group can get.
+
+    Matrices of equal cost are dealt in turn, so some ranks get only the row-parallel ones of such a pair.
+    """
     elements = 0
     for row, matrix in enumerate(whole):
         if matrix.split == "row":
@@ -155,7 +159,7 @@ def _deal(
     """`kinds` indexes `matrices` in the order of Megatron's buffers, from the last layer to the first."""
     sizes = [matrix.size for matrix in matrices]
     costs = [matrix.size * min(matrix.outputs, matrix.inputs) for matrix in matrices]
-    busy = max(min(ranks, len(kinds)), 1)  # further ranks get nothing
+    busy = max(min(ranks, len(kinds)), 1)  # Any further ranks get no matrix.
     work, owned, padding = np.zeros(busy), np.zeros((busy, len(matrices)), int), 0
     for bucket in _buckets(kinds, sizes, ranks, bucket_size):
         elements = sum(sizes[kind] for kind in bucket)
@@ -169,7 +173,7 @@ def _deal(
             work[rank] += costs[kind]
             owned[rank, kind] += 1
         padding += ranks * int(loads.max()) - elements
-    # Bytes for each element: row-parallel matrices take the most while a tensor group returns their updates.
+    # These are bytes per element. Row-parallel matrices need more while a tensor group returns their updates.
     weights = [matrix.size * (28 if matrix.row_parallel else 20) for matrix in matrices]
     return padding, *owned[(owned @ weights).argmax()].tolist()
 

@@ -15,10 +15,10 @@ ADAM_TRAFFIC = 4 + 8 + 28 + 6
 UNFUSED_ADAM_TRAFFIC = 4 + 16 + 80 + 6
 MUON_TRAFFIC = 4 + 8 + 84 + 6
 UNSCALING_TRAFFIC = 8  # fp16 divides the gradients by the loss scale
-STEP_OPERATORS = 60  # that the host issues, however many tensors there are
+STEP_OPERATORS = 60  # the operators that the host issues, however many tensors there are
 TENSOR_OPERATORS = 0.2  # Python's loops over the tensors: on every rank, and again on the rank that owns one
-# For a rank's share of the host's cores to update one parameter. From Megatron-Bridge's offload ablation on
-# H100s.
+# The time in which a rank's share of the host's cores updates one parameter. It comes from Megatron-Bridge's
+# offload ablation on H100s.
 HOST_ADAM_S = 1.35e-9
 _BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
 
@@ -38,7 +38,8 @@ def optimizer(s: Updates, timer: KernelTimer) -> Optimizer:
     adam = s.sum_parameters(lambda p: 0 if is_muon and p.kind == "matrix" else p.size / s.shards_of(p))
     master, moments, reads_narrow = _adam_bytes(s)
     offloaded = adam * np.where(table["optimizer_cpu_offload"], table["optimizer_offload_fraction"], 0)
-    # The offloading optimizer takes the master weights with it only if they are its own.
+    # The offloading optimizer moves the master weights to the host only if it is precision-aware and owns
+    # them.
     left_behind = np.where(table["use_precision_aware_optimizer"], 0, master) * offloaded
     state = weights_and_gradients(s, buffer, matrices.padding) | {
         # Muon has an fp32 master weight and one moment.
@@ -65,17 +66,17 @@ def optimizer(s: Updates, timer: KernelTimer) -> Optimizer:
     copies = timer.host_copy(8 * offloaded) * np.where(table["overlap_cpu_optimizer_d2h_h2d"], 0.5, 1)
     seconds = timer.stream(traffic) + issue + matrices.seconds + HOST_ADAM_S * offloaded + copies
     temporaries = {"fp32 copy of gradients": widened, "temporaries": working}
-    return Optimizer(buffer, state, temporaries, seconds, 16 * offloaded)  # with a copy of the gradients
+    return Optimizer(buffer, state, temporaries, seconds, 16 * offloaded)  # The host also holds gradients.
 
 
 def moments_share(s: Updates) -> Array:
-    """Of Adam's state."""
+    """Returns the fraction of Adam's state that its two moments take."""
     master, moments, _ = _adam_bytes(s)
     return moments / (master + moments)
 
 
 def _adam_bytes(s: Updates) -> tuple[Array, Array, Array]:
-    """Of a master weight and of its two moments, and whether the step reads bf16 gradients as they are."""
+    """Returns the bytes of a master weight, those of its moments, and whether Adam reads bf16 gradients."""
     table = s.table
     master, first, second = (
         table.map(f"{name}_dtype", _BYTES.get) for name in ("main_params", "exp_avg", "exp_avg_sq")

@@ -9,25 +9,26 @@ from autotune.predictor.pipeline import Parts, Passes
 from autotune.units import GIB
 
 ROUTING_MARGIN = "margin for uneven routing"
-CUDA_CONTEXT = 1.2 * GIB  # with the kernels that cuBLAS, cuDNN and Transformer Engine load
+CUDA_CONTEXT = 1.2 * GIB  # including the kernels that cuBLAS, cuDNN and Transformer Engine load
 NCCL_COMMUNICATOR = 0.4 * GIB
-FLEX_BUFFERS = 1 * GIB  # that DeepEP registers with NVLink and the network
-USER_BUFFERS = 10  # whole hidden states that tensor-parallel overlap registers
-# What the caching allocator holds beyond the peak, as shares of the bytes that stay and of those that come
-# and go in a step. Set from the reserved bytes of SimuMax's B200 runs.
+FLEX_BUFFERS = 1 * GIB  # what DeepEP registers with NVLink and the network
+USER_BUFFERS = 10  # how many full copies of the hidden states tensor-parallel overlap registers
+# What the caching allocator holds beyond the peak, as fractions of the permanent bytes and of those that are
+# allocated and freed within a step. They are set from the reserved bytes of SimuMax's B200 runs.
 RESERVE_OF_KEPT, RESERVE_OF_PASSING = 0.03, 0.11
-# The layers by which the host runs ahead of the GPU: CUDA queues about 1,024 kernels, and a layer has 85.
+# The host runs this many layers ahead of the GPU: CUDA queues about 1,024 kernels, and a layer has 85.
 HOST_LEAD = 12
 CUDA_PROCESS = 4 * GIB  # host memory of a rank: Python, PyTorch, and CUDA's libraries
 CPU_PROCESS = 0.4 * GIB
 
 
 def outside_allocator(p: Passes, memory: ActivationMemory) -> Parts:
-    """With the margin for uneven routing, since the allocated bytes are those of even routing."""
+    """Returns the device memory beyond the allocated bytes. Those assume even routing, so it has a margin."""
     margin, batch = {ROUTING_MARGIN: memory.imbalance_margin()}, memory.batch
     if p.kernels.on_cpu:
         return margin
-    # One for the whole job and one for each kind of parallelism. A pipeline has two: sends and the embedding.
+    # NCCL has a communicator for the whole job and one per parallel group. Pipelines add one for the
+    # embedding.
     sizes: list[Array] = [p.job.gpus, p.tp, p.cp, p.replicas, p.pp, p.pp]
     if p.model.moe:
         sizes += [p.table.ep, p.table.expert_tp, p.table.expert_replicas]
@@ -43,10 +44,10 @@ def outside_allocator(p: Passes, memory: ActivationMemory) -> Parts:
 
 
 def _idle_blocks(p: Passes, memory: ActivationMemory) -> Array:
-    """What the allocator holds for two causes, besides its usual share.
+    """Returns what the allocator holds for two particular causes, on top of its usual reserve.
 
-    It reuses a block that NCCL sent or received only once the GPU has got that far, so the ring's keys and
-    values pile up while the host runs ahead. And the compiled loss's gradient fits no free block.
+    It reuses memory that NCCL sent or received only once the GPU has got that far, so such tensors pile up
+    while the host runs ahead. And the compiled loss's gradient fits no free block.
     """
     layer = p.sum_layers(memory.costs.idle_bytes) / np.maximum(p.layers, 1)
     compiled_loss = p.last & (p.kernels.loss_fusion == "native")
@@ -60,5 +61,5 @@ def allocator_reserve(software: Software, kept: Array, passing: Array) -> Array:
 
 
 def host_bytes(p: Passes, memory: ActivationMemory) -> Array:
-    """Of one rank. A CPU rank's tensors come on top."""
+    """Returns one rank's host memory, without the tensors of a CPU rank."""
     return (CPU_PROCESS if p.kernels.on_cpu else CUDA_PROCESS) + memory.pinned_bytes()

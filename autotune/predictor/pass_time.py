@@ -1,4 +1,4 @@
-"""Seconds of the forward and backward passes: each block, then one stage, then the pipeline."""
+"""The time of the forward and backward passes: of each block, then of one stage, then of the pipeline."""
 
 from typing import NamedTuple
 
@@ -20,18 +20,17 @@ from autotune.predictor.block_costs import CHECKPOINT_OPERATORS, BlockCosts
 from autotune.predictor.kernel_time import KernelTimer, slower
 from autotune.predictor.pipeline import Parts, Passes, total
 
-OFFLOAD_INTERFERENCE = 0.03  # the share of a hidden copy's time that kernels lose
+OFFLOAD_INTERFERENCE = 0.03  # the fraction of a hidden copy's time that the kernels beside it lose
 # Operators that the host issues for any forward pass, and for each model chunk's sends and receives. A
 # backward pass has half.
 SCHEDULE_OPERATORS, PIPELINE_OPERATORS = 10, 12
-# The share of a pass's kernels that can run beside the other pass's exchanges, unless weights' gradients
-# wait.
+# The fraction of a pass's kernels that can hide the other pass's exchanges, without delay_wgrad_compute.
 UNDELAYED_COVER = 2 / 3
 
 
 class PassTime(NamedTuple):
-    parts: Parts  # of all the passes of a step
-    forward: Array  # one micro batch on each stage
+    parts: Parts  # the seconds of all the passes of a step
+    forward: Array  # the seconds of one micro batch on each stage
     backward: Array
 
 
@@ -77,7 +76,7 @@ def pass_time(p: Passes, costs: BlockCosts, hidden_bytes: Array, timer: KernelTi
 
 
 def _recompute(p: Passes, costs: BlockCosts, timer: KernelTimer) -> Parts:
-    """The forward work that a backward pass repeats."""
+    """Returns the seconds of the forward work that a backward pass repeats."""
     layers, group = p.recomputed(p.chunk_layers)
     share = layers / np.maximum(p.chunk_layers, 1e-9)
     again: Parts = {LAUNCH: timer.issue(CHECKPOINT_OPERATORS) * p.vpp * layers / np.maximum(group, 1)}
@@ -103,7 +102,7 @@ def _overlap_exchanges(p: Passes, timer: KernelTimer, forward: Parts, backward: 
 
 
 def _offload(p: Passes, costs: BlockCosts, timer: KernelTimer, seconds: Array) -> Array:
-    """The copies run beside every layer but the first and the last. The pass waits for what is left."""
+    """Returns the time that offload adds. Its copies run beside every layer but the first and the last."""
     kinds, layer = costs.layer_bytes, seconds / np.maximum(p.layers, 1)
     one_copy = timer.host_copy(p.max_layers([kind.layer_offload.copied for kind in kinds]))
     copies = p.offloaded * one_copy
@@ -118,7 +117,7 @@ def _offload(p: Passes, costs: BlockCosts, timer: KernelTimer, seconds: Array) -
 
 
 def _pipeline_traffic(p: Passes, hidden_bytes: Array, timer: KernelTimer, seconds: Array) -> Array:
-    """Only the interleaved schedule overlaps its sends, and while it fills and drains only if asked to."""
+    """Returns the time that sends add. Only interleaving hides them, and in warm-up only if asked to."""
     sends = p.vpp * timer.send(hidden_bytes, p.pp, p.stage_stride)
     filling = (p.in_flight - 1) / (p.micro_batches * p.vpp)
     overlapped = np.select(

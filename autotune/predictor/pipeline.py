@@ -14,8 +14,8 @@ from autotune.models.costs import Array, Parameter, Sharding, largest
 from autotune.models.model import Model
 
 Parts = dict[str, Array]
-# In place of a stage's number, MIDDLE stands for the middle stage with the most layers, and MIDDLE - 1 - n for
-# the one with the most layers of the model's nth distinct layer.
+# In place of a stage's number, MIDDLE stands for the middle stage with the most layers, and MIDDLE - 1 - n
+# for the one that has the most of the model's nth distinct layer.
 MIDDLE = -1
 
 
@@ -24,10 +24,10 @@ def total(parts: Parts) -> Array:
 
 
 def costliest_stages(model: Model) -> tuple[int, ...]:
-    """Returns the stages among which the slowest one and the fullest one are.
+    """Returns the few stages that include the slowest one and the one that needs the most memory.
 
     Each stage holds fewer micro batches than the one before, so few of the middle ones matter. A layer with
-    fewer parameters than the largest may still keep more activations, so a stage of those counts too.
+    fewer parameters than the largest may still keep more activations, so the stage with most of those counts.
     """
     sizes = [sum(block.parameter_count() for block in layer) for layer in model.distinct_layers]
     smaller = [MIDDLE - 1 - kind for kind, size in enumerate(sizes) if size < max(sizes)]
@@ -39,7 +39,7 @@ class _Layers(NamedTuple):
 
     kinds: tuple[int, ...]
     mtp_num_layers: int
-    parameters: tuple[float, ...]  # of each distinct layer
+    parameters: tuple[float, ...]  # Both have an entry for each distinct layer.
     flops: tuple[float, ...]
 
 
@@ -47,12 +47,12 @@ class _Contents(NamedTuple):
     """What some stages hold under one split. The last axis of each array is the stage."""
 
     number: Floats
-    depths: Floats  # of multi-token prediction
+    depths: Floats  # the number of multi-token prediction layers
     chunk_starts: Floats  # the first layer of the stage's first model chunk, and that of its last chunk
     # These have a row for each distinct layer, and include the layers of multi-token prediction.
     layers: Floats
     last_chunk_layers: Floats
-    largest_chunk_layers: Floats  # among the chunks before the last
+    largest_chunk_layers: Floats  # the largest of the chunks before the last
 
 
 @lru_cache(maxsize=2**12)
@@ -167,14 +167,14 @@ class Stages:
 
 
 class Updates(Stages):
-    """Adds the buffers that the optimizer step works on."""
+    """Stages, with the buffers that the optimizer step works on."""
 
     def __init__(self, table: ConfigTable, numbers: Sequence[int]) -> None:
         super().__init__(table, numbers)
         self.gradient_bytes = np.where(table["grad_reduce_in_fp32"], 4, 2)
         self.expert_replicas = table.expert_replicas
         self.expert_stride = table.ep * table.expert_tp * self.replica_stride / self.tp
-        # The ranks that share out the optimizer's state.
+        # The number of ranks over which the optimizer's state is sharded.
         sharded = table["use_distributed_optimizer"] & ~table.equals(
             "data_parallel_sharding_strategy", "no_shard"
         )
@@ -240,15 +240,11 @@ class Updates(Stages):
 
     @cached_property
     def expert_parameters(self) -> Array:
-        return (
-            self.sum_parameters(lambda parameter: parameter.size if parameter.expert else 0)
-            if self.model.moe
-            else 0
-        )
+        return self.sum_parameters(lambda p: p.size if p.expert else 0) if self.model.moe else 0
 
 
 class Passes(Stages):
-    """Adds the micro batches that pass through the stages."""
+    """Stages, with the micro batches that pass through them."""
 
     def __init__(self, table: ConfigTable, numbers: Sequence[int]) -> None:
         super().__init__(table, numbers)
@@ -257,7 +253,7 @@ class Passes(Stages):
         self.overlaps_experts = table["overlap_moe_expert_parallel_comm"]
 
     def recomputed(self, chunk_layers: Array) -> tuple[Array, Array]:
-        """Full recompute: the layers of such a model chunk, and those under one checkpoint."""
+        """Returns how many of a chunk's layers full recompute covers, and how many share one checkpoint."""
         table = self.table
         count = np.minimum(table["recompute_num_layers"], chunk_layers)
         block, uniform = (
@@ -268,15 +264,18 @@ class Passes(Stages):
 
     @cached_property
     def in_flight(self) -> Array:
-        """The most forward passes, of one model chunk each, that await their backward pass."""
+        """The most forward passes, each through one model chunk, that wait for their backward pass."""
         later = self.pp - 1 - self.number
         warm_up = np.where(self.vpp > 1, 2 * later + (self.vpp - 1) * self.table.microbatch_group_size, later)
         return np.minimum(warm_up + 1, self.micro_batches * self.vpp)
 
     @cached_property
     def layers_in_flight(self) -> Array:
-        """Of each kind. Interleaved, a whole group of micro batches has passed each chunk but the last. The
-        rest are in the last chunk, and any beyond a group are in each of the others in turn."""
+        """How many layers of each kind hold activations at the peak.
+
+        With interleaving, a whole group of micro batches has passed through each chunk but the last. The rest
+        are in the last chunk, and any beyond a group are in each of the other chunks in turn.
+        """
         group = np.minimum(self.table.microbatch_group_size, self.micro_batches)
         rest = self.in_flight - (self.vpp - 1) * group
         in_last = np.minimum(rest, group)

@@ -1,4 +1,4 @@
-"""Predictions for a table of configs, or with their breakdowns for a few."""
+"""Predicts a whole table of configs, or a few configs with their breakdowns."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -18,12 +18,12 @@ from autotune.predictor.prediction import Prediction, Predictions
 from autotune.predictor.step import PassCosts, PassSide, UpdateCosts, UpdateSide, WholeStep, take
 from autotune.units import GIB
 
-# So that the temporaries stay in the processor's cache. Pricing has more to do in Python for each piece.
+# Small pieces keep the temporaries in the processor's cache. Pricing has more overhead for each piece.
 ROWS_AT_ONCE, ROWS_PRICED_AT_ONCE = 2**13, 2**15
 
 
 def pass_costs(table: ConfigTable, constants: Constants = CONSTANTS) -> PassCosts:
-    """The table needs no optimizer knobs, and a cost that reads one fails."""
+    """Prices the passes. It hides the optimizer's knobs, so that a cost which wrongly reads one fails."""
     own = table.only(knob_names("kernels", "layout", "passes"))
     return PassCosts(
         *_in_pieces(own, lambda piece: PassSide(piece, costliest_stages(table.model), constants).costs)
@@ -58,7 +58,7 @@ def predict_pairs(
     update_of: Rows,
     constants: Constants = CONSTANTS,
 ) -> Predictions:
-    """For each pair, the config made of column `pass_of` of the passes and `update_of` of the updates."""
+    """Predicts the configs that join column `pass_of[n]` of `passes` to column `update_of[n]` of `updates`."""
     figures = np.empty((len(Predictions._fields), len(pass_of)))
     for start in range(0, len(pass_of), ROWS_AT_ONCE):
         pairs = slice(start, start + ROWS_AT_ONCE)
@@ -68,8 +68,10 @@ def predict_pairs(
 
 
 def load_peak_gib(table: ConfigTable) -> Floats:
-    """The least that each row needs to load a checkpoint. Transformer Engine's Adam allocates its two moments
-    anew while the old ones are held."""
+    """Returns the least memory in which each row can load a checkpoint.
+
+    Transformer Engine's Adam allocates its two moments again while it still holds the old ones.
+    """
     twice = table.software.transformer_engine and table.job.optimizer == "adam"
 
     def tensors(piece: ConfigTable) -> list[Floats]:
@@ -84,7 +86,7 @@ def load_peak_gib(table: ConfigTable) -> Floats:
 
 
 def time_parts(table: ConfigTable) -> dict[str, Floats]:
-    """The parts of each row's step time, labelled as in `Prediction.time_s`."""
+    """Returns the parts of each row's step time, labelled as in `Prediction.time_s`."""
     labels: list[str] = []
 
     def parts_of(piece: ConfigTable) -> list[Floats]:
@@ -163,6 +165,6 @@ def _explain(table: ConfigTable) -> list[Prediction]:
 
 
 def _by_row(parts: Parts) -> list[dict[str, float]]:
-    """Each row's parts, without those that are zero."""
+    """Returns each row's parts, without those that are zero."""
     rows = np.transpose(list(parts.values())).tolist()
     return [{label: part for label, part in zip(parts, row, strict=True) if part} for row in rows]

@@ -1,4 +1,4 @@
-"""What the predictor answers."""
+"""The results of the predictor."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,12 +8,12 @@ from autotune.records.result import Result
 
 
 class Predictions(NamedTuple):
-    """One value for each row of a table."""
+    """Each field has one value for each row of a table."""
 
     step_time_s: Floats
     peak_memory_gib: Floats  # the whole device, on the worst rank
     peak_allocated_gib: Floats
-    host_memory_gib: Floats  # of one node
+    host_memory_gib: Floats  # per node
 
 
 @dataclass(frozen=True, kw_only=True)

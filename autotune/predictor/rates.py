@@ -1,4 +1,4 @@
-"""The few rates in which a cluster can differ from its GPU type, and how a step's time depends on each."""
+"""The few rates in which a real cluster can differ from its GPU type."""
 
 from typing import NamedTuple
 
@@ -10,8 +10,8 @@ from autotune.predictor.predict import predict_table
 
 class Rate(NamedTuple):
     name: str
-    fields: tuple[str, ...]  # of the GPU type, each in proportion to the rate
-    spread: float  # how far clusters of one type differ in it: the standard deviation of its logarithm
+    fields: tuple[str, ...]  # the fields of the GPU type that are proportional to the rate
+    spread: float  # the standard deviation of the rate's logarithm among clusters of one GPU type
 
 
 RATES = (
@@ -26,7 +26,7 @@ RATES = (
 
 
 def slowed(gpu: Gpu, factors: Floats) -> Gpu:
-    """With each rate divided by its factor."""
+    """Returns the GPU type with each rate divided by its factor."""
     pairs = zip(RATES, factors.tolist(), strict=True)
     return gpu.but(**{name: getattr(gpu, name) / factor for rate, factor in pairs for name in rate.fields})
 

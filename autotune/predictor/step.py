@@ -1,6 +1,6 @@
-"""A step's two sides, the passes and the optimizer, each priced alone, and what they cost together.
+"""Prices a step's two sides, the passes and the optimizer update, and then joins them.
 
-The sides share only the kernels and the layout. So a space's configs need far fewer cases of each.
+The sides share only the kernels and the layout, so a space has far fewer cases of each than it has configs.
 """
 
 from collections.abc import Sequence
@@ -26,16 +26,17 @@ from autotune.units import GIB
 
 
 class PassCosts(NamedTuple):
-    """Each has a column for each config, and either one row or a row for each stage."""
+    """Each field has a column for each config, and either one row or a row for each stage."""
 
-    seconds: Floats  # of all the passes of a step
+    seconds: Floats  # the time of all the passes of a step
     micro_batches: Floats
     host_bytes: Floats
     peak_bytes: Floats
     workspace_bytes: Floats
-    outside_bytes: Floats  # of PyTorch's allocator
-    # The seconds by which a stage ends its backward passes before the first stage does, and those during
-    # which it can hide a reduction. Then the same for the forward passes and the gather.
+    outside_bytes: Floats  # the memory outside PyTorch's count of allocated bytes
+    # A lead is the time by which a stage ends its backward passes before the first stage does, and a window
+    # is the time in which it can hide a reduction. The last two are the same for forward passes and the
+    # gather.
     backward_lead: Floats
     backward_window: Floats
     forward_lead: Floats
@@ -43,14 +44,14 @@ class PassCosts(NamedTuple):
 
 
 class UpdateCosts(NamedTuple):
-    """Shaped as `PassCosts`. Less of any one never makes a config slower or larger."""
+    """The fields are shaped like those of `PassCosts`. Lowering any one never makes a config worse."""
 
     seconds: Floats
-    accumulation_s: Floats  # for each micro batch
+    accumulation_s: Floats  # per micro batch
     state_bytes: Floats
-    temporary_bytes: Floats  # that the optimizer step adds
+    temporary_bytes: Floats  # what the optimizer step adds
     blocking_reduction_s: Floats
-    reduction_s: Floats  # with the part that can be hidden
+    reduction_s: Floats  # including the part that can be hidden
     blocking_gather_s: Floats
     gather_s: Floats
     sharding_s: Floats  # FSDP's traffic for each micro batch
@@ -105,7 +106,7 @@ class UpdateSide:
 
 
 class WholeStep:
-    """The two sides of the same configs."""
+    """The time and memory of configs whose two sides have been priced."""
 
     def __init__(
         self,

@@ -1,11 +1,11 @@
-"""Bytes of the weights and their gradients: whole, quantized, or sharded by Megatron-FSDP."""
+"""The bytes of the weights and their gradients: whole, quantized, or sharded by Megatron-FSDP."""
 
 import numpy as np
 
 from autotune.models.costs import Array, Parameter
 from autotune.predictor.pipeline import Parts, Updates
 
-# The layers that FSDP holds whole: the one that runs and the one that is fetched, or is being reduced.
+# FSDP holds two layers whole: the one that runs, and the one that is being fetched or reduced.
 GATHERED_LAYERS = 2
 
 
@@ -16,7 +16,7 @@ def weights_and_gradients(s: Updates, buffer: Array, padding: Array) -> Parts:
     if not table.shards_gradients.any():
         return {"weights": weights, "gradients": gradients}
 
-    # Only the layers are units of their own. The embedding and the head stay whole for a whole pass.
+    # FSDP gathers only the layers one at a time. The embedding and the head stay whole for a whole pass.
     ends = sum(count * sum(p.size for p in parameters) for parameters, count in s.end_parameters)
     ends = ends - np.where(s.model.share_embeddings_and_output_weights & (s.pp == 1), s.output_layer.size, 0)
     layer = s.max_layers([sum(m.size * _weight_bytes(s, m) for m in own) for own in s.layer_matrices])
@@ -30,7 +30,7 @@ def weights_and_gradients(s: Updates, buffer: Array, padding: Array) -> Parts:
 
 
 def gathered_bytes(s: Updates, parameter: Parameter) -> Array:
-    """Of one element, as ranks send it to each other. MXFP8 has a copy for each direction, and sends bf16."""
+    """Returns the bytes per element in a weight gather. MXFP8 needs a copy per direction, so it sends bf16."""
     quantization = s.kernels.quantization
     if not (quantization and parameter.quantized) or s.job.recipe == "mxfp8":
         return int(parameter.dtype)
@@ -38,10 +38,10 @@ def gathered_bytes(s: Updates, parameter: Parameter) -> Array:
 
 
 def _weight_bytes(s: Updates, parameter: Parameter) -> Array:
-    """Of one element, with the quantized copies that Transformer Engine keeps between micro batches."""
+    """Returns the bytes per element, with the quantized copies that Transformer Engine caches."""
     quantization = s.kernels.quantization
     if not (quantization and parameter.quantized):
         return int(parameter.dtype)
-    # The backward pass takes the transpose, which only Blackwell can read in place, and only under one scale.
+    # The backward pass needs the transpose. Only Blackwell can read that in place, and only with one scale.
     copies = 1 if quantization.per_tensor and s.job.gpu.compute_capability >= 10 else 2
     return copies * quantization.element_bytes + np.where(s.gathers_quantized, 0, int(parameter.dtype))

@@ -1,4 +1,4 @@
-"""A config's proxy: a job on fewer GPUs in which each rank does as nearly as it can the same work."""
+"""A config's proxy is a job on fewer GPUs, in which each rank does nearly the same work as in the real job."""
 
 import math
 from collections.abc import Iterator
@@ -18,8 +18,8 @@ from autotune.predictor.predict import predict_config
 from autotune.records.study import Setup
 from autotune.space.rules import release_held
 
-# Fewer replicas each hold more optimizer state, which layers may have to make room for. A proxy may always
-# fill the first share of the card, so that running out says something of the job, and never the second.
+# With fewer replicas each rank holds more optimizer state, so a proxy may need fewer layers. It may always
+# fill the first fraction of the card, and never more than the second.
 SURE_SHARE, MOST_SHARE = 0.6, 0.8
 LEAST_VOCAB = 1024
 
@@ -52,7 +52,7 @@ class _Sizes(NamedTuple):
         return Sharding(self.tp, self.ep, self.expert_tp)
 
     def within(self, gpus: int) -> "_Sizes":
-        """The groups with the most traffic keep their ranks longest. Replicas get what is left."""
+        """Shrinks the sizes to fit `gpus`. The groups with the most traffic are the last to lose ranks."""
         tp, expert_tp = math.gcd(self.tp, gpus), math.gcd(self.expert_tp, gpus)
         cp, ep = math.gcd(self.cp, gpus // tp), math.gcd(self.ep, gpus // expert_tp)
         room = math.gcd(gpus // (tp * cp), gpus // (ep * expert_tp))
@@ -61,7 +61,7 @@ class _Sizes(NamedTuple):
 
 def proxy_of(setup: Setup, config: Config) -> Proxy:
     assert setup.measure_on
-    # A script's data has its tokenizer's ids, so its vocabulary stays whole.
+    # A script's data has its tokenizer's ids, so its vocabulary must stay whole.
     limits = (setup.measure_on, setup.budget.host_memory_gib, setup.script is None)
     return _deepest(setup.job, setup.software, config, *limits)
 
@@ -70,7 +70,7 @@ def proxy_of(setup: Setup, config: Config) -> Proxy:
 def _deepest(
     job: Job, software: Software, config: Config, gpus: int, host_gib: float | None, cut_vocab: bool
 ) -> Proxy:
-    """The one with the most layers that fits."""
+    """Returns the proxy with the most layers that is predicted to fit."""
     real, card_gib = predict_config(job, config, software), job.gpu.memory_gib
     limit_gib = min(max(real.peak_memory_gib, SURE_SHARE * card_gib), MOST_SHARE * card_gib)
     host_limit_gib = max(real.host_memory_gib, MOST_SHARE * (host_gib or math.inf))
@@ -88,7 +88,7 @@ def _deepest(
 
 
 def _depths(model: Model, config: Config, stages: int) -> Iterator[tuple[int, int]]:
-    """Layers, and model chunks a stage: from a real stage's worth down to the fewest that show each knob."""
+    """Yields numbers of layers and of chunks per stage, from the real depth down to the least useful one."""
     pp, vpp = config.pipeline_model_parallel_size, config.virtual_pipeline_model_parallel_size or 1
     if stages == pp:
         yield model.num_layers, vpp
@@ -136,7 +136,7 @@ def _proxy(
 
 
 def _for_depth(config: Config, real_layers: int, chunk_layers: int) -> dict[str, Any]:
-    """Even stages, with the same share of each one's layers recomputed or offloaded."""
+    """Returns the knobs for even stages that recompute or offload the same fraction of their layers."""
     chunks = config.pipeline_model_parallel_size * (config.virtual_pipeline_model_parallel_size or 1)
 
     def scaled(layers: int, most: int) -> int:

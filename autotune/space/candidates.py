@@ -1,4 +1,4 @@
-"""The configs that a study weighs, each with its prediction."""
+"""The configs that a study chooses among, each with its prediction."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -18,10 +18,10 @@ from autotune.records.result import Budget
 MOST_OVER_BUDGET = 1.15
 # No predictor is so wrong that a config predicted at this multiple of the budget fits it.
 HOPELESS = 2.0
-# The share by which a prediction of the whole device's memory may be too low, going by published runs.
+# The fraction by which a prediction of the whole device's memory may be too low, judging by published runs.
 MEMORY_DOUBT = 0.05
 PROJECTED_MEMORY_DOUBT = 0.03
-UNVALIDATED_GAIN = 0.02  # what such a knob must be predicted to gain, where no trial will judge it
+UNVALIDATED_GAIN = 0.02  # the least predicted gain for which an unvalidated knob wins without a trial
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Candidates:
     speed: Floats  # predicted tokens/s/GPU
     memory: Floats  # predicted GiB
     host_memory: Floats
-    second_round: int = 0  # the configs that it added to those that the space lists
+    second_round: int = 0  # the number of configs that the second round added
 
     @classmethod
     def of(cls, table: ConfigTable, budget: Budget, predicted: Predictions) -> "Candidates":
@@ -47,7 +47,7 @@ class Candidates:
         return Candidates(self.table.take(rows), self.budget, *figures)
 
     def distinct(self) -> "Candidates":
-        """The first row of each config."""
+        """Returns the candidates without repeated configs."""
         return self.take(np.sort(self.table.groups(KNOBS)[0]))
 
     def including(self, configs: Iterable[Config]) -> "Candidates":
@@ -72,29 +72,29 @@ class Candidates:
 
     @property
     def least_memory(self) -> float:
-        """Under the host budget."""
+        """The least GPU memory of any candidate that meets the host budget."""
         return float(self.memory[self.host_fits].min(initial=np.inf))
 
     def fastest(self, allowed: Mask) -> int | None:
-        """Of equally fast rows, the leanest."""
+        """Returns the fastest allowed row. A tie goes to the row with the least memory."""
         if not allowed.any():
             return None
         rows = np.flatnonzero(allowed & (self.speed == self.speed[allowed].max()))
         return int(rows[np.argmin(self.memory[rows])])
 
     def front(self, allowed: Mask) -> Rows:
-        """The predicted Pareto front, leanest first."""
+        """Returns the rows of the predicted Pareto front, from the least memory to the most."""
         return front_rows(self.speed, self.memory, allowed)
 
     def with_margin(self, doubt: float = MEMORY_DOUBT) -> "Candidates":
-        """Under a budget that leaves room for the doubt in a prediction, unless nothing would then fit."""
+        """Returns the candidates under a budget with room for prediction error, unless none would then fit."""
         budget = self.budget.but(memory_gib=self.budget.memory_gib / (1 + doubt))
         tighter = replace(self, budget=budget)
         return tighter if tighter.fits.any() else self
 
     @cached_property
     def validated(self) -> Mask:
-        """The rows that have no second-round knob whose cost is in doubt."""
+        """The rows that set no second-round knob whose effect has not been validated."""
         plain = np.ones(len(self.table), bool)
         for name, knob in KNOBS.items():
             if knob.second_round and not knob.validated:
@@ -102,7 +102,7 @@ class Candidates:
         return plain
 
     def without_marginal_gains(self) -> "Candidates":
-        """Without the rows that would win, but barely, by a second-round knob whose cost is in doubt."""
+        """Drops the rows that would barely win through a second-round knob whose effect is not validated."""
         plain, kept = self.validated, np.ones(len(self.table), bool)
         for rivals in (self.fits & self.table.full_precision, self.fits):
             if (best := self.fastest(rivals & plain)) is not None:
@@ -111,6 +111,6 @@ class Candidates:
         return self.take(np.flatnonzero(kept))
 
     def near_budget(self) -> "Candidates":
-        """Without the rows that are too far over the budget to be worth a trial."""
+        """Drops the rows that are too far over the budget to be worth a trial."""
         limit = max(self.budget.memory_gib, self.memory.min())
         return self.take(np.flatnonzero(self.memory <= MOST_OVER_BUDGET * limit))

@@ -8,7 +8,7 @@ LARGE_GROUP = 256
 
 
 def undominated(costs: Floats, groups: Rows) -> Rows:
-    """The columns for which no other of their group costs as little or less in every row."""
+    """Returns the columns that no other column of their group matches or beats in every row of `costs`."""
     scaled = costs / np.maximum(costs.max(axis=1, keepdims=True), 1e-30)
     # In this order, a column can be dominated only by an earlier one of its group.
     order = np.lexsort((scaled.sum(axis=0), groups))
@@ -50,7 +50,7 @@ def _of_large_group(costs: Floats) -> Rows:
 
 
 def _dominates(ranks: Rows, some: Rows, others: Rows) -> Mask:
-    """It has a row for each of `some`, and a column for each of `others`."""
+    """Returns a matrix that says whether each of `some` dominates each of `others`."""
     found = np.ones((len(some), len(others)), bool)
     for row in ranks:
         found &= row[some, None] <= row[others]

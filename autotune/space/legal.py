@@ -23,14 +23,14 @@ from autotune.knobs.table import ConfigTable
 from autotune.space.rules import ExtraRules, can_act, rules_of
 from autotune.space.space import AUTO, DEFAULT, HELD, Space
 
-MAX_ROWS = 30_000_000  # of whole configs
-MAX_OPTIONS = 4_000_000  # of either side
+MAX_ROWS = 30_000_000  # the limit on whole configs
+MAX_OPTIONS = 4_000_000  # the limit on pass options, and on optimizer options
 _ROWS_AT_ONCE = 2**20
-_SAMPLE = 2000  # of the rows that a knob rules out, to find out why
+_SAMPLE = 2000  # how many excluded rows are examined to find out what excludes them
 
 
 class Side(NamedTuple):
-    """One side's options. Each row also has the kernels and the layout that it is for."""
+    """The pass options or the optimizer options. Each row also has its kernels and its layout."""
 
     table: ConfigTable
     layout: Rows  # the number of each row's layout, in rising order
@@ -73,7 +73,7 @@ class LegalConfigs:
 
     @cached_property
     def table(self) -> ConfigTable:
-        """Every config of the first round. Only a small space should be asked for this."""
+        """Every config of the first round, as one table. This is only practical for a small space."""
         _check_size(len(self), MAX_ROWS, "configs")
         return self.join(self.pairs(np.arange(len(self.passes.table)), np.arange(len(self.updates.table))))
 
@@ -85,7 +85,7 @@ def legal_configs(
     extra: ExtraRules | None = None,
     layouts: ConfigTable | None = None,
 ) -> LegalConfigs:
-    """`layouts` stands in for all those of the space."""
+    """Lists the space's legal configs. If `layouts` is given, it replaces the space's own layouts."""
     while True:
         try:
             return _first_round(job, software, space, extra, layouts)
@@ -136,7 +136,7 @@ def _in_the_way(
     space: Space,
     extra: ExtraRules | None,
 ) -> list[str]:
-    """The second-round knobs whose usual values keep rows of `table` from a value that `knob` must have.
+    """Returns the second-round knobs whose usual values keep rows from a value that `knob` must have.
 
     For example, an fp8 job usually has fp8_param_gather, which a fixed optimizer_cpu_offload cannot run with.
     `extended` is `table` with the knob's column, and `parents` has the row that each came from.
@@ -164,14 +164,14 @@ def _in_the_way(
 
 
 def contains(job: Job, software: Software, space: Space, extra: ExtraRules | None, config: Config) -> bool:
-    """Whether either round could reach this config."""
+    """Returns whether either round of the search could reach this config."""
     return first_outside(job, software, space, extra, config) is None
 
 
 def first_outside(
     job: Job, software: Software, space: Space, extra: ExtraRules | None, config: Config
 ) -> str | None:
-    """The first knob whose value the space does not offer this config."""
+    """Returns the first knob whose value in this config the space does not offer."""
     table = ConfigTable(job, software, {})
     for knob in knobs_in():
         table = _extend(table, knob, space, extra)[0]
@@ -184,8 +184,10 @@ def first_outside(
 def variants(
     table: ConfigTable, knob: Knob, space: Space, extra: ExtraRules | None
 ) -> tuple[ConfigTable, Rows]:
-    """Whole configs with each other value of a second-round knob, and of the knobs that follow from it. Also
-    the row that each came from."""
+    """Returns the configs with each other value of a second-round knob, and the row that each came from.
+
+    The knobs that it enables are varied along with it.
+    """
     order = knobs_in()
     extended, parents, _ = _extend(table, knob, space, extra)
     own, before = (t.map(knob.name, str) for t in (extended, table))
@@ -214,7 +216,7 @@ def _rules(knob: Knob, job: Job, space: Space, extra: ExtraRules | None) -> list
 
 
 def _usual(table: ConfigTable, parents: Rows, legal: Mask, knob: Knob, space: Space) -> Mask:
-    """Of each parent's legal rows, those of the first round. A user's held value keeps what enables it."""
+    """Picks the first round's rows among each parent's legal ones. It keeps what a held value needs."""
     assert knob.first_round
     tests = [knob.first_round(table), table.equals(knob.name, knob.default)]
     if any(knob.name in KNOBS[name].enabled_by for name in space.held):
@@ -230,11 +232,11 @@ def _usual(table: ConfigTable, parents: Rows, legal: Mask, knob: Knob, space: Sp
 def _extend(
     table: ConfigTable, knob: Knob, space: Space, extra: ExtraRules | None, usual_only: bool = False
 ) -> tuple[ConfigTable, Rows, list[str]]:
-    """Adds a knob's column: the legal rows, each one's row in `table`, and the rules that ruled out any."""
+    """Adds a knob's column. Returns the legal rows, their rows in `table`, and why others were left out."""
     job, listed = table.job, space.values(knob.name, table.job)
     fixed = space.fixed.get(knob.name, knob.default) != knob.default
     rules = _rules(knob, job, space, extra)
-    if listed == (knob.default,) and not knob.balanced:  # as for most knobs
+    if listed == (knob.default,) and not knob.balanced:  # Most knobs take this shortcut.
         whole = table.with_column(knob.name, listed, np.zeros(len(table), np.uint8))
         if not any(np.any(rule.broken(whole)) for rule in rules):
             return whole, np.arange(len(table)), []
@@ -265,7 +267,7 @@ def _extend(
 def _offers(
     table: ConfigTable, knob: Knob, space: Space, rules: list[Rule], listed: tuple[Any, ...], fixed: bool
 ) -> tuple[tuple[Any, ...], Mask]:
-    """The knob's values, and for each row those that it tries: the listed ones, or else the default."""
+    """Returns the knob's values, and which of them each row tries: the listed ones, or else the default."""
     listing = space.listing(knob.name)
     takes_listed = np.ones(len(table), bool) if fixed else can_act(knob, table).copy()
     if listing == HELD and listed != (knob.default,):

@@ -1,4 +1,4 @@
-"""When a config that lowers precision may win. docs/checks.md has the measured errors."""
+"""The conditions under which a config that lowers precision may win. docs/checks.md has the errors."""
 
 import math
 
@@ -10,13 +10,13 @@ from autotune.space.space import Space
 
 # Lower precision must be this much faster than the best config without it.
 LEAST_GAIN = 0.02
-# The most micro batches to add up in a bf16 buffer. fp16, with three more bits, takes eight times as many.
+# The most micro batches that may be summed in a bf16 buffer. fp16 has three more bits, so it takes 8x more.
 BF16_DEPTH = 32
 ACCUMULATION = "grad_reduce_in_fp32"
 
 
 def lowered(config: Config) -> list[str]:
-    """The knobs with which the config lowers precision."""
+    """Returns the names of the knobs with which the config lowers precision."""
     return [name for name in config.changes() if KNOBS[name].numerics == "lower precision"]
 
 
@@ -29,7 +29,7 @@ def safe_depth(job: Job) -> int:
 
 
 def shallow_enough(table: ConfigTable, max_depth: float) -> Mask:
-    """The rows that add at most `max_depth` micro batches into 16-bit gradients.
+    """Returns the rows that sum at most `max_depth` micro batches into 16-bit gradients.
 
     No knob's rule can say this: the micro batch and the gradients' dtype are on different sides of the space.
     """
@@ -37,7 +37,7 @@ def shallow_enough(table: ConfigTable, max_depth: float) -> Mask:
 
 
 def depth_limit(job: Job, space: Space, users: Config | None) -> float:
-    """There is none where the user leaves no choice. Their own run's depth is allowed too."""
+    """Returns the most micro batches to sum in 16 bits: any number if the user rules out fp32 gradients."""
     if True not in space.values(ACCUMULATION, job):
         return math.inf
     own = users.micro_batches(job) if users and ACCUMULATION in lowered(users) else 0
@@ -45,7 +45,7 @@ def depth_limit(job: Job, space: Space, users: Config | None) -> float:
 
 
 def lowered_by_user(job: Job, space: Space, users: Config | None) -> tuple[str, ...]:
-    """The knobs whose lower precision they fixed, or run with already."""
+    """Returns the knobs whose lower precision the user has fixed, or already runs with."""
     return tuple(
         name
         for name, knob in KNOBS.items()

@@ -135,5 +135,5 @@ def most_usual_first(table: ConfigTable) -> Rows:
 
 
 def without_extras(table: ConfigTable) -> Mask:
-    """The rows that are left to try after a crash. Tensor-parallel overlap needs most of the machine."""
+    """Returns the rows to try after a crash. Tensor-parallel overlap is the likeliest not to run here."""
     return ~table["tp_comm_overlap"]

@@ -1,6 +1,6 @@
-"""From millions of legal configs to the candidates, without predicting each.
+"""Reduces millions of legal configs to the candidates, without predicting each one.
 
-Two facts make the predicted front exact. An optimizer option that costs at least as much as another of its
+Two facts keep the predicted front exact. An optimizer option that costs at least as much as another of its
 layout in every respect is never better than that one. And a pass option can do no better than with the least
 of each cost that its layout's optimizer options have, so it is left out if the front beats that bound.
 
@@ -31,10 +31,10 @@ from autotune.space.preferences import most_usual_first
 from autotune.space.refining import refine
 
 CANDIDATES = 40_000  # about how many are kept. A smaller space is kept whole
-POOL = 4  # so many times that are predicted, to choose the near-ties from
+POOL = 4  # Near-ties are chosen from this many times as many predicted configs.
 # The fastest pass options that fit keep every optimizer option, since overlap, say, may turn out to hurt.
 LEADING_PASS_OPTIONS = 64
-SHARES_OF_CARD = (0.45, 0.65, 0.86)  # the last is what the default budget leaves a prediction
+SHARES_OF_CARD = (0.45, 0.65, 0.86)  # The last is the default budget, less the margin for error.
 
 
 def select_candidates(
@@ -44,15 +44,17 @@ def select_candidates(
     max_depth: float = math.inf,
     measured: bool = False,
 ) -> Candidates:
-    """`max_depth` is the most micro batches that a candidate adds into 16-bit gradients. Where trials will
-    judge them (`measured`), knobs that are predicted to gain next to nothing are candidates too."""
+    """Runs both rounds. `max_depth` limits the micro batches that are summed into 16-bit gradients.
+
+    If trials will judge the candidates (`measured`), it also keeps knobs with almost no predicted gain.
+    """
     return refine(first_round(legal, budget, size, max_depth), legal, max_depth, measured)
 
 
 def candidates_for_any_budget(
     legal: LegalConfigs, budget: Budget, card_gib: float, max_depth: float
 ) -> Candidates:
-    """The same ones whatever the GPU budget is, so that one prediction has the answer for every budget."""
+    """Returns candidates that do not depend on the GPU budget, so one prediction serves every budget."""
     found = first_round(legal, budget.but(memory_gib=card_gib), max_depth=max_depth)
     return replace(refine(found, legal, max_depth, False, SHARES_OF_CARD), budget=budget)
 
@@ -74,7 +76,7 @@ class _Figures(NamedTuple):
     host_fits: Mask
 
     def front(self, allowed: Mask | bool = True) -> Rows:
-        """Under the host budget, unless nothing meets that."""
+        """Returns the front of the rows that meet the host budget, or of all allowed rows if none does."""
         within = allowed & self.host_fits
         return front_rows(self.speed, self.memory, within if within.any() else allowed | within)
 
@@ -103,7 +105,7 @@ class _Pruning:
         limit = max(self.budget.memory_gib, front.memory[0])
 
         def shortfall(figures: _Figures) -> Floats:
-            """The share of speed that is missing to the front, plus the share of memory over the budget."""
+            """Returns how far each row's speed is behind the front, plus how far its memory is over budget."""
             behind = np.log(
                 np.maximum(front.speed_within(np.minimum(figures.memory, limit)) / figures.speed, 1)
             )
@@ -135,7 +137,7 @@ class _Pruning:
         return _Figures(speed, predicted.peak_memory_gib, host_fits)
 
     def _bound(self, updates: Rows) -> _Figures:
-        """The best that each pass option could do with any of these optimizer options."""
+        """Returns a bound on what each pass option could reach with any of these optimizer options."""
         layouts, starts = np.unique(self.legal.updates.layout[updates], return_index=True)
         least = UpdateCosts(
             *(np.minimum.reduceat(cost, starts, axis=1) for cost in take(self.update_costs, updates))
@@ -178,7 +180,7 @@ class _Pruning:
         return self.legal.pairs(leading, np.arange(len(self.updates)))
 
     def _usual(self, bound: _Figures, max_depth: float) -> Pairs:
-        """The configs that are the most usual under some budget, from which the baseline is chosen."""
+        """Returns the configs that are the most usual under some budget. The baseline is one of them."""
         # A less usual optimizer option matters only if it saves memory.
         place, costs = np.argsort(most_usual_first(self.updates)), self.update_costs
         updates = undominated(
@@ -194,7 +196,7 @@ class _Pruning:
         return Pairs(pairs.passes[rows], pairs.updates[rows])
 
     def _every_value(self, pass_shortfall: Floats) -> list[Pairs]:
-        """For each value of each knob, the config that comes closest to the front."""
+        """Returns, for each value of each knob, the config that comes closest to the front."""
         best_first = np.argsort(pass_shortfall, kind="stable")
         passes = self.legal.pairs(_first_with_each_value(self.passes, best_first), self.good_updates)
         best_of_layout = best_first[np.unique(self.legal.passes.layout[best_first], return_index=True)[1]]
@@ -225,7 +227,7 @@ def _first_with_each_value(table: ConfigTable, order: Rows) -> Rows:
 
 
 def _best(shortfall: Floats, groups: Rows, count: int) -> Rows:
-    """About `count` rows: half are the best of all, and half the best of each group."""
+    """Returns about `count` rows. Half are the best overall, and half are the best of each group."""
     order = np.lexsort((shortfall, groups))
     _, starts, sizes = np.unique(groups[order], return_index=True, return_counts=True)
     place = np.arange(len(order)) - np.repeat(starts, sizes)

@@ -1,4 +1,4 @@
-"""A space's best configs in a fraction of a study's time, for questions about many jobs.
+"""Finds a space's best configs in a fraction of a study's time, for questions about many jobs.
 
 A rough search of every layout picks a few, and only those get the study's own search. So the answer is a
 config of the space, but can be a little slower than the study's.
@@ -38,7 +38,7 @@ def quick_candidates(
 
 
 def _rough(space: Space) -> Space:
-    """Of each knob that only tunes a layout, no more than its default and its leanest value."""
+    """Narrows each knob that only fine-tunes a layout to its default and its lowest-memory value."""
     ends = {
         knob.name: (knob.default, *knob.lean)
         for knob in knobs_in("passes", "optimizer")
@@ -51,7 +51,7 @@ def _rough(space: Space) -> Space:
 def _best_layouts(rough: Candidates) -> ConfigTable:
     names = knob_names("kernels", "layout")
     layout, limit = rough.table.groups(names)[1], max(rough.budget.memory_gib, rough.memory.min())
-    # What is over the budget gives up some speed to get under it: offload costs little, and recompute more.
+    # A config over the budget must give up speed to fit: little with offload, and more with recompute.
     over = np.maximum(rough.memory / limit, 1)
     orders = [(np.argsort(over**cost / rough.speed), FASTEST_LAYOUTS) for cost in (0.2, 1, 10)]
     rows = []

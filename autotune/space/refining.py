@@ -16,9 +16,9 @@ from autotune.space.dominance import first_of_each_group
 from autotune.space.legal import LegalConfigs, variants
 from autotune.space.precision import shallow_enough
 
-# The configs that are varied: so many along each front, and the best of so many ways to partition the work.
+# How many configs are varied along each front, and how many of the ways to partition the work.
 FRONT_SEEDS, PARTITION_SEEDS = 100, 200
-LEAST_GAIN = 0.003  # in speed or in memory. For less, a config is better off with one setting fewer
+LEAST_GAIN = 0.003  # A setting that gains less than this, in speed or in memory, is not worth having.
 
 
 def refine(
@@ -28,7 +28,7 @@ def refine(
     measured: bool,
     shares: Sequence[float] = (1,),
 ) -> Candidates:
-    """It aims at each of these shares of the candidates' budget."""
+    """Adds the second round's configs. It searches under each of these fractions of the budget."""
     space, found = legal.space, [candidates]
 
     def most_promising(pool: Candidates) -> Candidates:
@@ -54,7 +54,7 @@ def refine(
 
 
 def _promising(candidates: Candidates, budget_gib: float) -> Rows:
-    """Those over the budget count too, since a knob may bring them under it."""
+    """Returns the rows worth varying. Some are over the budget, since a knob may bring them under it."""
     table, speed, memory = candidates.table, candidates.speed, candidates.memory
     limit = max(budget_gib, memory.min())
     possible = memory <= HOPELESS * limit
@@ -63,7 +63,7 @@ def _promising(candidates: Candidates, budget_gib: float) -> Rows:
     chosen = []
     for allowed in (possible, possible & table.full_precision):
         if len(front := candidates.front(allowed)):
-            # Evenly spread by memory, and with the two that lie on either side of the budget.
+            # These rows are evenly spread by memory, and include the two on either side of the budget.
             places = np.searchsorted(
                 memory[front], [*np.linspace(memory[front[0]], memory[front[-1]], FRONT_SEEDS), limit]
             )

@@ -1,4 +1,4 @@
-"""Whether one config is legal, and why not."""
+"""Checks whether one config is legal, and says why it is not."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -15,7 +15,7 @@ from autotune.knobs.knob import Knob, Rule
 from autotune.knobs.table import ConfigTable
 from autotune.models.model import Model
 
-# Further rules, by the knob that they are checked with: what a target trainer cannot express, say.
+# Further rules, such as what a target trainer cannot express, by the knob that they are checked with.
 ExtraRules = Mapping[str, Sequence[Rule]]
 
 
@@ -47,7 +47,7 @@ def can_act(knob: Knob, table: ConfigTable) -> Mask:
 
 
 def violations(job: Job, software: Software, config: Config, extra: ExtraRules | None = None) -> list[str]:
-    """Why Megatron, or this software, cannot run `config`. Empty when it can."""
+    """Returns the reasons why Megatron, or this software, cannot run `config`. It is empty for a legal one."""
     table = ConfigTable.of(job, software, [config])
     # Later rules assume that the earlier ones hold.
     return next(filter(None, (_reasons(knob, table, extra) for knob in knobs_in())), [])
@@ -59,7 +59,7 @@ def check_config(job: Job, software: Software, config: Config) -> None:
 
 
 def refused_now(job: Job, software: Software, config: Config) -> list[str]:
-    """A sentence for each reason why the newest Megatron refuses a config that earlier releases ran."""
+    """Returns a sentence for each reason why the newest Megatron refuses a config that older ones ran."""
     table = ConfigTable.of(job, software, [config])
     broken = (
         rule for knob in knobs_in() for rule in knob.rules if rule.ran_before and np.any(rule.broken(table))

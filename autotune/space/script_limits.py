@@ -1,4 +1,4 @@
-"""How a search narrows when trials run a user's own script."""
+"""The limits on a search whose trials run a user's own script."""
 
 from dataclasses import replace
 
@@ -17,13 +17,13 @@ SAFE_KNOBS = (
 
 
 def safe_part(space: Space) -> Space:
-    """With every other knob at the baseline's value. What the user's own file lists is still searched."""
+    """Holds all but the safe knobs at the baseline's values. What the user's own space lists is searched."""
     unsafe = {name: BASELINE for name, knob in KNOBS.items() if name not in SAFE_KNOBS and not knob.held}
     return replace(space, knobs={**space.knobs, **unsafe} if space.shipped else {**unsafe, **space.knobs})
 
 
 def script_rules(software: Software) -> ExtraRules:
-    """What only the built-in trainer can do without Transformer Engine."""
+    """Returns the rules against what only the built-in trainer can do without Transformer Engine."""
     reason = "In a script, sequence parallelism needs Transformer Engine."
     return {
         "sequence_parallel": [

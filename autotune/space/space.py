@@ -26,26 +26,26 @@ HELD = "held"  # the user's value, wherever it is legal
 class Space:
     name: str
     knobs: Mapping[str, tuple[Any, ...] | str]
-    # Unlike a list of one value, which a knob drops where it has nothing to act on, these always hold.
+    # Fixed values always hold. A list of one value does not: the knob drops it where it has no effect.
     fixed: Mapping[str, Any] = field(default_factory=dict)
-    others: str = DEFAULT  # what the knobs that are not listed take, unless they are held
+    others: str = DEFAULT  # the keyword for the knobs that are neither listed nor held
     held: Mapping[str, Any] = field(default_factory=dict)  # the user's values of the held knobs
     baseline: Config = field(default_factory=Config)
     shipped: bool = False
     undeferred: tuple[str, ...] = ()  # second-round knobs whose usual value rules out one that was asked for
 
     def listing(self, name: str) -> tuple[Any, ...] | str:
-        """The knob's values as written, or a keyword."""
+        """Returns the knob's values as they are listed, or a keyword such as AUTO."""
         if name in self.fixed:
             return (self.fixed[name],)
         return self.knobs.get(name, HELD if KNOBS[name].held else self.others)
 
     def values(self, name: str, job: Job) -> tuple[Any, ...]:
-        """The knob's values where it has something to act on. A balanced one has its balanced value too."""
+        """Returns the values to try where the knob has an effect. A balanced value is added to these later."""
         knob, listed, own = KNOBS[name], self.listing(name), getattr(self.baseline, name)
         if listed == AUTO and knob.balanced:
             return (*knob.values(job), *(() if own == knob.default else (own,)))
-        if listed == AUTO:  # of a choice among names, `values` are only the usual ones
+        if listed == AUTO:  # `values` has only the usual choices, so the baseline's own is added.
             also = (own,) if knob.kind in ("word", "words", "number") and own != knob.default else ()
             return tuple(dict.fromkeys((*knob.values(job), *also)))
         if isinstance(listed, str):
@@ -55,8 +55,7 @@ class Space:
         return tuple(dict.fromkeys(knob.null_means if value is None else value for value in listed))
 
     def defers(self, name: str) -> bool:
-        """Whether the knob waits for the second round. One that the space names does not, nor its
-        enablers."""
+        """Returns whether the knob waits for the second round. Named knobs and those they need do not."""
         named = (*self.fixed, *self.knobs)
         if (
             KNOBS[name].first_round is None
@@ -67,7 +66,7 @@ class Space:
         return not any(name in _enablers(other) for other in named)
 
     def must_enable(self, name: str) -> bool:
-        """Whether a knob that is fixed or listed, at other values than its default, needs this one on."""
+        """Returns whether a knob that is fixed or listed at more than its default needs this knob to be on."""
         listed = {other: self.listing(other) for other in (*self.fixed, *self.knobs)}
         return any(
             not isinstance(values, str) and values != (KNOBS[other].default,) and name in _enablers(other)
@@ -94,7 +93,7 @@ def _enablers(name: str) -> set[str]:
 
 
 def load_space(name: str) -> Space:
-    """A shipped space by name, or a YAML file."""
+    """Loads a shipped space by its name, or a user's space from a YAML file."""
     path = Path(name).expanduser()
     shipped = {
         file.name.removesuffix(".yaml"): file
@@ -140,13 +139,13 @@ def _parse_value(knob: Knob, value: Any) -> Any:
 
 
 def _short_names() -> dict[str, str]:
-    """Those that a config's label shows, such as `tp`."""
+    """Maps the abbreviations in a config's label, such as `tp`, to their knobs."""
     labels = {knob.label.removesuffix("{}"): name for name, knob in KNOBS.items()}
     return {label: name for label, name in labels.items() if re.fullmatch("[a-z]?[a-z]p|mbs", label)}
 
 
 def parse_fixes(fixes: Iterable[str] | Mapping[str, Any]) -> dict[str, Any]:
-    """Knob values from `KNOB=VALUE` texts, or from a mapping."""
+    """Parses knob values from `KNOB=VALUE` texts, or from a mapping."""
     fixed: dict[str, Any] = {}
     for pair in fixes.items() if isinstance(fixes, Mapping) else (fix.split("=", 1) for fix in fixes):
         if len(pair) != 2:

@@ -34,15 +34,15 @@ from autotune.models.settings import Setting
 from autotune.models.trunk import LayerPattern, Probability, Size
 
 CORE = ("core_attn",)
-# The backward kernel's time in forward kernels: it repeats one of the two products and adds four. In
-# deterministic mode it cannot add into the queries' gradient with atomics.
+# The backward kernel's time as a multiple of the forward kernel's: it repeats one of the two products and
+# adds four. In deterministic mode it cannot use atomics to add up the queries' gradient.
 BACKWARD_COST, DETERMINISTIC_BACKWARD_COST = 2.6, 3.5
-# Passes over the queries and keys, and operators, of a rotation that is not fused.
+# An unfused rotation makes this many passes over the queries and keys, and issues this many operators.
 UNFUSED_ROPE_PASSES, UNFUSED_ROPE_OPERATORS = 5, 12
 
 
 class Sizes(NamedTuple):
-    """Elements in one micro batch on one rank."""
+    """The number of heads on one rank, and the elements of each tensor in one micro batch there."""
 
     heads: Array
     query: Array
@@ -175,7 +175,7 @@ class Attention(ResidualBlock):
 
     @property
     def head_sizes(self) -> tuple[int, int]:
-        """Of a query or a key, and of a value."""
+        """The size of one head's query or key, and the size of its value."""
         return self.kv_channels, self.kv_channels
 
     def attention_flops(self, seq_length: int) -> float:
@@ -192,10 +192,10 @@ class Attention(ResidualBlock):
         return tensors
 
     def core_tensors(self, batch: MicroBatch) -> list[SavedTensor]:
-        """From the queries, keys and values to the projection's input."""
+        """Returns the tensors that are saved from the queries, keys and values up to the projection's input."""
         kernels, context = batch.kernels, self.sizes(batch).context
         tensors = self._scored_tensors(batch) if kernels.keeps_scores else self._fused_tensors(batch)
-        if kernels.quantization and not kernels.keeps_scores:  # the kernel's own output stays beside it
+        if kernels.quantization and not kernels.keeps_scores:  # The kernel also saves its unquantized output.
             tensors.append(SavedTensor("attention output", context, offload="core_attn"))
         return [*tensors, SavedTensor("context", context, batch.operand_dtype, offload="attn_proj")]
 
@@ -221,7 +221,7 @@ class Attention(ResidualBlock):
         return [Peak(batch.hidden_bytes + 2 * self._score_bytes(batch) + 4 * (sizes.query + sizes.key))]
 
     def workspace_bytes(self, batch: MicroBatch) -> Array:
-        """Megatron's own attention multiplies into a buffer that it keeps."""
+        """Megatron's own attention computes the scores in a buffer that it never frees."""
         if batch.kernels.attention == "unfused" and not batch.kernels.transformer_engine:
             return 2 * self.sizes(batch).scores
         return 0
@@ -253,13 +253,13 @@ class Attention(ResidualBlock):
         return window * (1 - window / seq_length / 2)
 
     def _score_bytes(self, batch: MicroBatch) -> Array:
-        """Of one tensor of scores, where there is one."""
+        """Returns the size of one tensor of attention scores, or 0 for a kernel that stores none."""
         if not batch.kernels.keeps_scores:
             return 0
         return (4 if batch.kernels.softmax_in_fp32 else 2) * self.sizes(batch).scores
 
     def _core_inputs(self, batch: MicroBatch) -> list[SavedTensor]:
-        """As Megatron passes them: the values are a view that keeps the unrotated queries and keys alive."""
+        """Returns the inputs as Megatron passes them. The values are a view that keeps all of `qkv` alive."""
         sizes = self.sizes(batch)
         elements = {"qkv": sizes.query + 2 * sizes.key}
         if self.trunk.rotary:
@@ -267,7 +267,7 @@ class Attention(ResidualBlock):
         return [SavedTensor(name, count, modules=CORE) for name, count in elements.items()]
 
     def _scored_tensors(self, batch: MicroBatch) -> list[SavedTensor]:
-        """These kernels repeat the keys and values for each query head."""
+        """Returns what the kernels that store their scores save. They repeat keys and values for each head."""
         kernels, sizes = batch.kernels, self.sizes(batch)
         dtype = Dtype.FLOAT if kernels.attention == "math" else Dtype.HALF
         scores = {"probabilities": Dtype.FLOAT if kernels.softmax_in_fp32 else dtype}
@@ -318,7 +318,7 @@ class Attention(ResidualBlock):
         return batch.kernels.rope_fusion and self.trunk.position_embedding_type != "yarn"
 
     def _rearranging(self, batch: MicroBatch) -> list[Operation]:
-        """Splitting the queries, keys and values, then rotating and normalising the first two."""
+        """Returns the operations that split queries, keys and values, and rotate and normalise the first two."""
         sizes, fused = self.sizes(batch), self._fuses_rotation(batch)
         passes, operators = 0, 2
         if self.trunk.rotary:
@@ -332,7 +332,7 @@ class Attention(ResidualBlock):
     def _scored_core(self, batch: MicroBatch, backward: bool) -> list[Operation]:
         kernels, sizes = batch.kernels, self.sizes(batch)
         s, products, (key_size, value_size) = batch.seq_length, batch.samples * sizes.heads, self.head_sizes
-        score_bytes = 6 if backward else 4  # that the softmax moves for each score
+        score_bytes = 6 if backward else 4  # the bytes that the softmax moves for each score
         if kernels.softmax_in_fp32:  # twice the bytes, and a cast each way
             score_bytes = 2 * score_bytes + 12
         if not kernels.softmax_fusion:  # the mask, and any scale, makes a pass of its own
@@ -371,7 +371,7 @@ class Attention(ResidualBlock):
     def _context_traffic(self, batch: MicroBatch, work: list[Operation], backward: bool) -> list[Operation]:
         sizes, ring = self.sizes(batch), batch.ring_ranks
         keys_and_values = 2 * (sizes.key + sizes.value)
-        copies = 2 if backward else 1  # their gradients travel with them
+        copies = 2 if backward else 1  # The gradients of the keys and values travel with them.
         transfer = partial(Transfer, group="context", part=CONTEXT)
         operations: list[Operation] = [
             transfer("heads", "gather", 4 * (sizes.query + sizes.key), ranks=batch.all_to_all_ranks, calls=4),

@@ -1,4 +1,4 @@
-"""How tokens reach their experts' ranks, and return."""
+"""The costs of sending tokens to the ranks of their experts, and back."""
 
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -22,9 +22,9 @@ from autotune.models.costs import (
 if TYPE_CHECKING:
     from autotune.models.blocks.experts import Experts
 
-# Operators that count the tokens and permute them, in one pass.
+# The operators that count the tokens, and those that permute them, in one pass.
 PREPROCESS_OPERATORS, PERMUTE_OPERATORS, FUSED_PERMUTE_OPERATORS = 6, 16, 6
-# Those that the host issues between its wait for the counts and the experts' first product.
+# The operators that the host issues between its wait for the counts and the experts' first product.
 SYNC_OPERATORS = 6
 
 
@@ -35,14 +35,14 @@ class Dispatcher:
 
     @cached_property
     def copies(self) -> Array:
-        """Of the rank's own tokens: one for each expert that a token chose."""
+        """The number of token copies that a rank sends: one for each expert that each of its tokens chose."""
         shape = self.shape
         padding = shape.moe_expert_capacity_factor if shape.moe_pad_expert_input_to_capacity else None
         return self.batch.own_tokens * shape.moe_router_topk * (padding or 1)
 
     @cached_property
     def tokens(self) -> Array:
-        """That a rank's experts get under even routing. An expert-tensor group works on all of its ranks'."""
+        """The tokens that a rank's experts get under even routing, from all ranks of its expert-tensor group."""
         return self.copies * self.batch.sharding.expert_tp
 
     @cached_property
@@ -51,20 +51,19 @@ class Dispatcher:
 
     @cached_property
     def buffer_bytes(self) -> Array:
-        """All the group's tokens, which the all-gather dispatcher receives into a buffer that Megatron
-        keeps."""
+        """The size of the permanent buffer in which the all-gather dispatcher receives the group's tokens."""
         ranks = self.batch.sharding.ep * self.batch.sharding.expert_tp
         return np.where(self.batch.routing.all_gather & (ranks > 1), ranks * self.batch.hidden_bytes, 0)
 
     @cached_property
     def combining_bytes(self) -> Array:
-        """The experts' output and the tensor that it is moved into, or the gradients of the two."""
-        widened = 3 if self.shape.moe_router_dtype else 1  # it is summed in the router's precision
+        """The bytes of the experts' output and of the tensor that it is moved into, or of their gradients."""
+        widened = 3 if self.shape.moe_router_dtype else 1  # The sum is taken in the router's precision.
         gathered = self.routed_bytes + widened * self.buffer_bytes
         return np.where(self.batch.routing.all_gather, gathered, 2 * self.routed_bytes)
 
     def saved_tensors(self) -> list[SavedTensor]:
-        """The deterministic way to add up each token's copies keeps them."""
+        """In deterministic mode, the operator that adds up each token's copies saves them."""
         routing = self.batch.routing
         if not self.batch.kernels.deterministic:
             return []
@@ -72,7 +71,11 @@ class Dispatcher:
         return [SavedTensor("expert output", copies * self.batch.hidden_size, modules=("moe",))]
 
     def operations(self, tokens: Array, shared: list[Operation], backward: bool) -> list[Operation]:
-        """There and back. `tokens` reach the fullest rank, and `shared` is the shared experts' work."""
+        """Returns the exchange in both directions.
+
+        The busiest rank gets `tokens` tokens. `shared` is the shared experts' work, which can hide the
+        exchange.
+        """
         batch, routing = self.batch, self.batch.routing
         cover = [operation for operation in shared if not isinstance(operation, Launches)]
         exchange = partial(

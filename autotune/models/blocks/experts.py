@@ -40,12 +40,11 @@ from autotune.models.costs import (
 from autotune.models.trunk import LayerPattern, Size
 
 MOE = ("moe",)
-# The standard deviation of one expert's tokens, as a share of their mean. The first is for speed: a router
-# that its balancing loss has settled, as in published Mixtral runs. The second is for memory: early in
-# training.
+# The standard deviation of one expert's token count, as a fraction of the mean. Speed is predicted for a
+# router that its balancing loss has settled, as in published Mixtral runs, and memory for early training.
 SETTLED_SPREAD, EARLY_SPREAD = 0.05, 0.3
 ROUTER_OPERATORS, FUSED_ROUTER_OPERATORS = 16, 6
-GROUPED_OPERATORS = 0.1  # for each expert of a grouped product, whose loop is in C++
+GROUPED_OPERATORS = 0.1  # the host's cost per expert of a grouped product, whose loop is in C++
 
 
 class Experts(ResidualBlock):
@@ -73,7 +72,7 @@ class Experts(ResidualBlock):
         "aux_loss", "seq_aux_loss", "global_aux_loss", "sinkhorn", "quantile_balancing", "none"
     ] = "aux_loss"
     moe_aux_loss_coeff: NonNegativeFloat = 0.0
-    moe_expert_capacity_factor: PositiveFloat | None = None  # tokens beyond it are dropped
+    moe_expert_capacity_factor: PositiveFloat | None = None  # Tokens beyond an expert's capacity are dropped.
     moe_pad_expert_input_to_capacity: bool = False
     moe_router_force_load_balancing: bool = False  # random routing, for benchmarks
 
@@ -156,7 +155,7 @@ class Experts(ResidualBlock):
         return parameters
 
     def imbalance(self, sharding: Sharding, expert_spread: float) -> Array:
-        """The tokens that the fullest rank's experts get, as a multiple of the mean.
+        """Returns the tokens that the busiest rank's experts get, as a multiple of the mean.
 
         A rank's experts even each other out, and the largest of n normal draws is about sqrt(2 ln n).
         """
@@ -252,7 +251,7 @@ class Experts(ResidualBlock):
         fc1, activation = self._routed(batch.sharding).sizes(dispatcher.tokens)
         fc1_weight, fc2_weight = self._routed_weights(batch)
         _, *inner = self._routed_tensors(batch)
-        # Sequential experts take their turns, each with the gradients of its own tokens alone.
+        # Without grouped products the experts run in turn, so only one expert's gradients exist at a time.
         share = np.where(batch.routing.grouped_gemm, 1, 1 / fc1_weight.copies)
         in_fc2 = dispatcher.routed_bytes + share * (activation + weight_gradient_bytes(batch, fc2_weight))
         in_fc1 = dispatcher.routed_bytes + share * (
@@ -279,15 +278,16 @@ class Experts(ResidualBlock):
         return [matrix for matrix in self.matrices(batch.sharding) if matrix.expert]
 
     def _paced_tokens(self, batch: MicroBatch) -> Array:
-        """The fullest rank's, since the others wait for it in the next exchange."""
+        """Returns the busiest rank's tokens. They set the pace, since the others wait in the next exchange."""
         return Dispatcher(self, batch).tokens * self.imbalance(batch.sharding, SETTLED_SPREAD)
 
     def _routed_tensors(self, batch: MicroBatch) -> list[SavedTensor]:
-        """The experts' input, and then what they make of it."""
+        """Returns the routed experts' saved input, followed by their saved intermediate tensors."""
         tokens = Dispatcher(self, batch).tokens * np.maximum(batch.routing.buffer_factor, 1)
         routed, h = self._routed(batch.sharding), self.trunk.hidden_size
         fc1, *activations = routed.saved_tensors(batch, tokens, *MOE, "moe_act")
-        if not (self.trunk.gated_linear_unit and batch.kernels.fused):  # no kernel folds the probabilities in
+        # The router's weights are applied apart.
+        if not (self.trunk.gated_linear_unit and batch.kernels.fused):
             activations.append(SavedTensor("unweighted", tokens * routed.width, modules=fc1.modules))
         tensors = [
             SavedTensor("routed input", tokens * h, batch.operand_dtype, MOE, offload="expert_fc1"),
@@ -297,13 +297,13 @@ class Experts(ResidualBlock):
         return [replace(tensor, routed=True) for tensor in tensors]
 
     def _routing(self, batch: MicroBatch) -> list[Operation]:
-        """Scoring, choosing the top experts and the balancing loss: many passes over a small tensor."""
+        """Returns the router's top-k and balancing loss, which make many passes over a small tensor."""
         operators = np.where(batch.routing.router_fusion, FUSED_ROUTER_OPERATORS, ROUTER_OPERATORS)
         scores = batch.own_tokens * self.num_moe_experts
         return [Stream("routing", 8 * operators * scores, 2 * operators), Launches("routing", operators)]
 
     def _grouped(self, batch: MicroBatch, product: Matmul) -> Matmul:
-        """One expert's product, for all the rank's experts."""
+        """Repeats one expert's matrix product for all the rank's experts."""
         experts = self.num_moe_experts / batch.sharding.ep
         kernels = np.where(batch.routing.grouped_gemm, 1, experts)
         return replace(product, batch=experts, kernels=kernels, ragged=True)
@@ -311,7 +311,7 @@ class Experts(ResidualBlock):
     def _around_products(
         self, batch: MicroBatch, between: list[Operation], operators: int
     ) -> list[Operation]:
-        """The activation and the casts, and `operators` launches for each linear layer."""
+        """Returns the activation and the casts, and `operators` launches for each linear layer."""
         routing, experts = batch.routing, self.num_moe_experts / batch.sharding.ep
         each = GROUPED_OPERATORS * (2 if batch.kernels.quantization else 1)
         calls = np.where(routing.grouped_gemm, 1 + np.where(routing.op_fuser, 0, each * experts), experts)

@@ -158,7 +158,7 @@ class LatentAttention(Attention):
         )
 
     def _down(self) -> list[Parameter]:
-        """Every rank of a tensor group holds these whole."""
+        """Returns the down projections, which every rank of a tensor group holds whole."""
         h = self.trunk.hidden_size
         widths = {
             "linear_q_down_proj": self.q_lora_rank,
@@ -178,7 +178,7 @@ class LatentAttention(Attention):
         ]
 
     def _joining(self, batch: MicroBatch) -> list[Operation]:
-        """Rotating each head's positional part, and joining it to the rest."""
+        """Returns the operations that rotate each head's positional part and join it to the rest."""
         sizes = self.sizes(batch)
         if batch.kernels.rope_fusion:  # the queries are rotated in place
             return [Stream("joining", 4 * (sizes.key + sizes.value) + sizes.query, 2), Launches("joining", 4)]

@@ -26,11 +26,10 @@ from autotune.models.trunk import Size, Trunk
 
 
 class FeedForward(NamedTuple):
-    """Two linear layers with an activation between them: a dense MLP's, a shared expert's or a routed
-    one's."""
+    """Two linear layers with an activation between them, as a dense MLP and every expert have."""
 
     trunk: Trunk
-    width: Array  # of the activation, on one rank
+    width: Array  # the activation's width on one rank
 
     @property
     def fc1_width(self) -> Array:
@@ -48,7 +47,7 @@ class FeedForward(NamedTuple):
         return parameters
 
     def sizes(self, tokens: Array) -> tuple[Array, Array]:
-        """The bytes of the first linear layer's output, and of the activation's."""
+        """Returns the bytes of the first linear layer's output, and those of the activation's output."""
         return 2 * tokens * self.fc1_width, 2 * tokens * self.width
 
     def saved_tensors(self, batch: MicroBatch, tokens: Array, *modules: str) -> list[SavedTensor]:

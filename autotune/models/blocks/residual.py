@@ -1,4 +1,4 @@
-"""What attention and the MLP share: a norm, a column- and a row-parallel linear layer, and a residual."""
+"""What most blocks share: a norm, a column-parallel and a row-parallel linear layer, and a residual."""
 
 from typing import Any
 
@@ -20,12 +20,12 @@ from autotune.models.costs import (
 )
 
 CAST_OPERATORS = 1  # for each linear layer in each pass
-ADDED_BYTES = 6  # a weight's gradient is added to its buffer: 4 bytes in bf16, and 8 in fp32
+ADDED_BYTES = 6  # per element, to add a gradient to its buffer: the mean of 4 in bf16 and 8 in fp32
 
 
 class ResidualBlock(LayerBlock):
     def linears(self, sharding: Sharding) -> tuple[Parameter, Parameter]:
-        """The column-parallel weight, then the row-parallel one."""
+        """Returns the column-parallel weight and the row-parallel weight."""
         by_split = {matrix.split: matrix for matrix in self.matrices(sharding)}
         return by_split["column"], by_split["row"]
 
@@ -34,14 +34,16 @@ class ResidualBlock(LayerBlock):
         return [part for name in names for part in self.norm_parameters(name, self.trunk.hidden_size)]
 
     def fuses_norm(self, batch: MicroBatch) -> bool:
-        """Transformer Engine runs it inside the first linear layer, out of reach of its own checkpoint."""
+        """Returns whether the norm runs inside the first linear layer, where it cannot be recomputed alone."""
         return self.fusable_norm and batch.kernels.transformer_engine
 
     def outer_tensors(
         self, batch: MicroBatch, module: str, norm: str, linear: str | None = None
     ) -> list[SavedTensor]:
-        """Those of the norm before `module` and of the dropout after it. `norm` and `linear` are the names
-        under which fine-grained offload knows the norm and the first linear layer."""
+        """Returns the tensors that the norm before `module` and the dropout after it save.
+
+        `norm` and `linear` are fine-grained offload's names for the norm and for the first linear layer.
+        """
         elements = batch.hidden_elements
         if self.fuses_norm(batch):
             tensors = self.norm_tensors(batch, elements, offload=linear)
@@ -98,7 +100,7 @@ def forward_product(weight: Parameter, tokens: Array, **details: Any) -> Matmul:
 
 
 def backward_products(weight: Parameter, tokens: Array, **details: Any) -> tuple[Matmul, Matmul]:
-    """For the input's gradient, and for the weight's."""
+    """Returns the product for the input's gradient, and the product for the weight's gradient."""
     name, details = weight.name, details | {"quantized": weight.quantized}
     return (
         Matmul(f"{name} input gradient", tokens, weight.inputs, weight.outputs, **details),
@@ -109,7 +111,7 @@ def backward_products(weight: Parameter, tokens: Array, **details: Any) -> tuple
 
 
 def casts(batch: MicroBatch, *operands: Array) -> list[Operation]:
-    """Quantizing tensors of so many elements: linear layers' inputs, or their outputs' gradients."""
+    """Returns the operations that quantize tensors with these numbers of elements."""
     if not (quantization := batch.kernels.quantization):
         return []
     return [
@@ -148,18 +150,17 @@ def linears_backward(batch: MicroBatch, column: Parameter, row: Parameter) -> li
 
 
 def _gathered_operand_bytes(batch: MicroBatch) -> Array:
-    """Sequence parallelism gathers a product's operand once it is quantized."""
+    """Sequence parallelism gathers a product's operand after quantizing it, so it sends fewer bytes."""
     return batch.gathered_bytes * np.where(batch.sequence_parallel, batch.operand_dtype / 2, 1)
 
 
 def tensor_transfer(name: str, size: Array, **details: Any) -> Transfer:
-    """Half of an all-reduce over the tensor group."""
+    """Returns an all-gather or a reduce-scatter over the tensor group, which is half of an all-reduce."""
     return Transfer(name, "gather", size, "tensor", part=TENSOR, **details)
 
 
 def pipelined(batch: MicroBatch, product: Matmul, size: Array, repeats: Array = 1) -> list[Operation]:
-    """A product's collective. Overlapped, the product runs in a piece for each rank, each beside the transfer
-    of the next piece."""
+    """Returns a product's collective. With overlap, each piece of the product hides the next transfer."""
     overlap = np.where(batch.tp_comm_overlap, 1 - 1 / batch.tp, 0)
     pieces = np.where(batch.tp_comm_overlap, batch.tp, 0)
     return [
