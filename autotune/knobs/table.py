@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from autotune.job.job import Job
 from autotune.job.software import Software
-from autotune.knobs.arrays import Counts, Mask, Rows, default_bucket_size
+from autotune.knobs.arrays import Counts, Floats, Mask, Rows, default_bucket_size
 from autotune.knobs.config import KNOBS, Config, knob_names
 from autotune.knobs.kernels import kernels_of
 from autotune.knobs.split import layout_chunks
@@ -103,7 +103,7 @@ class ConfigTable:
         return named & ~self.equals("cuda_graph_impl", "none")
 
     def groups(self, names: Iterable[str]) -> tuple[Rows, Rows]:
-        """Groups the rows by these knobs. Returns the first row of each group, and each row's group number."""
+        """Groups the rows by these knobs. Returns each group's first row, and each row's group number."""
         key, settings = np.zeros(len(self), np.int64), 1
         for name in names:
             values, codes = self.columns[name]
@@ -265,6 +265,11 @@ class ConfigTable:
         return np.select(kinds, [self.cp, first_level], 1)
 
     @cached_property
+    def ring_ranks(self) -> Floats:
+        """The number of context-parallel ranks that pass keys and values round one ring."""
+        return np.where(self.equals("cp_comm_type", "all_gather"), 1, self.cp / self.all_to_all_ranks)
+
+    @cached_property
     def microbatch_group_size(self) -> Counts:
         size = self["microbatch_group_size_per_vp_stage"]
         return np.where(size > 0, size, self.pp)
@@ -288,7 +293,7 @@ class ConfigTable:
 
     @cached_property
     def even_layers(self) -> Counts:
-        """The number of layers in an evenly split stage, including an embedding or loss that counts as one."""
+        """The number of layers in an evenly split stage, with an embedding or loss that counts as one."""
         layers, stages = self.shared_split
         return layers // np.maximum(stages, 1)
 

@@ -1,10 +1,8 @@
 """The base class of all blocks, and what a block is told about the micro batch that it prices."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from pydantic import Field
@@ -13,6 +11,9 @@ from autotune.models.costs import Array, Dtype, Operation, Parameter, Peak, Save
 from autotune.models.quantization import Quantization
 from autotune.models.trunk import Trunk
 from autotune.schema import Record
+
+if TYPE_CHECKING:
+    from autotune.knobs.table import ConfigTable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +38,7 @@ class Kernels:
 
     @property
     def pytorch_on_cpu(self) -> bool:
-        """Whether PyTorch's own CPU operators run. Stand-in kernels do not count: they save what a GPU's do."""
+        """Whether PyTorch's own CPU operators run. Stand-in kernels do not: they save what a GPU's do."""
         return self.on_cpu and not self.fused
 
     @property
@@ -45,77 +46,25 @@ class Kernels:
         return self.attention in ("unfused", "math")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Routing:
-    """How tokens reach the experts, and which kernels the experts run."""
-
-    # The dispatcher gathers all tokens on every rank, exchanges a copy for each expert, or is DeepEP's or
-    # HybridEP's ("flex").
-    all_gather: Array
-    all_to_all: Array
-    flex: Array
-    hybrid_ep: Array
-    grouped_gemm: Array
-    permute_fusion: Array
-    router_fusion: Array
-    op_fuser: Array  # the activation and the casts run inside the products
-    pads_routing: Array  # The routing map is padded for quantized products, which saves a copy.
-    shared_overlap: Array
-    # A rank's fixed buffers as a multiple of its even share of tokens, or 0 if their size follows the tokens.
-    # With fixed buffers, the host never waits for the token counts.
-    buffer_factor: Array
-
-
-@dataclass(frozen=True, kw_only=True)
 class MicroBatch:
-    """One micro batch, as one rank sees it."""
+    """One micro batch as one rank sees it, for each config of a table. A block reads its own knobs there."""
 
-    kernels: Kernels
-    hidden_size: int
-    seq_length: int
-    samples: Array
-    sharding: Sharding
-    routing: Routing
-    cp: Array
-    sequence_parallel: Array
-    tp_comm_overlap: Array
-    # Context parallelism passes keys round a ring, splits heads by all-to-all, or gathers all the keys.
-    ring_ranks: Array
-    all_to_all_ranks: Array
-    gathers_keys: Array
-    recomputes: Callable[[str], Array]  # whether selective recompute covers a module
-
-    @property
-    def tp(self) -> Array:
-        return self.sharding.tp
-
-    @property
-    def operand_dtype(self) -> Array:
-        """The bytes per element of the inputs that linear layers save."""
-        return self.kernels.quantization.element_bytes if self.kernels.quantization else Dtype.HALF
-
-    @cached_property
-    def tokens(self) -> Array:
-        return self.samples * (self.seq_length / self.cp)
-
-    @cached_property
-    def gathered_bytes(self) -> Array:
-        """The bytes of the hidden states of all the rank's tokens, as a column-parallel layer takes them."""
-        return 2 * self.tokens * self.hidden_size
-
-    @cached_property
-    def hidden_bytes(self) -> Array:
-        """The bytes of the hidden states in the norms and residuals, which sequence parallelism splits."""
-        return self.gathered_bytes / np.where(self.sequence_parallel, self.tp, 1)
-
-    @cached_property
-    def hidden_elements(self) -> Array:
-        return self.hidden_bytes / 2
-
-    @cached_property
-    def own_tokens(self) -> Array:
-        """The number of tokens in the rank's norms and residuals."""
-        return self.hidden_elements / self.hidden_size
+    def __init__(self, table: "ConfigTable", kernels: Kernels) -> None:
+        self.table, self.kernels = table, kernels
+        self.hidden_size, self.seq_length = table.model.hidden_size, table.job.seq_length
+        self.tp, self.cp = table.tp, table.cp
+        self.sharding = Sharding(table.tp, table.ep, table.expert_tp)
+        self.sequence_parallel = table["sequence_parallel"] & (table.tp > 1)
+        self.samples = table.mbs
+        self.tokens: Array = table.mbs * (self.seq_length / table.cp)
+        # A column-parallel layer takes the hidden states of all the rank's tokens.
+        self.gathered_bytes: Array = 2 * self.tokens * self.hidden_size
+        # Under sequence parallelism, the norms and residuals hold only a part of those tokens.
+        self.own_tokens: Array = self.tokens / np.where(self.sequence_parallel, table.tp, 1)
+        self.hidden_elements: Array = self.own_tokens * self.hidden_size
+        self.hidden_bytes: Array = 2 * self.hidden_elements
+        # This is the size of an element of the inputs that linear layers save.
+        self.operand_dtype = kernels.quantization.element_bytes if kernels.quantization else Dtype.HALF
 
 
 class Block(Record):

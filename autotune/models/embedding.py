@@ -116,7 +116,7 @@ class Head(Block):
         ]
 
     def waiting_logit_bytes(self, batch: MicroBatch) -> Array:
-        """Returns what the loss saves of one set of logits while multi-token prediction computes the others."""
+        """Returns what the loss saves of one set of logits while multi-token prediction computes others."""
         return _LOSS[batch.kernels.loss_fusion].kept * self.logits(batch)
 
     def forward_peaks(self, batch: MicroBatch) -> list[Peak]:

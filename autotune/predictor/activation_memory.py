@@ -6,9 +6,10 @@ from functools import reduce
 import numpy as np
 
 from autotune.models.block import MicroBatch
+from autotune.models.blocks.dispatcher import buffer_factor
 from autotune.models.blocks.experts import EARLY_SPREAD
 from autotune.models.costs import Array, Peak, saved_bytes
-from autotune.predictor.block_costs import BlockCosts, LayerBytes, micro_batch
+from autotune.predictor.block_costs import BlockCosts, LayerBytes
 from autotune.predictor.pipeline import Parts, Passes, total
 from autotune.units import MIB
 
@@ -16,7 +17,7 @@ from autotune.units import MIB
 class ActivationMemory:
     def __init__(self, p: Passes, costs: BlockCosts) -> None:
         self.p, self.costs, self.kinds = p, costs, costs.layer_bytes
-        self.batch: MicroBatch = micro_batch(p.table, p.kernels)
+        self.batch = MicroBatch(p.table, p.kernels)
         self.layers = p.layers_in_flight.sum(0)
         self.chunk_layers = self.layers / p.in_flight  # the mean per chunk
         self.recomputed, self.recompute_group = p.recomputed(self.chunk_layers)
@@ -88,7 +89,7 @@ class ActivationMemory:
         )
         running = 2 * p.max_layers([kind.routed for kind in self.kinds])
         margin = (experts.imbalance(p.sharding, EARLY_SPREAD) - 1) * (kept + running)
-        return np.where((layers > 0) & (self.batch.routing.buffer_factor == 0), margin, 0)
+        return np.where((layers > 0) & (buffer_factor(self.batch) == 0), margin, 0)
 
     def pinned_bytes(self) -> Array:
         """Returns the pinned host memory of the stage that offloads the most."""
@@ -111,7 +112,9 @@ class ActivationMemory:
             sizes.append(2 * (32 if from_hopper or kernels.deterministic else 8.125) * MIB)
         if kernels.transformer_engine and not kernels.on_cpu:
             # Transformer Engine has one too, plus three for overlap and four for grouped products.
-            streams = 1 + np.where(batch.tp_comm_overlap, 3, 0) + np.where(batch.routing.grouped_gemm, 4, 0)
+            streams = (
+                1 + np.where(p.table["tp_comm_overlap"], 3, 0) + np.where(p.table["moe_grouped_gemm"], 4, 0)
+            )
             sizes.append((32 if from_hopper else 4) * MIB * streams)
         if kernels.accumulation_fusion and kernels.transformer_engine:  # It keeps a dummy gradient per shape.
             shapes = sum(m.outputs * m.inputs for own, _ in p.layer_parameters for m in own if m.quantized)
@@ -137,9 +140,7 @@ class ActivationMemory:
         return sum(amounts) / np.maximum(self.layers, 1)
 
     def _inputs(self) -> Array:
-        """Returns what a stage holds besides its layers' tensors: masks, embedding outputs and received
-        inputs.
-        """
+        """Returns the bytes of a stage's masks, embedding outputs and received inputs."""
         p, batch, embedding = self.p, self.batch, self.p.model.embedding
         # Under context parallelism the whole mask comes to the GPU, where the rank's rows are cut from it.
         rows = batch.tokens * np.where(batch.cp > 1, 1 + batch.cp, 1)
@@ -157,9 +158,7 @@ class ActivationMemory:
         )
 
     def _deferred_bytes(self) -> Array:
-        """Returns the bytes of the output layer's inputs and logit gradients that wait for a deferred
-        product.
-        """
+        """Returns the bytes that the output layer holds until it computes its deferred weight gradients."""
         p, limit = self.p, self.p.table["wgrad_deferral_limit"]
         waiting = np.minimum(np.where(limit > 0, limit, p.micro_batches), p.micro_batches - 1)
         each = 2 * p.model.head.logits(self.batch) + self.batch.gathered_bytes

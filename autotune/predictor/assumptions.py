@@ -40,8 +40,8 @@ def assumptions(job: Job, config: Config) -> Iterator[str]:
         )
     elif imbalance and imbalance["peak_memory"] > 1:
         yield (
-            f"Routing is uneven. The prediction assumes that the busiest rank gets {imbalance['step_time']:.2f} "
-            f"times its share of tokens, and leaves memory for {imbalance['peak_memory']:.2f} times its share."
+            f"Routing is uneven. The prediction gives the busiest rank {imbalance['step_time']:.2f} times "
+            f"its share of tokens, and leaves memory for {imbalance['peak_memory']:.2f} times its share."
         )
     if config.unvalidated:
         names = ", ".join(config.unvalidated)

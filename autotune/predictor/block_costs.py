@@ -11,7 +11,7 @@ import numpy as np
 
 from autotune.knobs.config import KNOBS
 from autotune.knobs.table import ConfigTable
-from autotune.models.block import Block, Kernels, MicroBatch, Routing
+from autotune.models.block import Block, Kernels, MicroBatch
 from autotune.models.costs import (
     LAUNCH,
     Array,
@@ -19,7 +19,6 @@ from autotune.models.costs import (
     Operation,
     Peak,
     SavedTensor,
-    Sharding,
     Stream,
     largest,
     saved_bytes,
@@ -32,7 +31,6 @@ from autotune.predictor.pipeline import Parts
 MIN_OFFLOADED_BYTES, MIN_OFFLOADED_ELEMENTS = 2 * 256 * 1024, 2**20
 CHECKPOINT_OPERATORS = 4  # a checkpoint saves the random state, and starts a backward pass of its own
 REPLAY_OPERATORS = 3  # a layer's CUDA graph has its inputs copied in, and is launched
-PAGED_STASH_SLACK = 1.1
 
 
 class PassSeconds(NamedTuple):
@@ -72,39 +70,6 @@ class BlockCosts(NamedTuple):
     workspace_bytes: Array
 
 
-def micro_batch(table: ConfigTable, kernels: Kernels) -> MicroBatch:
-    gathers_keys, dispatcher = table.equals("cp_comm_type", "all_gather"), "moe_token_dispatcher_type"
-    capacity = table["moe_expert_rank_capacity_factor"]
-    routing = Routing(
-        all_gather=table.equals(dispatcher, "allgather"),
-        all_to_all=table.equals(dispatcher, "alltoall"),
-        flex=table.equals(dispatcher, "flex"),
-        hybrid_ep=table.map("moe_flex_dispatcher_backend", lambda name: name in ("hybridep", "ncclep")),
-        grouped_gemm=table["moe_grouped_gemm"],
-        permute_fusion=table["moe_permute_fusion"],
-        router_fusion=table["moe_router_fusion"],
-        op_fuser=table["use_transformer_engine_op_fuser"],
-        pads_routing=table["moe_router_padding_for_quantization"],
-        shared_overlap=table["moe_shared_expert_overlap"],
-        buffer_factor=np.where(table["moe_paged_stash"], np.minimum(capacity, PAGED_STASH_SLACK), capacity),
-    )
-    return MicroBatch(
-        kernels=kernels,
-        hidden_size=table.model.hidden_size,
-        seq_length=table.job.seq_length,
-        samples=table.mbs,
-        sharding=Sharding(table.tp, table.ep, table.expert_tp),
-        routing=routing,
-        cp=table.cp,
-        sequence_parallel=table["sequence_parallel"] & (table.tp > 1),
-        tp_comm_overlap=table["tp_comm_overlap"],
-        ring_ranks=np.where(gathers_keys, 1, table.cp / table.all_to_all_ranks),
-        all_to_all_ranks=table.all_to_all_ranks,
-        gathers_keys=gathers_keys,
-        recomputes=table.recomputes,
-    )
-
-
 def block_costs(table: ConfigTable, kernels: Kernels, timer: KernelTimer) -> BlockCosts:
     names = [name for name in table.columns if KNOBS[name].within_layer]
     rows, case_of = table.groups(names)
@@ -125,7 +90,7 @@ def _copied(costs: Any, rows: Array) -> Any:
 class _Cases:
     def __init__(self, table: ConfigTable, kernels: Kernels, timer: KernelTimer) -> None:
         self.table, self.model, self.timer = table, table.model, timer
-        self.batch = micro_batch(table, kernels)
+        self.batch = MicroBatch(table, kernels)
         self.seconds = OperationTimer(timer, self.batch)
         self.whole_iteration = table.equals("cuda_graph_impl", "full_iteration")
         self.layer_graphs = ~self.whole_iteration & ~table.equals("cuda_graph_impl", "none")

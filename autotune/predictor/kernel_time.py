@@ -95,13 +95,8 @@ class KernelTimer:
         return size / (self.gpu.memory_bandwidth * 1e9 * efficiency) + kernels * KERNEL_S
 
     def occupancy(self, tiles: Array) -> Array:
-        """Returns the fraction of multiprocessors in use. On average, half of the last wave of tiles is
-        empty.
-        """
+        """Returns the fraction of multiprocessors in use. On average, the last wave is half empty."""
         return 1 if self.on_cpu else tiles / (tiles + self.gpu.multiprocessors / 2)
-
-    def matmul(self, m: Array, n: Array, k: Array, batch: Array = 1) -> Array:
-        return self.product(Matmul("", m, n, k, batch))
 
     def product(self, product: Matmul) -> Array:
         m, n, k, batch, constants = product.m, product.n, product.k, product.batch, self.constants
@@ -171,7 +166,7 @@ class KernelTimer:
         return exchange.size * np.maximum(nearby, far) + 2 * COLLECTIVE_S
 
     def host_copy(self, size: Array) -> Array:
-        """Returns the seconds of a one-way copy to or from the host, while all the node's GPUs do the same."""
+        """Returns the seconds of a one-way copy to or from the host, while the node's other GPUs copy too."""
         sharing = min(self.gpu.gpus_per_host_link, self.gpus_per_node)
         return size * sharing / (self.gpu.host_bandwidth * 1e9 * HOST_LINK_EFFICIENCY)
 

@@ -2,13 +2,13 @@
 
 import heapq
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from autotune.models.block import Block
-from autotune.models.costs import Array, Parameter, Sharding, largest
+from autotune.models.costs import Array, Matmul, Parameter, Sharding, largest
 from autotune.models.model import Model
 from autotune.predictor.kernel_time import KernelTimer, slower
 from autotune.predictor.pipeline import Updates
@@ -26,18 +26,6 @@ class Muon(NamedTuple):
     owned: Array = 0  # the elements that the fullest rank owns
     temporaries: Array = 0
     seconds: Array = 0
-
-
-class _Matrix(NamedTuple):
-    """One kind of matrix, as a rank holds it."""
-
-    outputs: int
-    inputs: int
-    row_parallel: bool  # true only if it is really split over several ranks
-
-    @property
-    def size(self) -> int:
-        return self.outputs * self.inputs
 
 
 def muon(s: Updates, timer: KernelTimer) -> Muon:
@@ -91,7 +79,7 @@ def _newton_schulz(timer: KernelTimer, matrix: Parameter, batch: Array) -> Array
     """Returns the seconds to stack and orthogonalise one batch of such matrices."""
     short, long = np.minimum(matrix.outputs, matrix.inputs), np.maximum(matrix.outputs, matrix.inputs)
     products = [(short, short, long), (short, short, short), (short, long, short)]
-    kernels = NEWTON_SCHULZ_STEPS * sum(timer.matmul(*shape, batch) for shape in products)
+    kernels = NEWTON_SCHULZ_STEPS * sum(timer.product(Matmul("", *shape, batch)) for shape in products)
     kernels = kernels + timer.stream(np.where(batch > 1, 8 * batch * short * long, 0), 0)
     return slower(kernels, timer.issue(NEWTON_SCHULZ_STEPS + 3))
 
@@ -129,11 +117,7 @@ def _dealt(s: Updates, start: Array, has_head: Array, bucket_size: Array) -> Arr
     def numbered(blocks: Sequence[Block]) -> list[int]:
         return [wholes.index(m) for block in blocks for m in block.matrices(Sharding()) if not m.expert]
 
-    @cache
-    def parts(tp: int) -> tuple[_Matrix, ...]:
-        matrices = _dense_matrices(model, Sharding(tp)).values()
-        return tuple(_Matrix(int(m.outputs), int(m.inputs), m.split == "row" and tp > 1) for m in matrices)
-
+    parts = {tp: tuple(_dense_matrices(model, Sharding(tp)).values()) for tp in np.unique(s.tp).tolist()}
     of_layers, of_head = [numbered(layer) for layer in s.kinds], numbered([model.head])
 
     def deal(
@@ -142,7 +126,7 @@ def _dealt(s: Updates, start: Array, has_head: Array, bucket_size: Array) -> Arr
         # Past the model's end, the layers of multi-token prediction repeat its last one.
         kinds = (model.kind_of_layer[start:] + model.kind_of_layer[-1:] * layers)[:layers]
         forwards = [matrix for kind in kinds for matrix in of_layers[kind]] + (of_head if has_head else [])
-        return _deal(parts(tp), tuple(reversed(forwards)), ranks, bucket_size)
+        return _deal(parts[tp], tp > 1, tuple(reversed(forwards)), ranks, bucket_size)
 
     cases = np.stack(
         np.broadcast_arrays(s.tp, start, s.chunk_layers, has_head, s.replicas, bucket_size), axis=-1
@@ -154,10 +138,10 @@ def _dealt(s: Updates, start: Array, has_head: Array, bucket_size: Array) -> Arr
 
 @lru_cache(maxsize=2**14)
 def _deal(
-    matrices: tuple[_Matrix, ...], kinds: tuple[int, ...], ranks: int, bucket_size: int
+    matrices: tuple[Parameter, ...], is_split: bool, kinds: tuple[int, ...], ranks: int, bucket_size: int
 ) -> tuple[int, ...]:
     """`kinds` indexes `matrices` in the order of Megatron's buffers, from the last layer to the first."""
-    sizes = [matrix.size for matrix in matrices]
+    sizes = [int(matrix.size) for matrix in matrices]
     costs = [matrix.size * min(matrix.outputs, matrix.inputs) for matrix in matrices]
     busy = max(min(ranks, len(kinds)), 1)  # Any further ranks get no matrix.
     work, owned, padding = np.zeros(busy), np.zeros((busy, len(matrices)), int), 0
@@ -174,7 +158,7 @@ def _deal(
             owned[rank, kind] += 1
         padding += ranks * int(loads.max()) - elements
     # These are bytes per element. Row-parallel matrices need more while a tensor group returns their updates.
-    weights = [matrix.size * (28 if matrix.row_parallel else 20) for matrix in matrices]
+    weights = [matrix.size * (28 if is_split and matrix.split == "row" else 20) for matrix in matrices]
     return padding, *owned[(owned @ weights).argmax()].tolist()
 
 

@@ -35,11 +35,13 @@ def outside_allocator(p: Passes, memory: ActivationMemory) -> Parts:
     communicators = np.count_nonzero(np.stack(np.broadcast_arrays(*sizes)) > 1, axis=0)
     return margin | {
         "allocator reserve": _idle_blocks(p, memory),
-        "dispatcher buffers": np.where(batch.routing.flex, FLEX_BUFFERS, 0),
+        "dispatcher buffers": np.where(p.table.equals("moe_token_dispatcher_type", "flex"), FLEX_BUFFERS, 0),
         "CUDA context and NCCL": CUDA_CONTEXT
         + NCCL_COMMUNICATOR * communicators
         + p.job.gpu.extra_memory_gib * GIB,
-        "tensor-overlap buffers": np.where(batch.tp_comm_overlap, USER_BUFFERS * batch.gathered_bytes, 0),
+        "tensor-overlap buffers": np.where(
+            p.table["tp_comm_overlap"], USER_BUFFERS * batch.gathered_bytes, 0
+        ),
     }
 
 

@@ -58,7 +58,7 @@ def predict_pairs(
     update_of: Rows,
     constants: Constants = CONSTANTS,
 ) -> Predictions:
-    """Predicts the configs that join column `pass_of[n]` of `passes` to column `update_of[n]` of `updates`."""
+    """Predicts the configs that join each column `pass_of[n]` of `passes` to `update_of[n]` of `updates`."""
     figures = np.empty((len(Predictions._fields), len(pass_of)))
     for start in range(0, len(pass_of), ROWS_AT_ONCE):
         pairs = slice(start, start + ROWS_AT_ONCE)

@@ -30,7 +30,7 @@ def weights_and_gradients(s: Updates, buffer: Array, padding: Array) -> Parts:
 
 
 def gathered_bytes(s: Updates, parameter: Parameter) -> Array:
-    """Returns the bytes per element in a weight gather. MXFP8 needs a copy per direction, so it sends bf16."""
+    """Returns the bytes per element in a weight gather. MXFP8 needs two copies, so it sends bf16."""
     quantization = s.kernels.quantization
     if not (quantization and parameter.quantized) or s.job.recipe == "mxfp8":
         return int(parameter.dtype)

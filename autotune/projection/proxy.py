@@ -1,4 +1,4 @@
-"""A config's proxy is a job on fewer GPUs, in which each rank does nearly the same work as in the real job."""
+"""A config's proxy is a job on fewer GPUs, where each rank does nearly the same work as in the real job."""
 
 import math
 from collections.abc import Iterator

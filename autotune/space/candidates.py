@@ -87,7 +87,7 @@ class Candidates:
         return front_rows(self.speed, self.memory, allowed)
 
     def with_margin(self, doubt: float = MEMORY_DOUBT) -> "Candidates":
-        """Returns the candidates under a budget with room for prediction error, unless none would then fit."""
+        """Returns the candidates under a budget with room for prediction error, unless none then fits."""
         budget = self.budget.but(memory_gib=self.budget.memory_gib / (1 + doubt))
         tighter = replace(self, budget=budget)
         return tighter if tighter.fits.any() else self

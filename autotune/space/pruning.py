@@ -105,7 +105,7 @@ class _Pruning:
         limit = max(self.budget.memory_gib, front.memory[0])
 
         def shortfall(figures: _Figures) -> Floats:
-            """Returns how far each row's speed is behind the front, plus how far its memory is over budget."""
+            """Returns how far each row's speed is behind the front, plus how far it is over budget."""
             behind = np.log(
                 np.maximum(front.speed_within(np.minimum(figures.memory, limit)) / figures.speed, 1)
             )

@@ -1,7 +1,6 @@
 """Checks whether one config is legal, and says why it is not."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import lru_cache
 from typing import Literal
 
 import numpy as np
@@ -13,7 +12,6 @@ from autotune.knobs.arrays import Mask
 from autotune.knobs.config import Config, knobs_in
 from autotune.knobs.knob import Knob, Rule
 from autotune.knobs.table import ConfigTable
-from autotune.models.model import Model
 
 # Further rules, such as what a target trainer cannot express, by the knob that they are checked with.
 ExtraRules = Mapping[str, Sequence[Rule]]
@@ -22,19 +20,10 @@ ExtraRules = Mapping[str, Sequence[Rule]]
 def rules_of(knob: Knob, job: Job, extra: ExtraRules | None = None) -> Iterator[Rule]:
     if knob.needs:
         yield Rule(f"{knob.name} needs {knob.needs.what}.", lambda t: _lacks_need(knob, t))
-    yield from _block_rules(job.model).get(knob.name, {}).values()
+    for block in job.model.blocks:
+        yield from (Rule(reason, broken) for name, reason, broken in block.size_rules() if name == knob.name)
     yield from knob.rules
     yield from (extra or {}).get(knob.name, ())
-
-
-@lru_cache(maxsize=64)
-def _block_rules(model: Model) -> dict[str, dict[str, Rule]]:
-    """Returns the rules that the model's blocks declare, by knob and then by reason."""
-    rules: dict[str, dict[str, Rule]] = {}
-    for block in model.blocks:
-        for knob, reason, broken in block.size_rules():
-            rules.setdefault(knob, {})[reason] = Rule(reason, broken)
-    return rules
 
 
 def _lacks_need(knob: Knob, table: ConfigTable) -> Mask:
@@ -47,7 +36,7 @@ def can_act(knob: Knob, table: ConfigTable) -> Mask:
 
 
 def violations(job: Job, software: Software, config: Config, extra: ExtraRules | None = None) -> list[str]:
-    """Returns the reasons why Megatron, or this software, cannot run `config`. It is empty for a legal one."""
+    """Returns the reasons why Megatron, or this software, cannot run `config`."""
     table = ConfigTable.of(job, software, [config])
     # Later rules assume that the earlier ones hold.
     return next(filter(None, (_reasons(knob, table, extra) for knob in knobs_in())), [])
@@ -91,11 +80,6 @@ def release_held(
 
 
 def _reasons(knob: Knob, table: ConfigTable, extra: ExtraRules | None = None) -> list[str]:
-    broken = (
-        rule for rule in rules_of(knob, table.job, extra) if _is_binding(rule) and np.any(rule.broken(table))
-    )
-    return [rule.reason.format(job=table.job) for rule in broken]
-
-
-def _is_binding(rule: Rule) -> bool:
-    return rule.twin is None and not rule.ran_before
+    binding = (rule for rule in rules_of(knob, table.job, extra) if rule.twin is None and not rule.ran_before)
+    reasons = [rule.reason.format(job=table.job) for rule in binding if np.any(rule.broken(table))]
+    return list(dict.fromkeys(reasons))  # Similar blocks have the same rules.

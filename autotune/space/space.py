@@ -41,7 +41,7 @@ class Space:
         return self.knobs.get(name, HELD if KNOBS[name].held else self.others)
 
     def values(self, name: str, job: Job) -> tuple[Any, ...]:
-        """Returns the values to try where the knob has an effect. A balanced value is added to these later."""
+        """Returns the values to try where the knob has an effect. A balanced value is added later."""
         knob, listed, own = KNOBS[name], self.listing(name), getattr(self.baseline, name)
         if listed == AUTO and knob.balanced:
             return (*knob.values(job), *(() if own == knob.default else (own,)))
@@ -66,7 +66,7 @@ class Space:
         return not any(name in _enablers(other) for other in named)
 
     def must_enable(self, name: str) -> bool:
-        """Returns whether a knob that is fixed or listed at more than its default needs this knob to be on."""
+        """Returns whether a knob that is fixed or listed at more than its default needs this knob on."""
         listed = {other: self.listing(other) for other in (*self.fixed, *self.knobs)}
         return any(
             not isinstance(values, str) and values != (KNOBS[other].default,) and name in _enablers(other)

@@ -192,7 +192,7 @@ class Attention(ResidualBlock):
         return tensors
 
     def core_tensors(self, batch: MicroBatch) -> list[SavedTensor]:
-        """Returns the tensors that are saved from the queries, keys and values up to the projection's input."""
+        """Returns the saved tensors from the queries, keys and values up to the projection's input."""
         kernels, context = batch.kernels, self.sizes(batch).context
         tensors = self._scored_tensors(batch) if kernels.keeps_scores else self._fused_tensors(batch)
         if kernels.quantization and not kernels.keeps_scores:  # The kernel also saves its unquantized output.
@@ -229,7 +229,7 @@ class Attention(ResidualBlock):
     def idle_bytes(self, batch: MicroBatch) -> Array:
         """The keys and values that NCCL passes round a context-parallel ring stay reserved."""
         sizes = self.sizes(batch)
-        return (batch.ring_ranks - 1) * 2 * (sizes.key + sizes.value)
+        return (batch.table.ring_ranks - 1) * 2 * (sizes.key + sizes.value)
 
     def sizes(self, batch: MicroBatch) -> Sizes:
         key_size, value_size = self.head_sizes
@@ -267,7 +267,7 @@ class Attention(ResidualBlock):
         return [SavedTensor(name, count, modules=CORE) for name, count in elements.items()]
 
     def _scored_tensors(self, batch: MicroBatch) -> list[SavedTensor]:
-        """Returns what the kernels that store their scores save. They repeat keys and values for each head."""
+        """Returns what the kernels that store their scores save. They repeat keys and values per head."""
         kernels, sizes = batch.kernels, self.sizes(batch)
         dtype = Dtype.FLOAT if kernels.attention == "math" else Dtype.HALF
         scores = {"probabilities": Dtype.FLOAT if kernels.softmax_in_fp32 else dtype}
@@ -306,7 +306,7 @@ class Attention(ResidualBlock):
         # The kernel keeps its output. The projection keeps the same tensor, unless it has to be rearranged
         # first: flash-attn's is batch first, and unpadded, and an all-to-all's is split by head.
         by_flash = (kernels.attention == "flash") & ((batch.samples > 1) | self.trunk.masked_lm)
-        rearranged = np.where(batch.cp > 1, batch.all_to_all_ranks > 1, by_flash)
+        rearranged = np.where(batch.cp > 1, batch.table.all_to_all_ranks > 1, by_flash)
         return [
             *tensors,
             SavedTensor("kernel output", np.where(rearranged & (not kernels.quantization), sizes.context, 0)),
@@ -318,7 +318,7 @@ class Attention(ResidualBlock):
         return batch.kernels.rope_fusion and self.trunk.position_embedding_type != "yarn"
 
     def _rearranging(self, batch: MicroBatch) -> list[Operation]:
-        """Returns the operations that split queries, keys and values, and rotate and normalise the first two."""
+        """Returns the operations that split `qkv`, and then rotate and normalise the queries and keys."""
         sizes, fused = self.sizes(batch), self._fuses_rotation(batch)
         passes, operators = 0, 2
         if self.trunk.rotary:
@@ -351,7 +351,7 @@ class Attention(ResidualBlock):
         return operations
 
     def _fused_core(self, batch: MicroBatch, backward: bool) -> list[Operation]:
-        kernels, ring = batch.kernels, batch.ring_ranks
+        kernels, ring = batch.kernels, batch.table.ring_ranks
         queries = batch.tokens * self.sizes(batch).heads
         keys = self._keys_met(batch.seq_length) / ring
         cost = 1.0
@@ -369,17 +369,19 @@ class Attention(ResidualBlock):
         return [*work, launches, *self._context_traffic(batch, work, backward)]
 
     def _context_traffic(self, batch: MicroBatch, work: list[Operation], backward: bool) -> list[Operation]:
-        sizes, ring = self.sizes(batch), batch.ring_ranks
+        sizes, ring = self.sizes(batch), batch.table.ring_ranks
         keys_and_values = 2 * (sizes.key + sizes.value)
         copies = 2 if backward else 1  # The gradients of the keys and values travel with them.
         transfer = partial(Transfer, group="context", part=CONTEXT)
         operations: list[Operation] = [
-            transfer("heads", "gather", 4 * (sizes.query + sizes.key), ranks=batch.all_to_all_ranks, calls=4),
+            transfer(
+                "heads", "gather", 4 * (sizes.query + sizes.key), ranks=batch.table.all_to_all_ranks, calls=4
+            ),
             transfer(
                 "all keys",
                 "gather",
                 batch.cp * keys_and_values,
-                repeats=np.where(batch.gathers_keys, copies, 0),
+                repeats=np.where(batch.table.equals("cp_comm_type", "all_gather"), copies, 0),
             ),
             transfer(
                 "ring",

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from autotune.models.block import MicroBatch, weight_gradient_bytes
-from autotune.models.blocks.dispatcher import Dispatcher
+from autotune.models.blocks.dispatcher import Dispatcher, buffer_factor
 from autotune.models.blocks.layer_block import SizeRule, narrow, tensor_rule
 from autotune.models.blocks.mlp import FeedForward, Mlp
 from autotune.models.blocks.residual import (
@@ -252,7 +252,7 @@ class Experts(ResidualBlock):
         fc1_weight, fc2_weight = self._routed_weights(batch)
         _, *inner = self._routed_tensors(batch)
         # Without grouped products the experts run in turn, so only one expert's gradients exist at a time.
-        share = np.where(batch.routing.grouped_gemm, 1, 1 / fc1_weight.copies)
+        share = np.where(batch.table["moe_grouped_gemm"], 1, 1 / fc1_weight.copies)
         in_fc2 = dispatcher.routed_bytes + share * (activation + weight_gradient_bytes(batch, fc2_weight))
         in_fc1 = dispatcher.routed_bytes + share * (
             fc1 - saved_bytes(inner) + weight_gradient_bytes(batch, fc1_weight)
@@ -278,12 +278,12 @@ class Experts(ResidualBlock):
         return [matrix for matrix in self.matrices(batch.sharding) if matrix.expert]
 
     def _paced_tokens(self, batch: MicroBatch) -> Array:
-        """Returns the busiest rank's tokens. They set the pace, since the others wait in the next exchange."""
+        """Returns the busiest rank's tokens. They set the pace, since the other ranks wait for it."""
         return Dispatcher(self, batch).tokens * self.imbalance(batch.sharding, SETTLED_SPREAD)
 
     def _routed_tensors(self, batch: MicroBatch) -> list[SavedTensor]:
         """Returns the routed experts' saved input, followed by their saved intermediate tensors."""
-        tokens = Dispatcher(self, batch).tokens * np.maximum(batch.routing.buffer_factor, 1)
+        tokens = Dispatcher(self, batch).tokens * np.maximum(buffer_factor(batch), 1)
         routed, h = self._routed(batch.sharding), self.trunk.hidden_size
         fc1, *activations = routed.saved_tensors(batch, tokens, *MOE, "moe_act")
         # The router's weights are applied apart.
@@ -298,27 +298,25 @@ class Experts(ResidualBlock):
 
     def _routing(self, batch: MicroBatch) -> list[Operation]:
         """Returns the router's top-k and balancing loss, which make many passes over a small tensor."""
-        operators = np.where(batch.routing.router_fusion, FUSED_ROUTER_OPERATORS, ROUTER_OPERATORS)
+        operators = np.where(batch.table["moe_router_fusion"], FUSED_ROUTER_OPERATORS, ROUTER_OPERATORS)
         scores = batch.own_tokens * self.num_moe_experts
         return [Stream("routing", 8 * operators * scores, 2 * operators), Launches("routing", operators)]
 
     def _grouped(self, batch: MicroBatch, product: Matmul) -> Matmul:
         """Repeats one expert's matrix product for all the rank's experts."""
         experts = self.num_moe_experts / batch.sharding.ep
-        kernels = np.where(batch.routing.grouped_gemm, 1, experts)
+        kernels = np.where(batch.table["moe_grouped_gemm"], 1, experts)
         return replace(product, batch=experts, kernels=kernels, ragged=True)
 
     def _around_products(
         self, batch: MicroBatch, between: list[Operation], operators: int
     ) -> list[Operation]:
         """Returns the activation and the casts, and `operators` launches for each linear layer."""
-        routing, experts = batch.routing, self.num_moe_experts / batch.sharding.ep
+        experts = self.num_moe_experts / batch.sharding.ep
+        grouped, op_fuser = batch.table["moe_grouped_gemm"], batch.table["use_transformer_engine_op_fuser"]
         each = GROUPED_OPERATORS * (2 if batch.kernels.quantization else 1)
-        calls = np.where(routing.grouped_gemm, 1 + np.where(routing.op_fuser, 0, each * experts), experts)
-        repeats = {
-            Stream: np.where(routing.op_fuser, 0.5, 1),
-            Launches: np.where(routing.grouped_gemm, 1, experts),
-        }
+        calls = np.where(grouped, 1 + np.where(op_fuser, 0, each * experts), experts)
+        repeats = {Stream: np.where(op_fuser, 0.5, 1), Launches: np.where(grouped, 1, experts)}
         return [
             *(replace(operation, repeats=repeats[type(operation)]) for operation in between),
             Launches("experts", 2 * operators * calls),

@@ -127,7 +127,7 @@ class Mlp(ResidualBlock):
         in_fc1 += np.where(batch.sequence_parallel, batch.hidden_bytes, 0)
         if batch.kernels.transformer_engine:  # Megatron's own layers gather into a buffer that they keep
             in_fc1 += gathered
-        recomputed_output = np.where(batch.recomputes("mlp"), batch.hidden_bytes, 0)
+        recomputed_output = np.where(batch.table.recomputes("mlp"), batch.hidden_bytes, 0)
         inside = largest(in_fc2, fc1, in_fc1) + recomputed_output
         in_norm = self.norm_backward_bytes(batch) - freed
         return [Peak(batch.hidden_bytes + np.maximum(inside, in_norm))]

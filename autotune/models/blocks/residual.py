@@ -34,7 +34,7 @@ class ResidualBlock(LayerBlock):
         return [part for name in names for part in self.norm_parameters(name, self.trunk.hidden_size)]
 
     def fuses_norm(self, batch: MicroBatch) -> bool:
-        """Returns whether the norm runs inside the first linear layer, where it cannot be recomputed alone."""
+        """Returns whether the norm runs inside the first linear layer, so it cannot be recomputed alone."""
         return self.fusable_norm and batch.kernels.transformer_engine
 
     def outer_tensors(
@@ -161,8 +161,8 @@ def tensor_transfer(name: str, size: Array, **details: Any) -> Transfer:
 
 def pipelined(batch: MicroBatch, product: Matmul, size: Array, repeats: Array = 1) -> list[Operation]:
     """Returns a product's collective. With overlap, each piece of the product hides the next transfer."""
-    overlap = np.where(batch.tp_comm_overlap, 1 - 1 / batch.tp, 0)
-    pieces = np.where(batch.tp_comm_overlap, batch.tp, 0)
+    pieces = np.where(batch.table["tp_comm_overlap"], batch.tp, 0)
+    overlap = np.maximum(pieces - 1, 0) / batch.tp
     return [
         tensor_transfer(product.name, size, beside=[product], overlap=overlap, repeats=repeats),
         Stream("pieces", 0, pieces, part=TENSOR, repeats=repeats),
