@@ -157,12 +157,13 @@ def _with_layers(model: Model, count: int) -> Model:
     """Returns a model of `count` consecutive layers whose mix of kinds is nearest to the whole model's."""
     wanted = np.bincount(model.kind_of_layer) / model.num_layers
 
-    def mismatch(numbers: list[int]) -> tuple[bool, float]:
+    def mismatch(numbers: list[int]) -> tuple[bool, float, int]:
+        """Expert parallelism needs some experts. Of equally near mixes, the one with more kinds is better."""
         lacks_experts = not any(model.moe in model.layers[number] for number in numbers)
         shares = (
             np.bincount([model.kind_of_layer[number] for number in numbers], minlength=len(wanted)) / count
         )
-        return lacks_experts, np.abs(shares - wanted).sum()
+        return lacks_experts, round(np.abs(shares - wanted).sum(), 9), int((shares == 0).sum())
 
     starts = range(max(model.num_layers - count, 0) + 1)
     runs = [[(start + step) % model.num_layers for step in range(count)] for start in starts]

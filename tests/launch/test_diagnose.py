@@ -86,7 +86,10 @@ def test_a_step_that_slurm_cancels_over_memory_is_not_interrupted():
 
 def test_a_healthy_log_explains_nothing():
     failure = diagnosis(status=0).failure
-    assert (failure.cause, failure.message) == ("crash", "It ended with status 0 before every rank had reported.")
+    assert (failure.cause, failure.message) == (
+        "crash",
+        "It ended with status 0 before every rank had reported.",
+    )
 
 
 def test_the_earliest_real_error_wins_over_secondary_ones_and_our_own_deadline():

@@ -1,0 +1,73 @@
+"""A small model for each kind of block, with sizes that can be multiplied by hand."""
+
+import numpy as np
+
+from autotune.job.job import Job
+from autotune.job.software import Software
+from autotune.knobs.config import Config
+from autotune.knobs.table import ConfigTable
+from autotune.models.block import MicroBatch
+from autotune.models.blocks.attention import Attention
+from autotune.models.blocks.experts import Experts
+from autotune.models.blocks.latent_attention import LatentAttention
+from autotune.models.blocks.mlp import Mlp
+from autotune.models.model import Model
+from autotune.models.presets import LLAMA
+
+TOKENS, HIDDEN = 128, 64
+SHAPES = {
+    Attention: {"num_query_groups": 4, "window_size": 32, "window_attn_skip_freq": 4},
+    LatentAttention: {
+        "mla": {
+            "q_lora_rank": 24,
+            "kv_lora_rank": 16,
+            "qk_head_dim": 8,
+            "qk_pos_emb_head_dim": 4,
+            "v_head_dim": 8,
+        }
+    },
+    Mlp: {"ffn_hidden_size": 160},
+    Experts: {
+        "moe": {
+            "num_moe_experts": 8,
+            "moe_ffn_hidden_size": 32,
+            "moe_shared_expert_intermediate_size": 48,
+            "moe_layer_freq": 2,
+        }
+    },
+}
+
+
+def small_model(**shape):
+    usual = {
+        "name": "small",
+        "num_layers": 4,
+        "hidden_size": HIDDEN,
+        "num_attention_heads": 8,
+        "vocab_size": 256,
+    }
+    return Model.parse(LLAMA | usual | shape)
+
+
+def small_block(kind, **shape):
+    """Returns the block as the first layer of its small model has it."""
+    return small_model(**SHAPES[kind] | shape).blocks_of(kind)[0]
+
+
+def small_job(model, gpus=16):
+    return Job.parse({"model": model, "gpus": gpus, "seq_length": TOKENS, "global_batch_size": 64})
+
+
+def micro_batch(**knobs):
+    """Returns one sequence in bf16 with Transformer Engine, unless the knobs say otherwise."""
+    table = ConfigTable.of(small_job(small_model()), Software(), [Config(**knobs)])
+    ((kernels, _),) = table.kernel_groups
+    return MicroBatch(table, kernels)
+
+
+def saved(block, **knobs):
+    """Returns the bytes that the block saves for one micro batch, by the tensor's name."""
+    sizes = {}
+    for tensor in block.saved_tensors(micro_batch(**knobs)):
+        sizes[tensor.name] = sizes.get(tensor.name, 0) + float(np.sum(tensor.size))
+    return {name: size for name, size in sizes.items() if size}
