@@ -10,7 +10,7 @@ import numpy as np
 from autotune.job.job import Job
 from autotune.knobs.arrays import Counts, Mask
 from autotune.knobs.checkpoints import EVERY_FORMAT, RESHARDED
-from autotune.knobs.knob import Need, Rule, SavedShape, divisors, flag, knob, last_resort, word
+from autotune.knobs.knob import Need, Rule, SavedShape, at_default, divisors, flag, knob, word
 from autotune.knobs.parallelism import tensor_sizes
 
 if TYPE_CHECKING:
@@ -36,9 +36,8 @@ def _needs_transformer_engine(name: str) -> Rule:
     )
 
 
-def _usually_on(name: str, priority: float, **declaration: Any) -> Any:
-    usual = {"first_round": lambda t: t[name], "preferences": {priority: lambda t: ~t[name]}}
-    return flag(False, needs=_EXPERTS, **usual, **_PASSES, **declaration)
+def _usually_on(name: str, **declaration: Any) -> Any:
+    return flag(False, needs=_EXPERTS, first_round=lambda t: t[name], **_PASSES, **declaration)
 
 
 def _has_deep_ep(t: ConfigTable) -> bool:
@@ -67,10 +66,6 @@ def _own_optimizer(t: ConfigTable) -> Counts:
     return np.where(t.ep > 1, 2, (t.expert_tp != t.tp) & (t.model.moe is not None))
 
 
-def _domain(job: Job) -> int:
-    return job.gpu.nvlink_domain or job.gpus_per_node
-
-
 def _many_queues(config: Config, job: Job) -> dict[str, str]:
     """The two streams run at once only with several queues. Tensor and context parallelism want one."""
     alone = config.tensor_model_parallel_size == config.context_parallel_size == 1
@@ -88,12 +83,9 @@ class ExpertKnobs:
         group="layout",
         label="ep{}",
         resumes=RESHARDED | {"fsdp_dtensor"},
-        # As many as NVLink joins, and more only if it must be.
-        preferences={2.3: lambda t: np.maximum(t.ep, _domain(t.job)), 5.5: lambda t: -t.ep},
         lean="auto",
         partitions_work=True,
         needs=_EXPERTS,
-        rules=(Rule("Expert parallelism must divide the experts.", lambda t: _experts(t.job) % t.ep != 0),),
         **_SHARED,
     )
     expert_tensor_parallel_size: int | None = knob(
@@ -111,7 +103,6 @@ class ExpertKnobs:
             _own_optimizer,
             frozenset({"torch_dist reshardable"}),
         ),
-        preferences={2.6: lambda t: t.expert_tp if t.model.moe else t.ep},
         feature=lambda t: np.log2(t.expert_tp if t.model.moe else t.ep),
         partitions_work=True,
         needs=_EXPERTS,
@@ -119,10 +110,6 @@ class ExpertKnobs:
             Rule(
                 "The pipeline, expert and expert-tensor sizes multiplied must divide the {job.gpus} GPUs.",
                 lambda t: t.job.gpus % (t.pp * t.ep * t.expert_tp) != 0,
-            ),
-            Rule(
-                "expert_tensor_parallel_size must divide an expert's width.",
-                lambda t: (t.model.moe.moe_ffn_hidden_size if t.model.moe else 0) % t.expert_tp != 0,
             ),
             Rule(
                 "Experts with biases need an expert_tensor_parallel_size of 1.",
@@ -148,7 +135,6 @@ class ExpertKnobs:
     )
     moe_grouped_gemm: bool = _usually_on(
         "moe_grouped_gemm",
-        -1,
         trades="Runs the products of a rank's experts in one call, in place of a loop over them.",
         label="grouped-gemm",
         resumes=RESHARDED,
@@ -156,7 +142,6 @@ class ExpertKnobs:
     )
     moe_permute_fusion: bool = _usually_on(
         "moe_permute_fusion",
-        -2,
         trades="Sorts tokens by expert, and back, in one kernel each way.",
         label="permute-fusion",
         resumes=EVERY_FORMAT,
@@ -189,7 +174,6 @@ class ExpertKnobs:
         trades="Every rank gets all tokens, or a copy for each of its experts, or each token once (`flex`).",
         label="dispatch:{}",
         resumes=EVERY_FORMAT,
-        preferences={-3: lambda t: ~_is_usual_dispatcher(t)},
         lean="auto",
         needs=_EXPERTS,
         rules=(
@@ -215,7 +199,6 @@ class ExpertKnobs:
         label=":{}",
         resumes=EVERY_FORMAT,
         speed_only=True,
-        preferences={-4: lambda t: t.equals(BACKEND, "hybridep") & (not t.job.gpu.nvlink_domain)},
         needs=Need("the flex dispatcher", lambda t: t.equals(DISPATCHER, "flex")),
         rules=(
             Rule(
@@ -302,7 +285,7 @@ class ExpertKnobs:
                 lambda t: t[OVERLAP] & (t.model.mtp_num_layers > 1),
             ),
         ),
-        **last_resort(OVERLAP, -5),
+        first_round=at_default(OVERLAP),
         **_PASSES,
     )
     delay_wgrad_compute: bool = flag(
@@ -330,6 +313,6 @@ class ExpertKnobs:
                 & bool(t.model.moe and t.model.moe.moe_shared_expert_intermediate_size)
             ),
         ),
-        **last_resort("moe_shared_expert_overlap", -6),
+        first_round=at_default("moe_shared_expert_overlap"),
         **_PASSES,
     )

@@ -9,7 +9,8 @@ from autotune.job.job import Job
 from autotune.knobs.activations import FINE_GRAINED
 from autotune.knobs.arrays import Mask
 from autotune.knobs.experts import CAPACITY, DISPATCHER, OVERLAP, pads
-from autotune.knobs.knob import Need, Rule, knob, last_resort, word
+from autotune.knobs.knob import Need, Rule, at_default, knob, word
+from autotune.models.blocks.mlp import Mlp
 
 if TYPE_CHECKING:
     from autotune.knobs.config import Config
@@ -33,9 +34,14 @@ def _named(t: ConfigTable, module: str) -> Mask:
 
 
 def _replays_dropout(t: ConfigTable) -> Mask:
-    attention = t.recomputes("core_attn") & t.graphs("attn") & (t.model.attention_dropout > 0)
+    drops_scores = bool(t.model.to_megatron().get("attention_dropout"))
+    attention = t.recomputes("core_attn") & t.graphs("attn") & drops_scores
     hidden = (t.recomputes("mlp") & t.graphs("mlp")) | (t.recomputes("moe") & t.graphs("moe"))
     return attention | (hidden & (t.model.hidden_dropout > 0))
+
+
+def _has_attention_biases(t: ConfigTable) -> bool:
+    return t.model.add_bias_linear or bool(t.model.to_megatron().get("add_qkv_bias"))
 
 
 def _unregistered_buffers(config: Config, job: Job) -> dict[str, str]:
@@ -100,7 +106,7 @@ class GraphKnobs:
                 twin={IMPL: "none"},
             ),
         ),
-        **last_resort(IMPL, -8, "none"),
+        first_round=at_default(IMPL, "none"),
     )
     cuda_graph_modules: tuple[str, ...] | None = knob(
         None,
@@ -130,7 +136,7 @@ class GraphKnobs:
             ),
             Rule(
                 "A graph of mlp needs a layer without experts.",
-                lambda t: _named(t, "mlp") & bool(t.model.moe and len(t.model.layer_kinds) == 1),
+                lambda t: _named(t, "mlp") & bool(t.model.moe and not t.model.blocks_of(Mlp)),
             ),
             Rule(
                 "With a capacity and no padding, the alltoall dispatcher's moe_preprocess "
@@ -166,7 +172,7 @@ class GraphKnobs:
                     & ~t.equals(MODULES, None)
                     & (
                         ~t.runs(lambda k: k.accumulation_fusion)
-                        | (_named(t, "attn") & (t.model.add_bias_linear or t.model.add_qkv_bias))
+                        | (_named(t, "attn") & (_has_attention_biases(t)))
                     )
                 ),
                 twin={"delay_wgrad_compute": False},

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from autotune.job.job import Job
 from autotune.job.software import Software
 from autotune.knobs.checkpoints import EVERY_FORMAT
-from autotune.knobs.knob import Need, Rule, flag, last_resort, spell_value, word
+from autotune.knobs.knob import Need, Rule, at_default, flag, spell_value, word
 from autotune.models.block import Kernels
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ class KernelKnobs:
                 twin={_FUSED_LOSS: False},
             ),
         ),
-        **last_resort(_FUSED_LOSS, -13),
+        first_round=at_default(_FUSED_LOSS),
         **_KERNEL | {"held": False},
     )
     cross_entropy_fusion_impl: str = word(

@@ -87,6 +87,8 @@ class Knob:
     implies: Callable[[Config, str], Mapping[str, Any]] = lambda config, precision: {}
     quantized_only: bool = False  # it exists only in fp8 and fp4 jobs
     in_training_loop: bool = False  # the trainer's own loop has to implement it
+    # It moves no weight and changes no layer's code, so it is searched even if the model has unknown layers.
+    safe_for_any_model: bool = False
     within_layer: bool = True  # false if it changes nothing of what one layer costs for one micro batch
     speed_only: bool = False  # it saves no memory, so a trainer that lacks it can run the config without it
     validated: bool = True  # false if no published run bears out its predicted effect

@@ -52,8 +52,8 @@ class OptimizerKnobs:
         group="optimizer",
         holders=("ddp", "optimizer"),
         label="no-dist-opt",
+        safe_for_any_model=True,
         resumes=WEIGHTS_ONLY,
-        preferences={7: lambda t: ~t["use_distributed_optimizer"]},
         rules=(
             _idle_without_replicas("use_distributed_optimizer", True),
             Rule(
@@ -79,7 +79,6 @@ class OptimizerKnobs:
         implies=_with_fp32_gradients,
         # Earlier releases name each stored bucket after the type of its gradients.
         resumes=ANY_BUCKETS - {"torch"},
-        preferences={8: lambda t: ~t["grad_reduce_in_fp32"]},
         lean="auto",
         warning="Gradients are accumulated and reduced in {job.dtype}, a lower precision than fp32.",
     )
@@ -90,8 +89,8 @@ class OptimizerKnobs:
         group="optimizer",
         holders=("ddp",),
         label="grad-overlap",
+        safe_for_any_model=True,
         resumes=ANY_BUCKETS,
-        preferences={9: lambda t: ~t["overlap_grad_reduce"]},
         rules=(
             _idle_without_replicas("overlap_grad_reduce", False),
             _settled_by_fsdp("overlap_grad_reduce", True),
@@ -104,8 +103,8 @@ class OptimizerKnobs:
         group="optimizer",
         holders=("ddp", "optimizer"),
         label="param-overlap",
+        safe_for_any_model=True,
         resumes=KNOWN_FORMATS,
-        preferences={10: lambda t: ~t["overlap_param_gather"]},
         needs=Need(
             "overlap_grad_reduce and use_distributed_optimizer, and so several data-parallel replicas",
             lambda t: t["overlap_grad_reduce"] & t["use_distributed_optimizer"],
@@ -124,9 +123,9 @@ class OptimizerKnobs:
         group="optimizer",
         holders=("ddp",),
         label="bucket:{}",
+        safe_for_any_model=True,
         resumes=ANY_BUCKETS,
         for_gpus=_bucket_size_on,
-        preferences={14: lambda t: t["bucket_size"]},
         feature=lambda t: np.log10(t.bucket_size),
         needs=Need("overlap_grad_reduce", lambda t: t["overlap_grad_reduce"]),
         rules=(
@@ -154,8 +153,8 @@ class OptimizerKnobs:
         group="optimizer",
         holders=("ddp",),
         label="average",
+        safe_for_any_model=True,
         resumes=EVERY_FORMAT,
-        preferences={11: lambda t: ~t["average_in_collective"]},
         rules=(
             _idle_without_replicas("average_in_collective", False),
             _settled_by_fsdp("average_in_collective", False),
@@ -174,8 +173,8 @@ class OptimizerKnobs:
         group="optimizer",
         holders=("optimizer",),
         label="ns-batch:{}",
+        safe_for_any_model=True,
         resumes=EVERY_FORMAT,
-        preferences={17: lambda t: t["muon_ns_batch_size"]},
         needs=Need("--optimizer muon", lambda t: t.job.optimizer == "muon"),
     )
     num_distributed_optimizer_instances: int = knob(

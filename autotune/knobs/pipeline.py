@@ -107,7 +107,6 @@ class PipelineKnobs:
         holders=("transformer",),
         label="layout:{}",
         resumes=RESHARDED,
-        preferences={6.5: lambda t: ~t.equals(LAYOUT, None)},
         lean="auto",
         within_layer=False,
         needs=Need(f"{_PIPELINE.what} and a GPT-style model", lambda t: (t.pp > 1) & (not t.model.masked_lm)),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from autotune.job.job import Job
 from autotune.knobs.checkpoints import WEIGHTS_ONLY
-from autotune.knobs.knob import Need, Rule, flag, knob, last_resort, word
+from autotune.knobs.knob import Need, Rule, at_default, flag, knob, word
 
 if TYPE_CHECKING:
     from autotune.knobs.config import Config
@@ -42,7 +42,7 @@ def _with_fp8_gather(config: Config, precision: str) -> dict[str, Any]:
     return {"fp8_param": config.fp8_param_gather, "reuse_grad_buf_for_mxfp8_param_ag": reuses_buffer}
 
 
-def _quantized_gather(name: str, bits: int, priority: float, **declaration: Any) -> Any:
+def _quantized_gather(name: str, bits: int, **declaration: Any) -> Any:
     return flag(
         False,
         quantized_only=True,
@@ -52,7 +52,6 @@ def _quantized_gather(name: str, bits: int, priority: float, **declaration: Any)
         group="layout",
         holders=("ddp",),
         label=f"fp{bits}-params",
-        preferences={priority: lambda t: ~t[name]},
         within_layer=False,
         needs=Need(
             f"a job in fp{bits}", lambda t: bool(t.job.quantization and t.job.quantization.bits == bits)
@@ -96,7 +95,6 @@ class StateKnobs:
         label="fsdp",
         env=_several_queues,
         implies=_with_fsdp,
-        preferences={2.1: lambda t: t[FSDP]},
         lean="auto",
         within_layer=False,
         validated=False,
@@ -133,9 +131,9 @@ class StateKnobs:
         within_layer=False,
         needs=Need(FSDP, lambda t: t[FSDP]),
     )
-    fp8_param_gather: bool = _quantized_gather("fp8_param_gather", 8, -9, implies=_with_fp8_gather)
+    fp8_param_gather: bool = _quantized_gather("fp8_param_gather", 8, implies=_with_fp8_gather)
     fp4_param_gather: bool = _quantized_gather(
-        "fp4_param_gather", 4, -10, implies=lambda config, precision: {"fp4_param": config.fp4_param_gather}
+        "fp4_param_gather", 4, implies=lambda config, precision: {"fp4_param": config.fp4_param_gather}
     )
     use_precision_aware_optimizer: bool = flag(
         False,
@@ -159,7 +157,7 @@ class StateKnobs:
                 twin={PRECISION_AWARE: False},
             ),
         ),
-        **last_resort(PRECISION_AWARE, -11),
+        first_round=at_default(PRECISION_AWARE),
         **_OPTIMIZER,
     )
     main_params_dtype: str = _state_dtype("main_params_dtype", ("fp16",), "the master weights")
@@ -186,7 +184,7 @@ class StateKnobs:
                 twin={OFFLOAD: False},
             ),
         ),
-        **last_resort(OFFLOAD, -12),
+        first_round=at_default(OFFLOAD),
         **_OPTIMIZER,
     )
     optimizer_offload_fraction: float = knob(

@@ -1,12 +1,11 @@
-"""A Megatron-LM command line, looked up as argparse would: the last of a repeated flag wins."""
+"""A command line as the user typed it, split into its flags. Studies store the user's run in this form."""
 
-import math
 import re
 from collections.abc import Iterable
 
-from autotune.errors import InputError
 from autotune.redaction import REDACTED, is_secret_flag, redact_argument
-from autotune.trainers.draft import Words
+
+Words = tuple[str, ...]  # one flag and its values
 
 
 def is_flag(word: str) -> bool:
@@ -14,13 +13,17 @@ def is_flag(word: str) -> bool:
 
 
 def flag_name(words: Words) -> str:
-    """`--Micro_Batch_Size=4` is `--micro-batch-size`."""
+    """Returns the flag's normal spelling: `--micro-batch-size` for `--Micro_Batch_Size=4`."""
     return words[0].partition("=")[0].lower().replace("_", "-")
 
 
 def flag_values(words: Words) -> Words:
     _, equals, value = words[0].partition("=")
     return (value, *words[1:]) if equals else words[1:]
+
+
+def joined(flags: Iterable[Words]) -> Words:
+    return tuple(word for flag in flags for word in flag)
 
 
 class Arguments:
@@ -31,54 +34,14 @@ class Arguments:
                 groups.append([])
             groups[-1].append(word)
         self.flags: list[Words] = [tuple(group) for group in groups]  # as typed, in order
-        self._last = {flag_name(flag): flag_values(flag) for flag in self.flags}
-        self.looked_up: set[str] = set()  # so that a reader can say what it passed over
+        # As in argparse, the last of a repeated flag wins.
+        self.by_name = {flag_name(flag): flag_values(flag) for flag in self.flags}
 
     def __contains__(self, name: str) -> bool:
-        self.looked_up.add(name)
-        return name in self._last
-
-    def values(self, *names: str) -> Words | None:
-        """What follows the first of `names` that is there."""
-        self.looked_up.update(names)
-        return next((self._last[name] for name in names if name in self._last), None)
-
-    def switch(self, name: str) -> bool:
-        if stray := self._last.get(name):
-            raise InputError(f"{name} takes no value, but is followed by {redact_argument(stray[0])[:40]!r}.")
-        return name in self
-
-    def text(self, *names: str) -> str | None:
-        self.looked_up.update(names)
-        name = next((name for name in names if name in self._last), None)
-        if name is None:
-            return None
-        if len(self._last[name]) != 1:
-            given = " ".join(map(redact_argument, self._last[name]))
-            raise InputError(f"{name} takes one value, not {given or 'none'}.")
-        return self._last[name][0]
-
-    def number(self, *names: str) -> int | float | None:
-        """An int where the value is whole, as in `1e6`."""
-        text = self.text(*names)
-        if text is None:
-            return None
-        try:
-            number = float(text)
-        except ValueError:
-            number = math.nan
-        if not math.isfinite(number):
-            raise InputError(f"{names[0]} takes a number, not {text!r}.")
-        return int(number) if number.is_integer() else number
-
-    def count(self, *names: str) -> int | None:
-        number = self.number(*names)
-        if isinstance(number, float) or (number is not None and number < 1):
-            raise InputError(f"{names[0]} takes a whole number above zero, not {number}.")
-        return number
+        return name in self.by_name
 
     def redacted(self) -> Words:
-        """The words, with a marker in place of anything that looks like a secret."""
+        """Returns the words, with a marker in place of anything that looks like a secret."""
         words: list[str] = []
         for flag in self.flags:
             if is_secret_flag(flag_name(flag)) and flag_values(flag):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 from autotune.redaction import Redactor
 from autotune.schema import Record
@@ -16,7 +16,7 @@ class SkippedStep(Record):
 
 
 class Captured(Record):
-    trainer: Literal["megatron-lm", "bridge"]
+    trainer: str  # a name in the registry
     python: str
     arguments: tuple[str, ...]  # Python's own: its options, the script, and the script's
     cwd: str

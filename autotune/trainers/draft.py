@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 from autotune.errors import InputError
 from autotune.records.best import Best
+from autotune.trainers.arguments import Words
 from autotune.units import format_gib
-
-Words = tuple[str, ...]  # one flag and its values
 
 
 class Export(NamedTuple):
@@ -48,6 +47,12 @@ def environment(best: Best) -> dict[str, str]:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             raise InputError(f"env: {name!r} is not the name of an environment variable.")
     return best.env | best.config.env(best.job)
+
+
+def untouched_knobs(best: Best) -> set[str]:
+    """Returns the knobs that trials could not follow, which keep the user's values in an export."""
+    # A script's trials may have set a knob that its export leaves alone.
+    return set(best.ignored_knobs) - (set() if best.script else best.config.changes().keys())
 
 
 def shell_exports(best: Best) -> list[str]:

@@ -8,22 +8,23 @@ from autotune.files import read_text, write_atomic
 from autotune.job.job import Job
 from autotune.knobs.config import KNOBS, Config
 from autotune.knobs.kernels import kernels_of
-from autotune.knobs.knob import Knob, Rule, spell_value
+from autotune.knobs.knob import spell_value
 from autotune.records.best import Best, load_config
 from autotune.space.rules import ExtraRules, check_config, refused_now
-from autotune.trainers.adapter import Adapter, KeyedAdapter
+from autotune.trainers.adapter import Adapter
 from autotune.trainers.draft import Export, comment, provenance, shell_exports
-from autotune.trainers.registry import BUILTIN as BUILTIN
-from autotune.trainers.registry import TARGETS as TARGETS
-from autotune.trainers.registry import TRAINERS as TRAINERS
+from autotune.trainers.registry import TARGETS, TRAINERS
 from autotune.trainers.resume_notes import as_launched, harm_warnings, holding_notes
 
 
 def target_rules(target: str, job: Job) -> ExtraRules:
     """Rules that keep a search to what the trainer can spell."""
     trainer = _trainer(target, job)
-    unsupported = (knob for knob in KNOBS.values() if not (knob.held or trainer.supports(knob)))
-    return {knob.name: [_only_default(trainer, knob)] for knob in unsupported}
+    return {
+        name: [knob.only_default(f"{trainer.title} has no setting for {name}.")]
+        for name, knob in KNOBS.items()
+        if not (knob.held or trainer.spellings(knob))
+    }
 
 
 def export(best: Best, target: str, *, caveats: Iterable[str] = ()) -> Export:
@@ -37,7 +38,7 @@ def export_legal(best: Best, target: str, caveats: Iterable[str]) -> Export:
     """For a config that a study has just found legal, since checking it takes longer than the rest."""
     trainer = _trainer(target, best.job)
     lacking = {
-        name: value for name, value in best.config.changes().items() if not trainer.supports(KNOBS[name])
+        name: value for name, value in best.config.changes().items() if not trainer.spellings(KNOBS[name])
     }
     no_setting = f"{trainer.title} has no setting for " + ", ".join(
         f"{k}={spell_value(v)}" for k, v in lacking.items()
@@ -45,8 +46,7 @@ def export_legal(best: Best, target: str, caveats: Iterable[str]) -> Export:
     if not all(KNOBS[name].held or KNOBS[name].speed_only for name in lacking):
         raise InputError(f"{no_setting}. Tune with --target {target} to search only what it can run.")
     # A file of settings spells out knobs that trials went without, where a diff leaves their flags alone.
-    spells_all = isinstance(trainer, KeyedAdapter)
-    draft = trainer.render(best.but(config=as_launched(best)) if spells_all else best)
+    draft = trainer.render(best.but(config=as_launched(best)) if trainer.writes_every_knob else best)
     own = dict.fromkeys([*harm_warnings(best), *best.warnings])
     warnings = [*caveats, *own, *_evidence_warnings(best), *draft.warnings]
     if lacking:
@@ -92,12 +92,6 @@ def _trainer(target: str, job: Job) -> Adapter:
     if reason := trainer.refusal(job):
         raise InputError(f"{trainer.title} cannot run this job: {reason}")
     return trainer
-
-
-def _only_default(trainer: Adapter, knob: Knob) -> Rule:
-    return Rule(
-        f"{trainer.title} has no setting for {knob.name}.", lambda t: ~t.equals(knob.name, knob.default)
-    )
 
 
 def _evidence_warnings(best: Best) -> Iterator[str]:

@@ -8,9 +8,8 @@ from autotune.files import write_atomic
 from autotune.knobs.config import KNOBS
 from autotune.knobs.kernels import kernels_of
 from autotune.records.protocol import REQUEST_FILE, TrialRequest
-from autotune.trainers.adapter import concerns
-from autotune.trainers.builtin.settings import builtin_settings, megatron_values
-from autotune.trainers.script_trial import script_settings
+from autotune.trainers.registry import BUILTIN, TARGETS
+from autotune.trainers.values.knobs import concerns, megatron_values
 from autotune.trials.files import DATA_CACHE_FOLDER, PLAN_FILE
 from autotune.trials.plan import RankPlan
 
@@ -18,11 +17,9 @@ from autotune.trials.plan import RankPlan
 def rank_plan(request: TrialRequest, data_cache: Path | None = None) -> RankPlan:
     job, config, software = request.job, request.config, request.software
     expected = megatron_values(job, config, software)
-    if request.script is None:
-        trainer = builtin_settings(job, config, software)
-    else:
-        trainer = script_settings(request, data_cache)
-        # The held knobs are the script's own affair, and it may have other defaults than we assume.
+    adapter = TARGETS[request.script.trainer] if request.script else BUILTIN
+    if request.script:
+        # Held knobs are not checked, since the script may have other defaults for them than we assume.
         expected = {
             name: value
             for name, value in expected.items()
@@ -52,7 +49,7 @@ def rank_plan(request: TrialRequest, data_cache: Path | None = None) -> RankPlan
         load_from=request.load_from,
         stay=request.stay,
         parameters=job.model.parameters,
-        trainer=trainer,
+        trainer=adapter.trial_settings(request, data_cache),
     )
 
 

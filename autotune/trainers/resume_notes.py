@@ -6,23 +6,15 @@ from autotune.knobs.checkpoints import DESCRIPTIONS
 from autotune.knobs.config import KNOBS, Config
 from autotune.knobs.experts import drops_tokens
 from autotune.records.best import Best
+from autotune.records.result import NEGLIGIBLE_GAIN
 from autotune.records.resume import Checkpoint, Gain, Resume
 from autotune.records.study import Setup
 from autotune.trainers.arguments import Arguments
-from autotune.trainers.megatron_lm.knob_flags import read_knobs
-from autotune.trainers.read_checkpoint import LAYOUT_FLAGS, View, find_checkpoint
-
-LEAST_GAIN = 0.005  # predictions are no finer than this
-# The flags to add for one launch, by the format that it starts from.
-RESAVE_FLAGS = {
-    "torch_dist": "--dist-ckpt-optim-fully-reshardable --exit-interval 1 --save NEW_FOLDER",
-    "torch": "--ckpt-format torch_dist --auto-detect-ckpt-format --dist-ckpt-optim-fully-reshardable "
-    "--exit-interval 1 --save NEW_FOLDER",
-    "torch weights": "--ckpt-convert-format torch_dist --ckpt-convert-save NEW_FOLDER",
-}
-_BRIDGE_RESAVE = (
-    "checkpoint.dist_ckpt_optim_fully_reshardable=true, train.exit_interval=1 and checkpoint.save=NEW_FOLDER"
-)
+from autotune.trainers.draft import untouched_knobs
+from autotune.trainers.read_checkpoint import LAYOUT_FLAGS, checkpoint_of
+from autotune.trainers.registry import adapter_of
+from autotune.trainers.values.flags import parse
+from autotune.trainers.values.knobs import read_knobs
 
 
 def holding_notes(answer: Setup | Best) -> list[str]:
@@ -59,7 +51,7 @@ def _for_checkpoint(resume: Resume, checkpoint: Checkpoint) -> Iterator[str]:
     yield f"{source} So that it resumes, these keep your values: {_listed(resume.held)}."
     yield f"If no checkpoint has to resume, --new-run frees them.{_gain(resume.as_new_run)}"
     if checkpoint.resaved():
-        how = _BRIDGE_RESAVE if checkpoint.trainer == "bridge" else RESAVE_FLAGS[checkpoint.format]
+        how = adapter_of(checkpoint.trainer).resave_options[checkpoint.format]
         folder = "NEW_FOLDER/torch_dist" if checkpoint.format == "torch weights" else "NEW_FOLDER"
         yield (
             f"To free the layout and keep your progress, launch your run once with {how}. Then load {folder} "
@@ -72,7 +64,7 @@ def _gain(gain: Gain | None) -> str:
         return ""
     if gain.speed is None:
         return f" Then `{gain.config}` is predicted to fit."
-    if gain.speed < LEAST_GAIN:
+    if gain.speed < NEGLIGIBLE_GAIN:
         return " That is predicted to gain nothing."
     return f" That is predicted to be {gain.speed:.1%} faster, with `{gain.config}`."
 
@@ -81,23 +73,11 @@ def _listed(values: Mapping[str, str]) -> str:
     return ", ".join(f"{name}={value}" for name, value in values.items())
 
 
-def checkpoint_of(best: Best) -> Checkpoint | None:
-    """An answer of an earlier release recorded none, so its arguments are taken at their worst."""
-    if best.resume is not None or not best.user_arguments:
-        return best.resume.checkpoint if best.resume else None
-    given = Arguments(best.user_arguments)
-    trainer = best.script.trainer if best.script else "bridge"  # whose `finetune` is the less certain
-    view = View(blind=True, has_run=True)
-    return find_checkpoint(given, trainer, read_knobs(given, best.job.model), None, view)
-
-
 def as_launched(best: Best) -> Config:
     """Returns the config with the user's values back in the held knobs that trials could not follow."""
     checkpoint = checkpoint_of(best)
     needed = checkpoint.needs(best.job) if checkpoint else {}
-    # A script's trials may have set a knob that its export leaves alone.
-    untouched = set(best.ignored_knobs) - (set() if best.script else best.config.changes().keys())
-    return best.config.but(**{name: value for name, value in needed.items() if name in untouched})
+    return best.config.but(**{name: value for name, value in needed.items() if name in untouched_knobs(best)})
 
 
 def harm_warnings(best: Best) -> list[str]:
@@ -108,7 +88,7 @@ def harm_warnings(best: Best) -> list[str]:
 def _other_tokens_dropped(best: Best) -> list[str]:
     if not (best.user_arguments and drops_tokens(best.job)):
         return []
-    changed = best.config.changes(read_knobs(Arguments(best.user_arguments), best.job.model))
+    changed = best.config.changes(read_knobs(parse(best.user_arguments), best.job.model))
     names = ", ".join(name for name in changed if KNOBS[name].groups_tokens)
     warning = f"This config changes {names}, and so which tokens your experts drop. It trains another model."
     return [warning] if names else []

@@ -5,13 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from autotune.knobs.checkpoints import CheckpointFormat
-from autotune.records.best import Best
 from autotune.records.protocol import TrialRequest
-from autotune.records.result import Result
-from autotune.trainers.arguments import Arguments
-from autotune.trainers.bridge.adapter import Bridge
-from autotune.trainers.builtin.settings import INITIAL_LOSS_SCALE, learning_rate
-from autotune.trainers.megatron_lm.rewrite import flag_changes
+from autotune.trainers.values.job import INITIAL_LOSS_SCALE, learning_rate
 
 NEVER = 10**9  # as an interval
 # One length for most trials, so that they share the data set's indices. The probe ends each sooner.
@@ -50,7 +45,6 @@ _WITHOUT_KERNELS = {
     "no_persist_layer_norm": True,
     "transformer_impl": "local",
 }
-_BRIDGE_SECTIONS_OFF = ("ft", "straggler", "nvrx_straggler", "tensor_inspect", "inprocess_restart")
 _ON_META = {"num_workers": 0, "use_gloo_process_groups": False, "enable_gloo_process_groups": False}
 
 
@@ -89,7 +83,6 @@ def script_settings(request: TrialRequest, data_cache: Path | None) -> dict[str,
     if request.meta:
         values |= _ON_META
     return {
-        **(_bridge_knobs(request) if request.script.trainer == "bridge" else _megatron_lm_knobs(request)),
         "values": values,
         "same_weights": request.same_weights,
         # With the layout held, the script's own initialisation is the same in every trial.
@@ -111,25 +104,3 @@ def _format_values(format: CheckpointFormat) -> dict[str, Any]:
         "no_load_optim": kind == "weights",
         "load_optim": kind != "weights",
     }
-
-
-def _megatron_lm_knobs(request: TrialRequest) -> dict[str, Any]:
-    given = Arguments(request.user_arguments)
-    removed, added = flag_changes(given, request.job, request.config, request.script)
-    return {
-        "module": "megatron_lm",
-        "remove": sorted({*removed, "--local-rank"}),
-        "add": [word for flag in added for word in flag],
-    }
-
-
-def _bridge_knobs(request: TrialRequest) -> dict[str, Any]:
-    """The export itself, so that what is measured is what will be launched."""
-    best = Best(
-        job=request.job,
-        config=request.config,
-        result=Result(evidence="predicted", backend="predict"),
-        stack=request.software,
-        user_arguments=request.user_arguments,
-    )
-    return {"module": "bridge", "overrides": Bridge().render(best).body, "sections_off": _BRIDGE_SECTIONS_OFF}

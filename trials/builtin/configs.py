@@ -44,7 +44,7 @@ def megatron_configs(settings: dict[str, Any]) -> MegatronConfigs:
 
     if settings["optimizer"]["optimizer"] == "muon":
         _check_muon()
-    latent = settings["transformer"]["multi_latent_attention"]
+    latent = settings["model"].get("multi_latent_attention")
     holder = MLATransformerConfig if latent else TransformerConfig
     # Only latent attention reads a rope_type.
     if lacking := set(settings.get("model_fields_in_use", ())) - field_names(holder) - {"rope_type"}:

@@ -45,7 +45,7 @@ class Trainer(Training):
         configs, kernels = megatron_configs(plan.trainer), SimpleNamespace(**plan.trainer["kernels"])
         torch.use_deterministic_algorithms(config.deterministic_mode)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-        if model.moe or model.mla:
+        if configs.transformer.num_moe_experts or configs.transformer.multi_latent_attention:
             mend_local_layers()
         if config.pipeline_model_parallel_size > 1 and device.type != "meta":
             warm_up_kernels(configs.transformer, plan.seq_length, config.micro_batch_size, device)

@@ -1,45 +1,31 @@
 """Megatron-Bridge: a YAML file of overrides for a recipe."""
 
-from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from autotune.files import dump_yaml, parse_mapping
 from autotune.job.software import MUON_NEEDS
-from autotune.knobs.config import KNOBS, Config
+from autotune.knobs.config import KNOBS
 from autotune.knobs.knob import spell_value
 from autotune.records.best import Best
-from autotune.trainers.adapter import (
-    TORCH_DTYPES,
-    KeyedAdapter,
-    comm_overlap_keys,
-    offload_keys,
-    state_dtype_keys,
-)
-from autotune.trainers.arguments import Arguments
+from autotune.records.protocol import TrialRequest
+from autotune.records.result import Result
+from autotune.trainers.bridge.read import HEADING, find_run_config, read_config
 from autotune.trainers.bridge.recipe import for_recipe, merge_lines
+from autotune.trainers.captured import Captured
 from autotune.trainers.draft import Draft, environment, flattened, nested
-from autotune.trainers.megatron_lm.knob_flags import optimizer_of, read_knobs
-from autotune.trainers.megatron_lm.rewrite import same_overlap_shapes, switches_to_batched_muon
-from autotune.trainers.spelling import OMIT, Derived
+from autotune.trainers.keyed import Derived, KeyedAdapter, comm_overlap_keys, torch_dtype
+from autotune.trainers.script_trial import script_settings
+from autotune.trainers.values.flags import DTYPE_NAMES, parse
+from autotune.trainers.values.job import optimizer_values
+from autotune.trainers.values.knobs import read_knobs, replaces_optimizer, same_overlap_shapes
+from autotune.trainers.values.source import Source
 
 _BACKENDS = "megatron.core.transformer.enums.AttnBackend."
-_MUON = {
-    "optimizer.optimizer": "muon",
-    "optimizer.muon_tp_mode": "layer_sharded",
-    "optimizer.muon_split_qkv": False,
-    "optimizer.use_layer_wise_param_layout": True,  # Megatron-LM's default and the trials', but not Bridge's
-}
-
-
-def _beside(path: str, value: Any, where: Callable[[Config], Any]) -> Derived:
-    """A key that a knob needs while it is on. Otherwise the recipe's own value stays."""
-    return Derived(path, lambda config, job: value if where(config) else OMIT)
-
-
-def _as_list(name: str) -> Derived:
-    return Derived(
-        "model.*", lambda config, job: list(getattr(config, name) or ()), read=lambda modules: modules
-    )
+_RESAVE = (
+    "checkpoint.dist_ckpt_optim_fully_reshardable=true, train.exit_interval=1 and checkpoint.save=NEW_FOLDER"
+)
+_OFF_IN_TRIALS = ("ft", "straggler", "nvrx_straggler", "tensor_inspect", "inprocess_restart")
 
 
 class Bridge(KeyedAdapter):
@@ -51,107 +37,95 @@ class Bridge(KeyedAdapter):
     }
     doubles_moments_on_load = False
     can_reuse_processes = False  # it shuts its process group down when its training loop ends
+    listing_heading = HEADING
+    resave_options = dict.fromkeys(("torch_dist", "torch", "torch weights"), _RESAVE)
     places = {"transformer": "model", "ddp": "ddp", "optimizer": "optimizer"}
     exceptions = {
         **comm_overlap_keys("model", "ddp", "optimizer"),
         "micro_batch_size": ["train.*"],
-        "cpu_offloading_num_layers": offload_keys("model"),
         "grad_reduce_in_fp32": ["ddp.*", "mixed_precision.*"],
         "use_tp_pp_dp_mapping": ["dist.*"],
-        "use_megatron_fsdp": [
-            "ddp.*",
-            "dist.*",
-            _beside("checkpoint.ckpt_format", "fsdp_dtensor", lambda c: c.use_megatron_fsdp),
-            _beside("model.init_model_with_meta_device", True, lambda c: c.use_megatron_fsdp),
-            Derived(
-                "ddp.data_parallel_sharding_strategy",
-                lambda c, job: c.data_parallel_sharding_strategy if c.use_megatron_fsdp else OMIT,
-            ),
-            *(
-                _beside(
-                    f"ddp.megatron_fsdp_main_grads_dtype.{key}",
-                    value,
-                    lambda c: c.use_megatron_fsdp and c.grad_reduce_in_fp32,
-                )
-                for key, value in (("_target_", TORCH_DTYPES["fp32"]), ("_call_", False))
-            ),
-        ],
-        "fp8_param_gather": [
-            "ddp.*",
-            "mixed_precision.*",
-            Derived("mixed_precision.fp8_param", lambda c, job: c.fp8_param_gather),
-            Derived(
-                "mixed_precision.reuse_grad_buf_for_mxfp8_param_ag",
-                lambda c, job: c.fp8_param_gather and job.recipe == "mxfp8" and not c.use_megatron_fsdp,
-            ),
-        ],
-        "fp4_param_gather": [
-            "ddp.*",
-            "mixed_precision.*",
-            Derived("mixed_precision.fp4_param", lambda c, job: c.fp4_param_gather),
-        ],
-        **state_dtype_keys("optimizer"),
-        "use_precision_aware_optimizer": [
-            "optimizer.*",
-            *(
-                _beside(
-                    f"optimizer.main_grads_dtype.{key}",
-                    value,
-                    lambda c: c.grad_reduce_in_fp32 or not c.use_precision_aware_optimizer,
-                )
-                for key, value in (("_target_", TORCH_DTYPES["fp32"]), ("_call_", False))
-            ),
-        ],
-        "offload_modules": [_as_list("offload_modules")],
-        "cuda_graph_impl": [
-            "model.*",
-            _beside("model.use_te_rng_tracker", True, lambda c: c.cuda_graph_impl != "none"),
-            _beside("rng.te_rng_tracker", True, lambda c: c.cuda_graph_impl != "none"),
-            _beside("ddp.check_for_nan_in_grad", False, lambda c: c.cuda_graph_impl == "full_iteration"),
-            _beside(
-                "rerun_state_machine.check_for_nan_in_loss",
-                False,
-                lambda c: c.cuda_graph_impl == "full_iteration",
-            ),
-        ],
+        "use_megatron_fsdp": ["ddp.*", "dist.*"],
+        "fp8_param_gather": ["ddp.*", "mixed_precision.*"],
+        "fp4_param_gather": ["ddp.*", "mixed_precision.*"],
         # The older name would conflict with the newer.
-        "cuda_graph_modules": [
-            _as_list("cuda_graph_modules"),
-            Derived("model.cuda_graph_scope", lambda c, job: None),
-        ],
+        "cuda_graph_modules": ["model.*", Derived("model.cuda_graph_scope", lambda config, job: None)],
         "create_attention_mask_in_dataloader": ["dataset.create_attention_mask"],
-        "attention_backend": [
-            Derived(
-                "model.*._target_",
-                lambda config, job: _BACKENDS + config.attention_backend,
-                read=lambda target: str(target).removeprefix(_BACKENDS),
-            ),
-            Derived("model.*._call_", lambda config, job: False),
+        # The knobs' side effects
+        "ckpt_format": ["checkpoint.*"],
+        "init_model_with_meta_device": ["model.*"],
+        "fp8_param": ["mixed_precision.*"],
+        "fp4_param": ["mixed_precision.*"],
+        "reuse_grad_buf_for_mxfp8_param_ag": ["mixed_precision.*"],
+        "use_te_rng_tracker": ["model.*", "rng.te_rng_tracker"],
+        "check_for_nan_in_loss_and_grad": [
+            "ddp.check_for_nan_in_grad",
+            "rerun_state_machine.check_for_nan_in_loss",
         ],
     }
 
+    def encode(self, key: str, value: Any) -> Any:
+        if key == "attention_backend":
+            return {"_target_": _BACKENDS + value, "_call_": False}
+        if key in ("offload_modules", "cuda_graph_modules"):
+            return value or []
+        return torch_dtype(value) if key.endswith("_dtype") else value
+
     def parse(self, text: str) -> dict[str, Any]:
-        return flattened(parse_mapping(text, self.filename))
+        settings = flattened(parse_mapping(text, self.filename))
+        targets = {path: str(value) for path, value in settings.items() if path.endswith("._target_")}
+        for path, target in targets.items():
+            settings[path.removesuffix("._target_")] = DTYPE_NAMES.get(target, target.removeprefix(_BACKENDS))
+        return settings
+
+    def read_listing(self, text: str) -> Source | None:
+        document = find_run_config(text)
+        return read_config(document) if document else None
+
+    def read_captured(self, captured: Captured, vocab_size: int | None) -> Source:
+        model = dict(captured.values["model"])
+        if captured.values["tokenizer"].get("use_tokenizer_vocab_size") or not model.get("vocab_size"):
+            model |= {"vocab_size": captured.vocab_size or model.get("vocab_size"), "should_pad_vocab": True}
+        model["vocab_size"] = vocab_size or model["vocab_size"]
+        return read_config(captured.values | {"model": model})
+
+    def trial_settings(self, request: TrialRequest, data_cache: Path | None) -> dict[str, Any]:
+        """A trial applies the export itself, so that what is measured is what will be launched."""
+        best = Best(
+            job=request.job,
+            config=request.config,
+            result=Result(evidence="predicted", backend="predict"),
+            stack=request.software,
+            user_arguments=request.user_arguments,
+        )
+        own = {"module": "bridge", "overrides": self.render(best).body, "sections_off": _OFF_IN_TRIALS}
+        return own | script_settings(request, data_cache)
 
     def render(self, best: Best) -> Draft:
-        job, given = best.job, Arguments(best.user_arguments)
+        job, config, given = best.job, best.config, parse(best.user_arguments)
         keys: dict[str, Any] = {
             "train.global_batch_size": job.global_batch_size,
             "dataset.seq_length": job.seq_length,
             "model.seq_length": job.seq_length,
         }
         keys |= self.settings(best)
-        if best.user_arguments and not same_overlap_shapes(given, job, best.config):
+        # The recipe may have values of its own for these two, which would override the knobs.
+        if config.use_megatron_fsdp:
+            keys["ddp.data_parallel_sharding_strategy"] = config.data_parallel_sharding_strategy
+        if config.grad_reduce_in_fp32 or not config.use_precision_aware_optimizer:
+            keys["optimizer.main_grads_dtype"] = torch_dtype("fp32")
+        if best.user_arguments and not same_overlap_shapes(given, job, config):
             keys["comm_overlap.tp_comm_overlap_cfg"] = None  # the recipe's was made for other products
-        keys = for_recipe(keys, best)
+        keys = for_recipe(keys, best, given)
         keys["model.gradient_accumulation_fusion"] = best.kernels.accumulation_fusion
         # OmegaConf would evaluate a `${…}`.
         keys |= {f"env_vars.{name}": value.replace("${", r"\${") for name, value in environment(best).items()}
 
         warnings = []
         if job.optimizer == "muon":
-            if optimizer_of(given) != "muon" or switches_to_batched_muon(given, best.config):
-                keys |= _MUON  # Otherwise the user's own Muon settings stay.
+            if replaces_optimizer(given, job, config):  # otherwise the user's own Muon settings stay
+                keys |= {f"optimizer.{key}": value for key, value in optimizer_values("muon").items()}
+                keys["optimizer.use_layer_wise_param_layout"] = True  # as in trials. Bridge's default is off
             warnings.append(
                 f"{MUON_NEEDS} On an older core, Bridge skips muon_ns_batch_size with only a line in its log."
             )
@@ -177,7 +151,7 @@ class Bridge(KeyedAdapter):
         )
 
     def _diff(self, best: Best) -> str:
-        old = read_knobs(Arguments(best.user_arguments), best.job.model)
+        old = read_knobs(parse(best.user_arguments), best.job.model)
         lines = []
         for name, value in best.config.changes(old).items():
             if name not in best.ignored_knobs and (keys := self.spellings(KNOBS[name])):

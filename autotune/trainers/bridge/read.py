@@ -1,23 +1,24 @@
-"""Turns Megatron-Bridge's config into Megatron-LM's flags.
+"""Reads Megatron-Bridge's config, in which every override has been applied.
 
-Bridge prints it, and saves it with a checkpoint as `run_config.yaml`, once every override has been applied.
+Bridge prints it in its log, and saves it with each checkpoint as `run_config.yaml`.
 """
 
 import json
 import re
 from typing import Any
 
-from autotune.errors import OWN_SCRIPT, InputError
+from autotune.errors import InputError
 from autotune.files import parse_mapping
-from autotune.trainers.arguments import flag_name
-from autotune.trainers.megatron_lm.read_command import Command
-from autotune.trainers.megatron_lm.read_log import as_flags
+from autotune.trainers.values import Values
+from autotune.trainers.values.flags import from_fields
+from autotune.trainers.values.listed import unknown_values
+from autotune.trainers.values.source import Source
 
 Section = dict[str, Any]
-MODEL_FIELDS = "model_fields"  # among a command's facts: the flags made of fields that may change the model
+HEADING = "Task Configuration"
 
 _CONTAINER = re.compile(r"^_target_: *megatron\.(bridge|hub)\.[\w.]*ConfigContainer\s*$", re.MULTILINE)
-# By the name of the model's class.
+# Both of these match the name of the model's class.
 _REFUSED = {
     "a hybrid model": "Hybrid|Mamba|NemotronH|NemotronNano|FalconH1|Qwen3Next",
     "an encoder and a decoder, as in T5": "T5",
@@ -36,15 +37,14 @@ _OWN_LAYERS: dict[str, Section] = {
 # Bridge's names for what Megatron-LM's arguments call otherwise.
 _RENAMED = {
     "rope_scaling": "use_rope_scaling",
-    "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",
     "yarn_rotary_scaling_factor": "rotary_scaling_factor",
     "yarn_mscale": "mscale",
     "yarn_mscale_all_dim": "mscale_all_dim",
 }
-# The fields that `_shape` has respelled, and those that have no bearing on what the model computes.
+# The fields that this module reads, and those that have no bearing on what the model computes.
 _ACCOUNTED_FOR = re.compile(
-    r"activation_func|share_embeddings_and_output_weights|num_moe_experts|add_binary_head|should_pad_vocab|"
-    r"interleaved_attn_pattern|beta_(fast|slow)|(output_layer_|embedding_)?init_method|(params|pipeline)_dtype|"
+    r"add_binary_head|should_pad_vocab|interleaved_attn_pattern|(output_layer_|embedding_)?init_method|"
+    r"(params|pipeline)_dtype|"
     r"autocast_dtype|fp[48]_param|batch_p2p_\w+|deallocate_pipeline_outputs|parallel_output|hf_model_\w+|"
     r"scatter_embedding_sequence_parallel|min_dynamic_context_parallel_size|rmsnorm_impl|\w+_func|timers|"
     r"generation_config|extra_checkpoint_metadata|builder|transformer|(bos|eos|pad)_token_id|mtp_enabled|"
@@ -63,46 +63,50 @@ _LAYOUT_LETTERS = {"embedding": "E", "decoder": "t", "mtp": "m", "loss": "L"}
 
 
 def find_run_config(text: str) -> Section | None:
-    """In a file of its own, or in a log, where a line of dashes ends it."""
+    """Finds the config in a file of its own, or in a log, where a line of dashes ends it."""
     starts = [match.start() for match in _CONTAINER.finditer(text)]
     if not starts:
         return None
-    in_log = "Task Configuration" in text
+    in_log = HEADING in text
     return parse_mapping(text[starts[-1] :].partition("\n-----")[0] if in_log else text, "Its config")
 
 
-def bridge_command(document: Section) -> Command:
-    """It reads what `unmodelled` lists as if it were a plain GPT."""
+def read_config(document: Section) -> Source:
+    """Reads the run. A model that the predictor lacks is read as a plain GPT, and listed as unmodelled."""
     model, kind = _section(document, "model"), _kind(document)
     if isinstance(document.get("mixed_precision"), str):
         raise InputError(
             "Its mixed_precision is still a preset's name, so Bridge has not applied its overrides yet. "
             "Pass the run_config.yaml in a checkpoint's folder."
         )
-    values: Section = {}
+    of_model = model | _section(model, "transformer") | _section(document, "mixed_precision")
+    fields: Section = {}
     for name in ("checkpoint", "dist", "optimizer", "ddp", "train"):
-        values |= _section(document, name)
-    values |= model | _section(model, "transformer") | _section(document, "mixed_precision")
-    values = {name: _plain(name, value) for name, value in values.items() if str(name)[0].isalpha()}
+        fields |= _section(document, name)
+    fields = {str(k): _plain(k, v) for k, v in (fields | of_model).items() if str(k)[:1].isalpha()}
     dataset = _section(document, "dataset")
-    values["create_attention_mask_in_dataloader"] = dataset.get("create_attention_mask", False)
+    fields["create_attention_mask_in_dataloader"] = dataset.get("create_attention_mask", False)
     for name in ("use_distributed_optimizer", "overlap_param_gather", "use_megatron_fsdp"):
-        values[name] = any(_section(document, part).get(name) for part in ("ddp", "optimizer", "dist"))
-    fields = [*model, *_section(model, "transformer"), *_section(document, "mixed_precision")]
+        fields[name] = any(_section(document, part).get(name) for part in ("ddp", "optimizer", "dist"))
+    unexpressed = _own_functions(fields)
+    own_layers = next((dict(own) for start, own in _OWN_LAYERS.items() if kind.startswith(start)), {})
     try:
-        details = _details(values) | {"recipe": _recipe(document)}
-        own_layers = _shape(values, kind) | {"details": details}
-        _undo_derived(values)
-        gpus = _gpus(document, values)
+        _respell(fields)
+        _undo_derived(fields)
+        gpus = _gpus(document, fields)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"Its model has a value that is missing or of the wrong kind: {error}.") from None
-    script = "pretrain_bert.py" if kind.startswith("Bert") else "pretrain_gpt.py"
-    arguments = as_flags({str(name): str(value) for name, value in values.items()})
-    unaccounted = [
-        name for name in map(str, fields) if name not in _STOCK and not _ACCOUNTED_FOR.fullmatch(name)
-    ]
-    facts = {MODEL_FIELDS: [flag_name((f"--{name}",)) for name in unaccounted]}
-    return Command(arguments, script, gpus, facts=facts, own_layers=own_layers)
+    values = from_fields(fields)
+    # A recipe's fields are not flags. Bridge's export leaves them alone, and no other export can set them.
+    unknown = (name for name in unknown_values(values) if name in of_model and name not in _STOCK)
+    unexpressed += [name for name in unknown if not _ACCOUNTED_FOR.fullmatch(name)]
+    return Source(
+        values,
+        script="pretrain_bert.py" if kind.startswith("Bert") else "pretrain_gpt.py",
+        gpus=gpus,
+        own_layers=own_layers | {"details": {"unexpressed": unexpressed, "recipe": _recipe(document)}},
+        unmodelled=tuple(_unmodelled(document)),
+    )
 
 
 def _section(document: Section, name: str) -> Section:
@@ -114,7 +118,7 @@ def _kind(document: Section) -> str:
     return str(_section(document, "model").get("_target_", "")).rpartition(".")[2]
 
 
-def unmodelled(document: Section) -> list[str]:
+def _unmodelled(document: Section) -> list[str]:
     kind = _kind(document)
     found = [f"{what} ({kind})" for what, names in _REFUSED.items() if re.search(names, kind)]
     if not found and not _MODELLED.match(kind):
@@ -129,13 +133,8 @@ def unmodelled(document: Section) -> list[str]:
     return found
 
 
-def refuse_unmodelled(document: Section) -> None:
-    if found := unmodelled(document):
-        raise InputError(f"This run uses what autotune does not model: {'; '.join(found)}. {OWN_SCRIPT}")
-
-
 def _plain(name: str, value: Any) -> Any:
-    """An enumeration's member as its name, and a type or a function as its path."""
+    """Returns an enumeration's member as its name, and a type or a function as its path."""
     if isinstance(value, list):
         return [_plain(name, item) for item in value]
     if not isinstance(value, dict):
@@ -145,22 +144,18 @@ def _plain(name: str, value: Any) -> Any:
     return value.get("_name_") or value.get("_target_")
 
 
-def _details(values: Section) -> Section:
-    """Respells the rope scaling as Megatron-LM's arguments have it. Returns what they cannot say."""
-    for name, argument in _RENAMED.items():
-        if (value := values.pop(name, None)) is not None:
-            values[argument] = value
-    unexpressed = []
-    for name, stock in _STOCK.items():
-        own = str(values.get(name))
-        if values.get(name) is not None and not re.fullmatch(rf"(.*[. ])?({stock})( at .*)?", own):
-            unexpressed.append(f"{name}={own:.80}")
-    betas = {f"yarn_{name}": values[name] for name in ("beta_fast", "beta_slow") if values.get(name)}
-    return {"unexpressed": unexpressed} | (betas if values.get("multi_latent_attention") else {})
+def _own_functions(fields: Section) -> list[str]:
+    """Returns the `_STOCK` fields that have another value than Megatron-LM would use."""
+    return [
+        f"{name}={fields[name]!s:.80}"
+        for name, stock in _STOCK.items()
+        if fields.get(name) is not None
+        and not re.fullmatch(rf"(.*[. ])?({stock})( at .*)?", str(fields[name]))
+    ]
 
 
 def _recipe(document: Section) -> str:
-    """The recipe's whole precision object, and whether it has an overlap object, as the export needs them."""
+    """Returns what an export needs: the recipe's precision object, and whether it has an overlap object."""
 
     def written(name: str, value: Any) -> Any:
         if name.endswith("_dtype") and value:
@@ -174,34 +169,34 @@ def _recipe(document: Section) -> str:
     return json.dumps({"mixed_precision": precision, "comm_overlap": has_overlap}, default=str)
 
 
-def _shape(values: Section, kind: str) -> Section:
-    """Respells the model's shape as Megatron-LM's arguments have it. Returns what they cannot say."""
-    own = next((dict(fields) for start, fields in _OWN_LAYERS.items() if kind.startswith(start)), {})
-    activation = str(values.get("activation_func") or "gelu").rpartition(".")[2]
-    gated = values.pop("gated_linear_unit", False)
+def _respell(values: Values) -> None:
+    """Renames the settings that are Bridge's own, and sets the switches that Megatron-LM would need."""
+    for name, argument in _RENAMED.items():
+        if (value := values.pop(name, None)) is not None:
+            values[argument] = value
+    activation = str(values.get("activation_func")).rpartition(".")[2]
     if activation == "squared_relu":
-        values["squared_relu"] = True
-    elif gated and activation == "quick_gelu":
-        values["quick_geglu"] = True
-    elif gated:
-        values["swiglu"] = True
-        own |= {} if activation == "silu" else {"gate_activation": "gelu"}
-    values["untie_embeddings_and_output_weights"] = not values.get("share_embeddings_and_output_weights")
+        values["gated_linear_unit"] = False
+    elif not (values.get("gated_linear_unit") and activation in ("silu", "quick_gelu")):
+        activation = "gelu"
+    values["activation_func"] = activation
+    values["share_embeddings_and_output_weights"] = bool(values.get("share_embeddings_and_output_weights"))
     values["group_query_attention"] = bool(values.get("num_query_groups"))
-    values["num_experts"] = values.get("num_moe_experts")
     values["max_position_embeddings"] = values.get("max_position_embeddings") or values["seq_length"]
     values["bert_binary_head"] = values.get("add_binary_head", True)
+    values |= {f"no_{name}": not values.get(name, True) for name in ("load_optim", "save_optim")}
     if values.get("should_pad_vocab") is False:
         values["make_vocab_size_divisible_by"] = 1
     if isinstance(values.get("window_size"), int):  # Gemma 3's counts the query's own token
         values["window_size"] = [values["window_size"] - 1, 0]
         values["window_attn_skip_freq"] = sum(values.get("interleaved_attn_pattern") or ()) or None
-    return own
 
 
 def _undo_derived(values: Section) -> None:
-    """What Megatron-Core filled in, or keeps beside a switch that is off."""
+    """Removes what Megatron-Core filled in, or keeps beside a switch that is off."""
     values.pop("main_grads_dtype", None)  # `grad_reduce_in_fp32` alone sets the buffer's type
+    if values.get("pretrained_checkpoint"):  # Bridge turns it on by itself then, and saves it so
+        values.pop("finetune", None)
     if not values.get("cpu_offloading"):
         values["cpu_offloading_num_layers"] = 0
     if not values.get("defer_embedding_wgrad_compute") or values.get("wgrad_deferral_limit") == -1:

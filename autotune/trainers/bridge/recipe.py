@@ -9,9 +9,9 @@ from typing import Any
 
 from autotune.job.job import Job
 from autotune.records.best import Best
-from autotune.trainers.adapter import TORCH_DTYPES
-from autotune.trainers.arguments import Arguments
-from autotune.trainers.megatron_lm.knob_flags import precision_of
+from autotune.trainers.keyed import torch_dtype
+from autotune.trainers.values import Values
+from autotune.trainers.values.job import precision_of, precision_values
 
 _PRECISION = "megatron.bridge.training.mixed_precision.MixedPrecisionConfig"
 _OVERLAP = "megatron.bridge.training.comm_overlap.CommOverlapConfig"
@@ -23,9 +23,9 @@ _COPIES = {
 }
 
 
-def for_recipe(keys: dict[str, Any], best: Best) -> dict[str, Any]:
+def for_recipe(keys: dict[str, Any], best: Best, given: Values) -> dict[str, Any]:
     """Completes the knobs' keys, so that merging them keeps the rest of both objects."""
-    job, given, recipe = best.job, Arguments(best.user_arguments), _recipe(best.job)
+    job, recipe = best.job, _recipe(best.job)
     if recipe is None:
         # A plain 16-bit preset has no fields besides ours, so it may be built anew. A quantized one has.
         # Without a `_target_`, Bridge stops where the user has not first turned its name into an object.
@@ -78,20 +78,17 @@ def _under(section: str, fields: dict[str, Any]) -> dict[str, Any]:
     return {f"{section}.{name}": value for name, value in fields.items()}
 
 
-def _precision(job: Job, given: Arguments) -> dict[str, Any]:
-    """The job's precision. The fp8 format is the user's own, or else the one in Bridge's presets."""
-    dtype = {"_target_": TORCH_DTYPES[job.dtype], "_call_": False}
-    fields = {job.dtype: True, "fp8": None, "fp4": None, "params_dtype": dtype, "pipeline_dtype": dtype}
-    fields["fp16" if job.dtype == "bf16" else "bf16"] = False
+def _precision(job: Job, given: Values) -> dict[str, Any]:
+    """Returns the fields for the job's precision, with the user's own fp8 format if they had one."""
+    fields: dict[str, Any] = {"bf16": False, "fp16": False, "fp8": None, "fp4": None}
+    fields |= dict.fromkeys(("params_dtype", "pipeline_dtype"), torch_dtype(job.dtype))
     # Another precision's weights do not suit this one. The knobs turn these on again.
     fields |= dict.fromkeys(("fp8_param_gather", "fp4_param_gather", *_COPIES), False)
-    if job.recipe == "nvfp4":
-        return fields | {"fp4": "e2m1", "fp4_recipe": job.recipe}
-    if not job.recipe:
-        return fields
-    is_own = "--fp8-format" in given and precision_of(given) == job.precision_name
-    usual = "e4m3" if job.recipe == "mxfp8" else "hybrid"
-    return fields | {"fp8": given.text("--fp8-format") if is_own else usual, "fp8_recipe": job.recipe}
+    fields |= precision_values(job.precision_name)
+    if fields["fp8"]:  # Bridge's presets use e4m3 only for mxfp8
+        is_own = precision_of(given) == job.precision_name
+        fields["fp8"] = given["fp8"] if is_own else "e4m3" if job.recipe == "mxfp8" else "hybrid"
+    return fields
 
 
 def _without_precision_object(keys: dict[str, Any]) -> dict[str, Any]:
@@ -110,6 +107,6 @@ def _without_overlap_object(keys: dict[str, Any], best: Best) -> dict[str, Any]:
     own = {path: value for path, value in keys.items() if not path.startswith("comm_overlap.")}
     if "comm_overlap.tp_comm_overlap_cfg" in keys:
         own["model.tp_comm_overlap_cfg"] = None
-    if best.config.virtual_pipeline_model_parallel_size and best.config.overlap_p2p_comm:
+    if best.config.overlaps_sends:
         return own | {"model.overlap_p2p_comm": True, "model.batch_p2p_comm": False}
     return own | {"model.overlap_p2p_comm": False}

@@ -1,34 +1,38 @@
 """The trainer in `trials/`, which runs a study's trials and `autotune train`. Its file is a best.yaml."""
 
+from pathlib import Path
+from typing import Any
+
 from autotune.errors import OWN_SCRIPT, InputError
 from autotune.files import parse_mapping
 from autotune.job.job import Job
 from autotune.job.software import Software
 from autotune.knobs.config import KNOBS, Config
-from autotune.knobs.knob import Knob, Rule
+from autotune.knobs.knob import Knob
 from autotune.records.best import BEST_FILE, Best, parse_best, to_yaml
+from autotune.records.protocol import TrialRequest
 from autotune.space.rules import ExtraRules, release_held
-from autotune.trainers.adapter import Adapter
+from autotune.trainers.adapter import Adapter, other_blocks
+from autotune.trainers.builtin.settings import builtin_settings
 from autotune.trainers.draft import Draft
+from autotune.trials.builtin import BLOCKS
 
-# What takes code in the training loop that the built-in trainer does not have.
-NOT_IN_TRIALS: tuple[str, ...] = (
-    "cuda_graph_impl",
-    "cuda_graph_modules",
-    "moe_paged_stash",
-    "moe_expert_rank_capacity_factor",
-)
-WHY_NOT = "The built-in trainer cannot run it; your own script can, with `-- COMMAND`."
-UNSUPPORTED_KNOBS = dict.fromkeys(NOT_IN_TRIALS, WHY_NOT)
+# The knobs that it cannot run, each with the reason that the user is given.
+UNSUPPORTED_KNOBS = {
+    name: "The built-in trainer cannot run it; your own script can, with `-- COMMAND`."
+    for name, knob in KNOBS.items()
+    if knob.in_training_loop
+}
 
 
 def check_trainable(job: Job, software: Software) -> None:
     """Refuses a model that the built-in trainer would not build as it is."""
-    model, lacking = job.model, job.model.own_layer_spec
+    model, values = job.model, job.model.to_megatron()
+    lacking = model.own_layer_spec or other_blocks(model, BLOCKS)
     if not software.transformer_engine:
         if job.recipe:
             lacking = f"products in {job.precision_name} without Transformer Engine"
-        elif model.window_size or model.softmax_type != "vanilla":
+        elif values.get("window_size") or values.get("softmax_type", "vanilla") != "vanilla":
             lacking = "sliding windows or attention sinks without Transformer Engine"
     if lacking:
         raise InputError(
@@ -48,21 +52,18 @@ def check_whole_model(job: Job) -> None:
 
 def trainable_config(job: Job, software: Software, config: Config) -> tuple[Config, dict[str, str]]:
     """Without the second-round knobs that cannot run here, and for each the reason."""
-    lacking = dict.fromkeys((name for name in NOT_IN_TRIALS if name in config.changes()), WHY_NOT)
+    lacking = {name: why for name, why in UNSUPPORTED_KNOBS.items() if name in config.changes()}
     config = config.but(**{name: KNOBS[name].default for name in lacking})
-    config, released = release_held(job, software, config, fixed=config.held, second_round=True)
+    config, released = release_held(job, software, config, fixed=config.held, resettable="second round")
     return config, lacking | released
 
 
 def trial_rules() -> ExtraRules:
-    """Rules that keep a measured search to what the built-in trainer runs."""
-
-    def only_default(knob: Knob) -> Rule:
-        return Rule(
-            f"The built-in trainer cannot run {knob.name}.", lambda t: ~t.equals(knob.name, knob.default)
-        )
-
-    return {name: [only_default(KNOBS[name])] for name in NOT_IN_TRIALS}
+    """Returns rules that keep a measured search to what the built-in trainer runs."""
+    return {
+        name: [KNOBS[name].only_default(f"The built-in trainer cannot run {name}.")]
+        for name in UNSUPPORTED_KNOBS
+    }
 
 
 class Builtin(Adapter):
@@ -76,3 +77,6 @@ class Builtin(Adapter):
 
     def read(self, text: str, job: Job) -> Config:
         return parse_best(parse_mapping(text, self.filename), self.filename).config
+
+    def trial_settings(self, request: TrialRequest, data_cache: Path | None) -> dict[str, Any]:
+        return builtin_settings(request.job, request.config, request.software)

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from autotune.errors import InputError
 from autotune.job.job import Job
@@ -10,21 +11,23 @@ from autotune.knobs.config import KNOBS, Config
 from autotune.knobs.knob import Knob
 from autotune.models.details import UNRECORDED
 from autotune.records.best import Best
+from autotune.records.protocol import TrialRequest
 from autotune.trainers.adapter import Adapter
-from autotune.trainers.arguments import Arguments
-from autotune.trainers.draft import Draft, Words, shell_array, shell_exports
-from autotune.trainers.megatron_lm.detail_flags import NEEDS_RECENT, release_guard
-from autotune.trainers.megatron_lm.knob_flags import (
-    MUON_FLAGS,
-    flag_of,
-    knob_flags,
-    precision_flags,
-    read_knobs,
-)
-from autotune.trainers.megatron_lm.model_flags import UNSPELLED, model_flags, unspelled_part
+from autotune.trainers.arguments import Arguments, Words, joined
+from autotune.trainers.captured import Captured
+from autotune.trainers.draft import Draft, shell_array, shell_exports
+from autotune.trainers.megatron_lm import read_captured, read_log
 from autotune.trainers.megatron_lm.read_command import FACTS, launch_esm2, read_command
-from autotune.trainers.megatron_lm.rewrite import rewrite
-from autotune.trainers.megatron_lm.shell import looks_unexpanded
+from autotune.trainers.megatron_lm.rewrite import flag_changes, rewrite
+from autotune.trainers.script_trial import script_settings
+from autotune.trainers.shell import looks_unexpanded
+from autotune.trainers.values.flags import parse, spell_all
+from autotune.trainers.values.job import optimizer_values, precision_values
+from autotune.trainers.values.knobs import knob_flags, read_knobs
+from autotune.trainers.values.model import UNSPELLED, model_values, release_guard, unspelled_part
+from autotune.trainers.values.others import states_run_length
+from autotune.trainers.values.settings import spelling_of
+from autotune.trainers.values.source import Source
 from autotune.trials import ESM2_FOLDER
 
 _ESM2_FILES = (ESM2_FOLDER / "pretrain_esm2.py", ESM2_FOLDER / "esm2_data.py")
@@ -34,21 +37,46 @@ _ESM2_USAGE = (
     "    --lr-warmup-iters 2000 --eval-interval 1000 --save ckpt --load ckpt --save-interval 1000",
     "Sourcing it only sets the two arrays, for a launcher of your own.",
 )
+NEEDS_RECENT = (
+    "This model's rope scaling needs Megatron-LM 0.20.1 or later. Earlier releases can accept its factor and "
+    "then ignore it, so the export also passes --original-max-position-embeddings, which they refuse. Do not "
+    "remove that flag."
+)
+_RESHARDABLE = "--dist-ckpt-optim-fully-reshardable --exit-interval 1 --save NEW_FOLDER"
 
 
 class MegatronLm(Adapter):
     name, title, filename = "megatron-lm", "Megatron-LM", "megatron-lm.sh"
+    listing_heading = "-- arguments --"
+    resave_options = {
+        "torch_dist": _RESHARDABLE,
+        "torch": f"--ckpt-format torch_dist --auto-detect-ckpt-format {_RESHARDABLE}",
+        "torch weights": "--ckpt-convert-format torch_dist --ckpt-convert-save NEW_FOLDER",
+    }
+    # `--from` treats any file that no trainer recognises as this trainer's.
+    read_command = staticmethod(read_command)
+    excerpt = staticmethod(read_log.excerpt)
 
     def refusal(self, job: Job) -> str | None:
         part = unspelled_part(job.model)
         return part and f"it has no flag for {job.model.name}'s {part}."
 
     def spellings(self, knob: Knob) -> list[str]:
-        flag = flag_of(knob)
-        return [name for name in flag.flags if name not in flag.rivals]
+        return spelling_of(knob.name).own
 
     def read(self, text: str, job: Job) -> Config:
-        return read_knobs(read_command(text).arguments, job.model)
+        return read_knobs(read_command(text).values, job.model)
+
+    def read_listing(self, text: str) -> Source | None:
+        return read_log.read_dump(text) if read_log.has_dump(text) else None
+
+    def read_captured(self, captured: Captured, vocab_size: int | None) -> Source:
+        return read_captured.read_captured(captured, vocab_size)
+
+    def trial_settings(self, request: TrialRequest, data_cache: Path | None) -> dict[str, Any]:
+        removed, added = flag_changes(request.user_arguments, request.job, request.config, request.script)
+        flags = {"remove": sorted({*removed, "--local-rank"}), "add": list(joined(added))}
+        return {"module": "megatron_lm", **flags, **script_settings(request, data_cache)}
 
     def render(self, best: Best) -> Draft:
         job, config = best.job, best.config
@@ -108,9 +136,8 @@ class MegatronLm(Adapter):
 
 
 def _model_warnings(best: Best) -> list[str]:
-    # Flags that the user typed hold their whole model. Those rebuilt from a log never have the run's length.
-    given = Arguments(best.user_arguments)
-    was_typed = "--train-iters" in given or "--train-samples" in given
+    # Flags that the user typed hold their whole model.
+    was_typed = states_run_length(parse(best.user_arguments))
     if best.script:
         was_typed = best.script.trainer == MegatronLm.name
     if not (best.job.model.details.recorded or was_typed):
@@ -130,19 +157,18 @@ def _unexpanded_warnings(given: Arguments) -> list[str]:
 
 def _groups(best: Best) -> dict[str, list[Words]]:
     job, config = best.job, best.config
-    run: list[Words] = [
-        ("--seq-length", str(job.seq_length)),
-        ("--global-batch-size", str(job.global_batch_size)),
-        *precision_flags(job.precision_name),
-    ]
-    if job.optimizer == "muon":
-        run += [("--optimizer", "muon"), *MUON_FLAGS]
+    batch = {"seq_length": job.seq_length, "global_batch_size": job.global_batch_size}
+    optimizer = optimizer_values(job.optimizer) if job.optimizer == "muon" else {}
+    groups = {
+        "Model": spell_all(model_values(job.model, job.seq_length) | release_guard(job.model)),
+        "Job": spell_all(batch | precision_values(job.precision_name) | optimizer),
+        "Tuned": [],
+    }
     # Megatron-LM turns these two on unasked, and then fails without Apex and Transformer Engine.
     if not best.software.gradient_accumulation_fusion:
         config = config.but(gradient_accumulation_fusion=False)
     if not best.software.transformer_engine:
         config = config.but(apply_rope_fusion=False)
-    flags = knob_flags(config, job.model, job.optimizer, job.precision_name)
-    run += [flag for name, words in flags.items() if KNOBS[name].held for flag in Arguments(words).flags]
-    tuned = [flag for name, words in flags.items() if not KNOBS[name].held for flag in Arguments(words).flags]
-    return {"Model": model_flags(job.model, job.seq_length), "Job": run, "Tuned": tuned}
+    for name, flags in knob_flags(config, job.model, job.optimizer, job.precision_name).items():
+        groups["Job" if KNOBS[name].held else "Tuned"] += flags
+    return groups

@@ -3,14 +3,18 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from autotune.errors import InputError
 from autotune.files import parse_yaml
 from autotune.redaction import redact_argument
-from autotune.trainers.arguments import Arguments, flag_name, is_flag
-from autotune.trainers.megatron_lm.free_flags import is_free
-from autotune.trainers.megatron_lm.shell import Assignment, Word, split, statements
+from autotune.trainers.arguments import Arguments, flag_name, is_flag, joined
+from autotune.trainers.shell import Assignment, Word, split, statements
+from autotune.trainers.values.flags import key_of, parse
+from autotune.trainers.values.free_flags import is_free
+from autotune.trainers.values.others import passed_over
+from autotune.trainers.values.settings import KINDS
+from autotune.trainers.values.source import Source
 
 MAX_WORDS = 100_000
 FACTS = "# autotune: "  # starts a line of JSON in our own export, with what no flag says
@@ -35,25 +39,12 @@ _CODE_FENCE = re.compile(r"^ *```\w* *$", re.MULTILINE)
 FlagLists = dict[str, list[Word]]  # the script's arrays and strings of flags, by variable name
 
 
-class Command(NamedTuple):
-    """One run of Megatron-LM."""
-
-    arguments: Arguments
-    script: str = ""
-    gpus: int | None = None
-    gpus_per_node: int | None = None
-    facts: dict[str, Any] = {}
-    own_layers: dict[str, Any] = {}  # fields of the model that its script sets, and no flag can
-    vocab_size: int | None = None  # where the tokenizer or the user has said
-    notes: tuple[str, ...] = ()
-
-
 def launch_esm2(token_dropout: bool) -> str:
     """Ends our own export of an ESM-2. Only its script knows the flag, so that is not among Megatron's."""
     return _LAUNCH_ESM2.replace('"$@"', '--token-dropout "$@"') if token_dropout else _LAUNCH_ESM2
 
 
-def read_command(text: str) -> Command:
+def read_command(text: str) -> Source:
     for token_dropout in (False, True):
         text = text.replace(launch_esm2(token_dropout).strip(), "")
     text = _LONG_DASH.sub("--", text)
@@ -76,8 +67,13 @@ def read_command(text: str) -> Command:
             f"It is read as {nodes}."
         )
     gpus = per_node * nodes if per_node and nodes else None
-    arguments = Arguments(word for flag in flags for word in flag)
-    return Command(arguments, script, gpus, per_node, _facts(text), notes=tuple(notes))
+    typed = joined(flags)
+    notes += passed_over(Arguments(typed))
+    variables = {
+        key_of(flag_name(flag)) for flag in flags if "$" in "".join(flag) and is_free(flag_name(flag))
+    }
+    values = parse(typed, needed=KINDS.keys() - variables)
+    return Source(values, typed, script, gpus, per_node, facts=_facts(text), notes=tuple(notes))
 
 
 def _check_words(words: list[Word]) -> Iterator[str]:
@@ -106,7 +102,7 @@ def _listed(names: list[str]) -> str:
 
 def _size(launcher: Arguments, flag: str) -> int | None:
     """None for what only the launcher can resolve: `gpu`, a range of nodes, a variable."""
-    value = (launcher.values(flag) or ("",))[0]
+    value = (launcher.by_name.get(flag) or ("",))[0]
     return int(value) if re.fullmatch(r"[1-9][0-9]{0,6}", value) else None
 
 

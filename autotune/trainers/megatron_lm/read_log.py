@@ -1,59 +1,37 @@
-"""Turns the argument dump in a Megatron-LM log back into flags."""
+"""Reads the argument dump in a Megatron-LM log."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import click
 
 from autotune.errors import InputError
-from autotune.knobs.config import KNOBS
-from autotune.trainers.arguments import Arguments
-from autotune.trainers.megatron_lm.knob_flags import flag_of
-from autotune.trainers.megatron_lm.read_command import Command
-from autotune.trainers.spelling import Switch
+from autotune.trainers.values.flags import from_fields, spell_all
+from autotune.trainers.values.listed import unknown_values
+from autotune.trainers.values.source import Source
 
 _START = re.compile(r"-{8} arguments -{8}")
 _END = re.compile(r"-{8} end of arguments -{8}")
 # Whatever the launcher put in front, a name, dots and a value. No name that we read is too long for dots.
 _ENTRY = re.compile(r"(?<![\w.])([A-Za-z_]\w*) \.+(?: (.*))?$", re.MULTILINE)
 _BERT = re.compile(r"building BERT model|pretrain_bert\.py")
+# An enumeration's member prints as `AttnBackend.flash` or `<CudaGraphModule.attn: 2>`.
 _MEMBER = re.compile(r"<\w+\.(\w+): [^>]*>|^(?:AttnBackend|Fp[48]Recipe)\.(\w+)$")
-_DTYPES = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.float16": "fp16", "torch.uint8": "fp8"}
+_CONSTANTS = {"True": True, "False": False, "None": None, "[]": None}
 _VOCABULARY = re.compile(r"padded vocab \(size: (\d+)\)")
 _APPENDED_VOCABULARY = re.compile(r"^--vocab-size[ =]+(\d+)\s*$", re.MULTILINE)  # by its user
 _ADDS_TO_DUMP = re.compile("padded vocab|--vocab-size|building BERT|pretrain_bert")
 _TASK_LABEL = re.compile(r" *\d+: ")
 MAX_DUMP_LINES = 100_000  # with other ranks' lines among them
 
-# Values whose flag has another name, and flags that stand for a false value.
-_RENAMED = {
-    "fp8": "--fp8-format",
-    "fp4": "--fp4-format",
-    "layernorm_epsilon": "--norm-epsilon",
-    "layernorm_zero_centered_gamma": "--apply-layernorm-1p",
-    "use_layer_wise_distributed_optimizer": "--use-distributed-optimizer",
-    "use_custom_fsdp": "--use-megatron-fsdp",
-    "wide_residual_num_streams": "--wide-residual",
-}
-_WHEN_FALSE = {
-    "add_bias_linear": "--disable-bias-linear",
-    "accumulate_allreduce_grads_in_fp32": "--grad-reduce-in-bf16",
-    "bert_binary_head": "--bert-no-binary-head",
-    "muon_split_qkv": "--muon-no-split-qkv",
-    "token_dropout": "--no-token-dropout",
-    "load_optim": "--no-load-optim",
-    "save_optim": "--no-save-optim",
-    "fp8_wgrad": "--no-fp8-wgrad",
-    "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",
-}
-
 
 def has_dump(text: str) -> bool:
     return bool(_START.search(text))
 
 
-def read_dump(text: str) -> tuple[Command, int]:
-    """The last whole dump, since a requeued job prints one each time, and how many there are."""
+def read_dump(text: str) -> Source:
+    """Reads the last complete dump, since a requeued job prints one each time it starts."""
     ends = [match.start() for match in _END.finditer(text)]
     starts = [match.end() for match in _START.finditer(text, 0, ends[-1])] if ends else []
     if not starts:
@@ -64,19 +42,46 @@ def read_dump(text: str) -> tuple[Command, int]:
         )
     first_line = text.rfind("\n", 0, starts[-1]) + 1
     lines = click.unstyle(text[first_line : ends[-1]]).split("\n")[:-1]
-    values = {name: value.strip() for name, value in _ENTRY.findall("\n".join(_whole_lines(lines)))}
+    entries = _ENTRY.findall("\n".join(_whole_lines(lines)))
+    values = from_fields({name: _value(printed.strip()) for name, printed in entries})
     size = _VOCABULARY.search(text, ends[-1]) or _APPENDED_VOCABULARY.search(text, ends[-1])
-    arguments = as_flags(values)
-    script = "pretrain_bert.py" if _BERT.search(text) else ""
-    vocab_size = int(size[1]) if size else None
-    return Command(arguments, script, arguments.count("--world-size"), vocab_size=vocab_size), len(ends)
+    unknown = unknown_values(values)
+    return Source(
+        values,
+        script="pretrain_bert.py" if _BERT.search(text) else "",
+        gpus=values.get("world_size"),
+        vocab_size=int(size[1]) if size else None,
+        unknown=unknown,
+        notes=_notes(len(ends), [flag[0] for flag in spell_all(unknown)]),
+    )
 
 
-def excerpt(lines: Iterable[str]) -> str:
-    """What we read of a log, which may be far larger: its dumps, and the lines that add to them."""
+def _value(printed: str) -> Any:
+    """Undoes Python's printing. Numbers stay text here, because only a setting's kind says which are."""
+    text = _MEMBER.sub(lambda member: member[1] or member[2], printed)
+    if text in _CONSTANTS:
+        return _CONSTANTS[text]
+    return [item.strip(" '\"") for item in text.strip("[]").split(",")] if text.startswith("[") else text
+
+
+def _notes(dumps: int, unknown: list[str]) -> tuple[str, ...]:
+    note = (
+        "A log shows derived values and not what was typed, so the export will hold only the model, the "
+        "batch, the knobs, the optimizer's numbers and the checkpoint flags. Apply its diff to your script."
+    )
+    if unknown:
+        note += (
+            " The export also passes on these settings, which may change the model, and which autotune "
+            f"neither knows nor prices: {', '.join(unknown[:20])}{', ...' if unknown[20:] else ''}."
+        )
+    return (f"The log has {dumps} argument dumps. The last one was read.", note) if dumps > 1 else (note,)
+
+
+def excerpt(lines: Iterable[str], headings: Sequence[str]) -> str:
+    """Returns the part of a large log that matters: what follows each heading, and lines that add to it."""
     kept, wanted = [], 0
     for line in lines:
-        if "-- arguments --" in line or "Task Configuration" in line:
+        if any(heading in line for heading in headings):
             wanted = MAX_DUMP_LINES
         if wanted or _ADDS_TO_DUMP.search(line):
             kept.append(line)
@@ -101,39 +106,3 @@ def _whole_lines(lines: list[str]) -> list[str]:
         else:
             whole.append(line)
     return whole
-
-
-def as_flags(printed: dict[str, str]) -> Arguments:
-    """Megatron's validated arguments, each as Python prints it, as the flags that give them."""
-    values = dict(printed)
-    if values.get("add_bias_linear", "True") == "True":
-        values.pop("add_qkv_bias", None)  # Megatron derived it
-    if values.get("virtual_pipeline_model_parallel_size", "None") == "None":
-        values.pop("overlap_p2p_comm", None)  # and turned this off
-    if values.get("position_embedding_type") == "yarn":
-        values.pop("apply_rope_fusion", None)  # and this
-    if values.get("transformer_impl") == "transformer_engine":
-        del values["transformer_impl"]  # its default, which the user need not have asked for
-    if values.get("pipeline_model_parallel_layout", "None") != "None":
-        values.pop("virtual_pipeline_model_parallel_size", None)  # derived from it
-    return Arguments(word for name, value in values.items() for word in _flag(name, value))
-
-
-def _flag(name: str, value: str) -> list[str]:
-    flag = _RENAMED.get(name, "--" + name.replace("_", "-"))
-    if name in KNOBS:
-        spelling = flag_of(KNOBS[name])
-        if isinstance(spelling, Switch):
-            return list(spelling.words({"True": True, "False": False}.get(value)))
-        flag = spelling.flag
-    if value == "False":
-        return [_WHEN_FALSE[name]] if name in _WHEN_FALSE else []
-    if value in ("None", "[]", ""):
-        return []
-    if value == "True":
-        return [flag]
-    # Types and enumerations print as `torch.float32`, `Fp8Recipe.mxfp8` or `<CudaGraphModule.attn: 2>`.
-    value = _DTYPES.get(value) or _MEMBER.sub(lambda member: member[1] or member[2], value)
-    if value.startswith("["):
-        return [flag, *(item.strip(" '\"") for item in value.strip("[]").split(","))]
-    return [f"{flag}={value}"]

@@ -6,22 +6,24 @@ from autotune.knobs.knob import Knob
 from autotune.models.details import UNRECORDED, Details
 from autotune.models.model import Model
 from autotune.records.best import Best
-from autotune.trainers.adapter import Adapter
-from autotune.trainers.draft import Draft, Words, shell_array, shell_exports
-from autotune.trainers.megatron_lm.read_command import read_command
-from autotune.trainers.spelling import Option, Switch
+from autotune.trainers.adapter import Adapter, other_blocks
+from autotune.trainers.arguments import Arguments, Words
+from autotune.trainers.draft import Draft, shell_array, shell_exports
+from autotune.trainers.shell import Assignment, statements
+from autotune.trainers.values.flags import spell_all
+from autotune.trainers.values.settings import Spelling
 
 _SHAPE = ("num_layers", "hidden_size", "num_attention_heads", "ffn_hidden_size")
 _NO_EFFECT = ("name", "max_position_embeddings", "details")
 
-_FLAGS: dict[str, Option | Switch] = {
-    "tensor_model_parallel_size": Option("--tensor-model-parallel-size"),
-    "pipeline_model_parallel_size": Option("--pipeline-model-parallel-size"),
-    "micro_batch_size": Option("--micro-batch-size"),
-    "grad_reduce_in_fp32": Switch(on="--grad-reduce-in-fp32"),
-    "overlap_grad_reduce": Switch(off="--no-overlap-grad-reduce"),
-    "overlap_param_gather": Switch(off="--no-overlap-param-gather"),
-    "average_in_collective": Switch(off="--no-average-in-collective"),
+_FLAGS = {
+    "tensor_model_parallel_size": Spelling("--tensor-model-parallel-size"),
+    "pipeline_model_parallel_size": Spelling("--pipeline-model-parallel-size"),
+    "micro_batch_size": Spelling("--micro-batch-size"),
+    "grad_reduce_in_fp32": Spelling("--grad-reduce-in-fp32"),
+    "overlap_grad_reduce": Spelling(off="--no-overlap-grad-reduce"),
+    "overlap_param_gather": Spelling(off="--no-overlap-param-gather"),
+    "average_in_collective": Spelling(off="--no-average-in-collective"),
 }
 
 
@@ -29,11 +31,18 @@ class Bionemo(Adapter):
     name, title, filename = "bionemo", "BioNeMo", "bionemo.sh"
 
     def spellings(self, knob: Knob) -> list[str]:
-        return list(_FLAGS[knob.name].flags) if knob.name in _FLAGS else []
+        return _FLAGS[knob.name].own if knob.name in _FLAGS else []
 
     def read(self, text: str, job: Job) -> Config:
-        arguments = read_command(text).arguments
-        return Config(**{name: flag.read(KNOBS[name], arguments) for name, flag in _FLAGS.items()})
+        arrays = (each.words for each in statements(text) if isinstance(each, Assignment))
+        given = Arguments(word.text for words in arrays for word in words).by_name
+        values: dict[str, object] = {}
+        for name, (flag, off, *_) in _FLAGS.items():
+            if KNOBS[name].kind == "flag":
+                values[name] = off not in given if off else flag in given
+            elif flag in given:
+                values[name] = " ".join(given[flag])
+        return Config.parse(values)
 
     def refusal(self, job: Job) -> str | None:
         model = job.model
@@ -43,9 +52,12 @@ class Bionemo(Adapter):
             return "train_esm2 has no Muon."
         if job.precision != "bf16":
             return "this export is for bf16."
-        spelled = {name: getattr(model, name) for name in (*_SHAPE, *_NO_EFFECT)}
-        standard = Model.parse(spelled | {"family": "esm2", "vocab_size": 33})
-        unusual = [f"{name}={value}" for name, value in model if value != getattr(standard, name)]
+        if blocks := other_blocks(model, ("Attention", "Mlp")):
+            return f"train_esm2 has no {blocks}."
+        own = model.model_dump()
+        spelled = {name: own[name] for name in (*_SHAPE, *_NO_EFFECT)}
+        standard = Model.parse(spelled | {"family": "esm2", "vocab_size": 33}).model_dump()
+        unusual = [f"{name}={value}" for name, value in own.items() if value != standard.get(name)]
         if model.details.init_method_std != Details().init_method_std:
             unusual.append(f"initializer_range={model.details.init_method_std}")
         if model.details.recorded and not model.details.token_dropout:
@@ -55,12 +67,12 @@ class Bionemo(Adapter):
         return None
 
     def render(self, best: Best) -> Draft:
-        job = best.job
+        job, shape = best.job, best.job.model.to_megatron()
         run: list[Words] = [
             ("--num-nodes", str(job.nodes)),
             ("--num-gpus", str(job.gpus_per_node)),
             ("--precision", "bf16-mixed"),
-            *((f"--{name.replace('_', '-')}", str(getattr(job.model, name))) for name in _SHAPE),
+            *spell_all({name: shape[name] for name in _SHAPE}),
             ("--min-seq-length", str(job.seq_length)),
             ("--max-seq-length", str(job.seq_length)),
         ]

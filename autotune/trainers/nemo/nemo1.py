@@ -4,20 +4,18 @@ from typing import Any
 
 from autotune.files import dump_yaml, parse_mapping
 from autotune.job.job import Job
-from autotune.knobs.experts import ExpertKnobs
+from autotune.knobs.pipeline import EMBEDDING, FIRST, LAST, LAYOUT, LOSS
 from autotune.records.best import Best
-from autotune.trainers.adapter import NOT_IN_NEMO, KeyedAdapter, offload_keys
+from autotune.trainers.adapter import other_blocks
 from autotune.trainers.draft import Draft, flattened, nested, shell_exports
-from autotune.trainers.spelling import Derived
+from autotune.trainers.keyed import Derived, KeyedAdapter
+from autotune.trainers.nemo import NOT_IN_NEMO
+from autotune.trainers.values.knobs import EXPERT_KNOBS
 
 _UNSUPPORTED = (
-    *("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage", "transformer_impl"),
-    *(
-        "account_for_embedding_in_pipeline_split",
-        "account_for_loss_in_pipeline_split",
-        "attention_softmax_in_fp32",
-    ),
-    *("pipeline_model_parallel_layout", *NOT_IN_NEMO, *ExpertKnobs.__dataclass_fields__),
+    *(FIRST, LAST, EMBEDDING, LOSS, LAYOUT, "transformer_impl", "attention_softmax_in_fp32"),
+    *NOT_IN_NEMO,
+    *EXPERT_KNOBS,
 )
 
 
@@ -31,7 +29,6 @@ class Nemo1(KeyedAdapter):
         "recompute_granularity": ["model.activations_checkpoint_granularity"],
         "recompute_method": ["model.activations_checkpoint_method"],
         "recompute_num_layers": ["model.activations_checkpoint_num_layers"],
-        "cpu_offloading_num_layers": offload_keys("model"),
         "grad_reduce_in_fp32": [
             Derived(
                 "model.optim.grad_sync_dtype",
@@ -51,6 +48,8 @@ class Nemo1(KeyedAdapter):
             return "it has no Muon."
         if job.model.moe or job.model.mla or job.model.mtp_num_layers:
             return "this export is for dense models with plain attention."
+        if blocks := other_blocks(job.model, ("Attention", "Mlp")):
+            return f"it has no {blocks}."
         if job.model.family == "bert":
             return (
                 "its BERT model cannot use Megatron's DDP and distributed optimizer, which are what is tuned."
@@ -64,10 +63,7 @@ class Nemo1(KeyedAdapter):
         return settings
 
     def render(self, best: Best) -> Draft:
-        job = best.job
-        overlaps_sends = (
-            bool(best.config.virtual_pipeline_model_parallel_size) and best.config.overlap_p2p_comm
-        )
+        job, overlaps_sends = best.job, best.config.overlaps_sends
         keys = {
             "trainer.num_nodes": job.nodes,
             "trainer.devices": job.gpus_per_node,

@@ -5,10 +5,11 @@ import re
 from typing import Any
 
 from autotune.job.job import Job
+from autotune.knobs.pipeline import EMBEDDING, FIRST, GROUP_SIZE, LAST, LAYOUT, LOSS
 from autotune.records.best import Best
-from autotune.trainers.adapter import NOT_IN_NEMO, KeyedAdapter, comm_overlap_keys, offload_keys
 from autotune.trainers.draft import Draft, environment
-from autotune.trainers.spelling import Derived
+from autotune.trainers.keyed import Derived, KeyedAdapter, comm_overlap_keys
+from autotune.trainers.nemo import NOT_IN_NEMO
 
 _TEMPLATE = '''\
 import nemo_run as run
@@ -35,16 +36,9 @@ def apply(recipe):
 
 
 _ON_STRATEGY = (
-    *(
-        "tensor_model_parallel_size",
-        "pipeline_model_parallel_size",
-        "context_parallel_size",
-        "sequence_parallel",
-    ),
-    *("virtual_pipeline_model_parallel_size", "microbatch_group_size_per_vp_stage", "use_tp_pp_dp_mapping"),
-    *("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"),
-    *("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"),
-    *("pipeline_model_parallel_layout", "expert_model_parallel_size", "expert_tensor_parallel_size"),
+    *("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"),
+    *("expert_model_parallel_size", "expert_tensor_parallel_size", "virtual_pipeline_model_parallel_size"),
+    *("sequence_parallel", "use_tp_pp_dp_mapping", GROUP_SIZE, FIRST, LAST, EMBEDDING, LOSS, LAYOUT),
 )
 _ASSIGNMENT = re.compile(
     r"^    (?:recipe\.|(?=comm_overlap\.))([\w.]+) = (?:AttnBackend\[(.*)\]|(.*))$", re.MULTILINE
@@ -60,7 +54,6 @@ class Nemo2(KeyedAdapter):
         **comm_overlap_keys(*places.values()),
         **dict.fromkeys(_ON_STRATEGY, ("trainer.strategy.*",)),
         "micro_batch_size": ["data.*"],
-        "cpu_offloading_num_layers": offload_keys("model.config"),
         "grad_reduce_in_fp32": ["trainer.strategy.ddp.*", "trainer.plugins.*"],
         "num_distributed_optimizer_instances": ["trainer.strategy.*", "trainer.strategy.ddp.*"],
         "create_attention_mask_in_dataloader": ["data.create_attention_mask"],

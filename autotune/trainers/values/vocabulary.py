@@ -8,8 +8,8 @@ from pydantic_core import from_json
 
 from autotune.errors import InputError
 from autotune.files import read_text
-from autotune.trainers.arguments import Arguments
-from autotune.trainers.megatron_lm.read_command import Command
+from autotune.trainers.values import Values
+from autotune.trainers.values.source import Source
 from autotune.units import MIB
 
 MAX_TOKENIZER_BYTES = 128 * MIB
@@ -25,16 +25,15 @@ _DEFAULT_TOKENIZERS = {"pretrain_gpt.py": "GPT2BPETokenizer", "pretrain_bert.py"
 _ADVICE = "Pass --vocab-size N to autotune"
 
 
-def read_vocabulary(command: Command, of_preset: int | None) -> tuple[int, list[str]]:
-    """The size, and a sentence if it is only assumed."""
-    arguments = command.arguments
-    tokenizer, flagged = arguments.text("--tokenizer-type") or "", arguments.count("--vocab-size")
-    known = arguments.count("--padded-vocab-size")
-    known = command.vocab_size or known or (flagged if tokenizer in _SIZED_BY_FLAG else None)
-    if size := known or _on_disk(arguments):
+def read_vocabulary(source: Source, of_preset: int | None) -> tuple[int, list[str]]:
+    """Returns the size, and a warning if it is only assumed."""
+    tokenizer, flagged = source.values.get("tokenizer_type", ""), source.values.get("vocab_size")
+    padded = source.values.get("padded_vocab_size")
+    known = source.vocab_size or padded or (flagged if tokenizer in _SIZED_BY_FLAG else None)
+    if size := known or _on_disk(source.values):
         return size, []
     usual = _TIKTOKEN_SIZE if tokenizer == "TikTokenizer" else _USUAL.get(tokenizer)
-    default = None if tokenizer else _USUAL.get(_DEFAULT_TOKENIZERS.get(Path(command.script).name, ""))
+    default = None if tokenizer else _USUAL.get(_DEFAULT_TOKENIZERS.get(Path(source.script).name, ""))
     size = usual or flagged or of_preset or default
     if size is None:
         raise InputError(f"Only the tokenizer knows the vocabulary's size, and it is not here. {_ADVICE}.")
@@ -42,13 +41,13 @@ def read_vocabulary(command: Command, of_preset: int | None) -> tuple[int, list[
     return size, [f"Assumed a vocabulary of {size:,}.{ignored} {_ADVICE} if the tokenizer has another."]
 
 
-def _on_disk(arguments: Arguments) -> int | None:
-    """From GPT-2's or BERT's vocabulary file, or a Hugging Face tokenizer's folder."""
+def _on_disk(values: Values) -> int | None:
+    """Reads the size from GPT-2's or BERT's vocabulary file, or a Hugging Face tokenizer's folder."""
     with suppress(InputError, ValueError, KeyError, TypeError):
-        if file := arguments.text("--vocab-file"):
+        if file := values.get("vocab_file"):
             text = _read(Path(file))
             return len(from_json(text)) if text.startswith("{") else len(text.rstrip("\n").split("\n"))
-        if name := arguments.text("--tokenizer-model"):
+        if name := values.get("tokenizer_model"):
             folder = Path(name) if os.path.isdir(name) else Path(name).parent  # noqa: PTH112
             tokenizer = from_json(_read(folder / "tokenizer.json")) if os.path.exists(name) else {}  # noqa: PTH110
             added = (token["id"] + 1 for token in tokenizer.get("added_tokens", ()))
