@@ -37,6 +37,7 @@ class Probe:
             # The optimizer's state exists only after an update, so one step cannot show the peak.
             for micro_batches in (min(self.lengths), max(self.lengths))[self.steps_watched :]:
                 yield self._step("memory", micro_batches)
+        in_force = read_back(plan, self.training)
         report: dict[str, Any] = {
             "rank": dist.get_rank(),
             "host": socket.gethostname(),
@@ -48,7 +49,8 @@ class Probe:
             # This is read before the profiler runs, since a production run holds no trace.
             "peak_host_bytes": peak_host_bytes(),
             "routed_tokens": self.training.routing.tokens(),
-            "effective_config": read_back(plan, self.training),
+            "effective_config": in_force,
+            "unread_knobs": [name for name in plan.knobs if name not in in_force],
         }
         goes_on = not ended_early and plan.device != "meta"
         if plan.profile and goes_on:

@@ -1,5 +1,6 @@
-"""The config that is really in force, read from Megatron's own objects."""
+"""Reads the config that is really in force from Megatron's own objects."""
 
+import enum
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -14,19 +15,23 @@ from .plan import RankPlan
 from .training import Training
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.uint8}
+_UNREAD = object()
 
 
 def read_back(plan: RankPlan, training: Training) -> dict[str, Any]:
-    """Every knob's value. Raises unless each copy of it, and what was built from it, is as requested."""
+    """Returns the knobs that Megatron's objects show, and raises if any copy of one is not as requested."""
+    found = {}
     for name, source, value in (*_config_fields(plan, training), *_built(plan, training)):
-        if name in plan.expected and value != plan.expected[name]:
-            asked = plan.expected[name]
+        if name not in plan.expected or value is _UNREAD:
+            continue
+        if value != (asked := plan.expected[name]):
             raise ConfigMismatchError(f"{name} is {value!r} in Megatron's {source}, not {asked!r}.")
-    return plan.knobs
+        found[name] = value
+    return found
 
 
 def default_bucket_size(replicas: int) -> int:
-    """What Megatron's DDP makes of a null `bucket_size`."""
+    """Returns the size that Megatron's DDP uses for a null `bucket_size`."""
     return max(40_000_000, 1_000_000 * replicas)
 
 
@@ -38,7 +43,7 @@ def _config_fields(plan: RankPlan, training: Training) -> Iterator[tuple[str, st
     }
     for name, kinds in plan.holders.items():
         for kind in kinds:
-            # An older Megatron lacks some fields. It has refused a value for one before now.
+            # An older Megatron lacks some fields. The report lists those knobs as unread.
             for holder in (holder for holder in holders[kind] if hasattr(holder, name)):
                 yield name, f"{kind} config", _value(holder, name, plan)
 
@@ -47,19 +52,14 @@ def _built(plan: RankPlan, training: Training) -> Iterator[tuple[str, str, Any]]
     tensor = parallel_state.get_tensor_model_parallel_world_size()
     context = parallel_state.get_context_parallel_world_size()
     stages = dist.get_process_group_ranks(parallel_state.get_pipeline_model_parallel_group())
-    yield "tensor_model_parallel_size", "process groups", tensor
-    yield "context_parallel_size", "process groups", context
-    yield "pipeline_model_parallel_size", "process groups", len(stages)
-    yield (
-        "expert_model_parallel_size",
-        "process groups",
-        parallel_state.get_expert_model_parallel_world_size(),
-    )
-    yield (
-        "expert_tensor_parallel_size",
-        "process groups",
-        parallel_state.get_expert_tensor_parallel_world_size(),
-    )
+    sizes = {
+        "tensor_model_parallel_size": tensor,
+        "context_parallel_size": context,
+        "pipeline_model_parallel_size": len(stages),
+        "expert_model_parallel_size": parallel_state.get_expert_model_parallel_world_size(),
+        "expert_tensor_parallel_size": parallel_state.get_expert_tensor_parallel_world_size(),
+    }
+    yield from ((name, "process groups", size) for name, size in sizes.items())
     if len(stages) > 1 and parallel_state.get_data_parallel_world_size() > 1:
         yield "use_tp_pp_dp_mapping", "process groups", stages[1] - stages[0] == tensor * context
     for chunk in training.chunks:
@@ -74,11 +74,9 @@ def _built(plan: RankPlan, training: Training) -> Iterator[tuple[str, str, Any]]
 
 
 def _value(holder: Any, name: str, plan: RankPlan) -> Any:
-    """A field as the knob spells it: Megatron fills in some nulls, and gates some fields by others."""
+    """Returns a field as the knob spells it. Megatron fills in some nulls, and ignores some fields."""
     value = getattr(holder, name)
     match name:
-        case "attention_backend":
-            return value.name
         case "recompute_modules":
             return sorted(value) if holder.recompute_granularity == "selective" else None
         case "cpu_offloading_num_layers":
@@ -94,14 +92,14 @@ def _value(holder: Any, name: str, plan: RankPlan) -> Any:
             asked = plan.knobs[name]
             same = asked and type(value)(asked, holder.pipeline_model_parallel_size).layout == value.layout
             return asked if same else str(value)
-        case "main_params_dtype" | "exp_avg_dtype" | "exp_avg_sq_dtype":
-            return next(spelling for spelling, dtype in DTYPES.items() if dtype == value)
         case "data_parallel_sharding_strategy" if not holder.use_megatron_fsdp:
             return "no_shard"
         case "overlap_grad_reduce" | "overlap_param_gather" if getattr(holder, "use_megatron_fsdp", False):
-            return plan.knobs[name]  # FSDP turns on those that its sharding needs
+            return _UNREAD  # FSDP turns on those that its sharding needs
         case "optimizer_offload_fraction" if not holder.optimizer_cpu_offload:
-            return plan.knobs[name]
+            return _UNREAD
         case "use_distributed_optimizer":
             return value or getattr(holder, "use_layer_wise_distributed_optimizer", False)
-    return value
+    if isinstance(value, torch.dtype):
+        return next(spelling for spelling, dtype in DTYPES.items() if dtype == value)
+    return value.name if isinstance(value, enum.Enum) else value

@@ -37,6 +37,9 @@ class Adapter(ABC):
     def spellings(self, knob: Knob) -> list[str]:
         """Returns the flags or keys that set the knob. With none, the trainer runs only its default."""
 
+    def supports(self, knob: Knob) -> bool:
+        return bool(self.spellings(knob))
+
     @abstractmethod
     def render(self, best: Best) -> Draft: ...
 

@@ -23,7 +23,7 @@ def target_rules(target: str, job: Job) -> ExtraRules:
     return {
         name: [knob.only_default(f"{trainer.title} has no setting for {name}.")]
         for name, knob in KNOBS.items()
-        if not (knob.held or trainer.spellings(knob))
+        if not (knob.held or trainer.supports(knob))
     }
 
 
@@ -38,7 +38,7 @@ def export_legal(best: Best, target: str, caveats: Iterable[str]) -> Export:
     """For a config that a study has just found legal, since checking it takes longer than the rest."""
     trainer = _trainer(target, best.job)
     lacking = {
-        name: value for name, value in best.config.changes().items() if not trainer.spellings(KNOBS[name])
+        name: value for name, value in best.config.changes().items() if not trainer.supports(KNOBS[name])
     }
     no_setting = f"{trainer.title} has no setting for " + ", ".join(
         f"{k}={spell_value(v)}" for k, v in lacking.items()

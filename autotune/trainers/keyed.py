@@ -31,9 +31,7 @@ Keys = Sequence[str | Derived]
 class KeyedAdapter(Adapter):
     writes_every_knob = True
     places: Mapping[str, str]  # the path to each of Megatron-Core's config objects
-    exceptions: Mapping[
-        str, Keys
-    ]  # for knobs and their side effects. No keys means that it lacks the setting
+    exceptions: Mapping[str, Keys]  # for knobs and their side effects. It lacks a setting that has no keys
 
     def keys(self, knob: Knob, name: str) -> dict[str, Derived | None]:
         """Returns the paths for the knob itself, or for the side effect of it that has this name."""
@@ -59,7 +57,7 @@ class KeyedAdapter(Adapter):
             knob = KNOBS[name]
             # A held knob is left to the recipe, unless its value there would fail without the enabling knob.
             is_left = knob.held and name not in changed and all(each in changed for each in knob.enabled_by)
-            if is_left or not (concerns(knob, job) and self.spellings(knob)):
+            if is_left or not (concerns(knob, job) and self.supports(knob)):
                 continue
             for key, value in {name: own, **knob.implies(config, job.precision_name)}.items():
                 for path, derived in self.keys(knob, key).items():

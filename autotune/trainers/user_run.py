@@ -108,7 +108,9 @@ def _job_warnings(source: Source, gpus: int | None) -> Iterator[str]:
             "trainer use --muon-tp-mode layer_sharded, so your optimizer step may take another time."
         )
     if batches := others.scheduled_batches(source.values):
-        yield f"It is tuned at the schedule's last batch of {batches[-1]}, among configs that divide every one."
+        yield (
+            f"It is tuned at the schedule's last batch of {batches[-1]}, among configs that divide every one."
+        )
     if (tuned_for := source.facts.get("gpu_type")) and not _shipped_gpu(tuned_for):
         yield f"It was tuned for {tuned_for!r}, a GPU type of your own, whose file --gpu-type takes."
     if gpus and source.gpus and gpus != source.gpus:

@@ -4,6 +4,7 @@ import subprocess
 from functools import cache
 
 import numpy as np
+import yaml
 
 from autotune.job.loading import make_job
 from autotune.job.software import Software
@@ -14,7 +15,7 @@ from autotune.records.result import Result
 from autotune.space.legal import legal_configs, variants
 from autotune.space.space import load_space
 from autotune.trainers.export import target_rules
-from autotune.trainers.megatron_lm.read_run import read_user_run
+from autotune.trainers.read import read_user_run
 
 ESM = make_job("esm2-15b", 8)
 LLAMA = make_job("llama3-8b", 16, global_batch_size=96)
@@ -163,3 +164,22 @@ def read(folder, text, gpus=None):
     path = folder / "run.txt"
     path.write_bytes(text if isinstance(text, bytes) else text.encode())
     return read_user_run(path, gpus)
+
+
+BRIDGE = "megatron.bridge."
+
+
+def bridge_config(model=None, **sections):
+    """A small Llama on 16 GPUs."""
+    shape = {"num_layers": 4, "hidden_size": 256, "num_attention_heads": 4, "num_query_groups": 2}
+    shape |= {"vocab_size": 1000, "seq_length": 512, "position_embedding_type": "rope", "bf16": True}
+    shape |= {"gated_linear_unit": True, "activation_func": {"_target_": "torch.nn.functional.silu"}}
+    shape |= {"pipeline_model_parallel_size": 2, "_target_": BRIDGE + "models.gpt_provider.GPTModelProvider"}
+    document = {
+        "_target_": BRIDGE + "training.config.ConfigContainer",
+        "model": shape | (model or {}),
+        "train": {"micro_batch_size": 2, "global_batch_size": 64},
+        "ddp": {"use_distributed_optimizer": True, "grad_reduce_in_fp32": True},
+        "dataset": {"data_parallel_size": 8},
+    }
+    return yaml.safe_dump(document | sections)

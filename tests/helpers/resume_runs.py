@@ -8,8 +8,10 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from autotune.trainers.megatron_lm.knob_flags import MUON_FLAGS, knob_flags, precision_flags
-from autotune.trainers.megatron_lm.model_flags import model_flags
+from autotune.trainers.values.flags import spell_all
+from autotune.trainers.values.job import optimizer_values, precision_values
+from autotune.trainers.values.knobs import knob_flags
+from autotune.trainers.values.model import model_values
 
 SAVED_AT, LAST = 4, 7
 # Rounding stays under these. A run that has lost only Adam's moments is several times as far off.
@@ -22,12 +24,10 @@ _RUN = (
 
 
 def flags_of(job, config):
-    groups = [
-        *model_flags(job.model, job.seq_length),
-        *precision_flags(job.precision_name),
-        *knob_flags(config, job.model, job.optimizer, job.precision_name).values(),
-        *((("--optimizer", "muon"), *MUON_FLAGS) if job.optimizer == "muon" else ()),
-    ]
+    values = model_values(job.model, job.seq_length) | precision_values(job.precision_name)
+    groups = spell_all(values | optimizer_values(job.optimizer))
+    for flags in knob_flags(config, job.model, job.optimizer, job.precision_name).values():
+        groups += flags
     batch = f"--seq-length {job.seq_length} --global-batch-size {job.global_batch_size}"
     return [word for group in groups for word in group] + f"{batch} {_RUN}".split()
 

@@ -79,6 +79,18 @@ def assert_same_training(reports, plain, loss=5e-4, grad_norm=2e-2):
     assert all(step.applied for report in reports for step in report.steps)
 
 
+def assert_in_force(report, config):
+    """Compares what a rank read from Megatron with the config itself, and not with the driver's translation."""
+    read = report.effective_config
+    assert sorted([*read, *report.unread_knobs]) == sorted(vars(config))
+    assert {"tensor_model_parallel_size", "micro_batch_size", *config.changes()} <= read.keys()
+    # Megatron fills in the nulls, and these two have an effect only with another knob.
+    idle = ("overlap_p2p_comm", "data_parallel_sharding_strategy")
+    for name, value in config.to_dict().items():
+        if name in read and (name in config.changes() or (value is not None and name not in idle)):
+            assert read[name] == value, name
+
+
 def peak(reports):
     return max(report.peak_allocated_bytes for report in reports)
 

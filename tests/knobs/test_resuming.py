@@ -14,9 +14,8 @@ from autotune.knobs.config import KNOBS, Config
 from autotune.models.presets import LLAMA
 from autotune.records.resume import Checkpoint
 from autotune.space.rules import violations
-from autotune.trainers.arguments import Arguments
 from autotune.trainers.read_checkpoint import View, find_checkpoint
-from autotune.trainers.resume_notes import RESAVE_FLAGS
+from autotune.trainers.registry import DEFAULT
 
 SHAPE = LLAMA | {"seq_length": 32, "global_batch_size": 4, "ffn_hidden_size": 128, "vocab_size": 256}
 DENSE, DEEP = tiny_job(**SHAPE, num_layers=2), tiny_job(**SHAPE, num_layers=4)
@@ -245,7 +244,7 @@ def test_other_buckets_do_not_load_and_a_dropped_precision_aware_optimizer_loads
 
 
 def format_on_disk(folder):
-    found = find_checkpoint(Arguments(["--load", str(folder)]), "megatron-lm", PLAIN, 2, View())
+    found = find_checkpoint({"load": str(folder)}, PLAIN, 2, View())
     assert found.inspected
     return found.format
 
@@ -256,7 +255,7 @@ def test_the_advice_on_saving_again_frees_the_layout(runs, format):
     flags = SAVE_FLAGS.get(format, ())
     saved = runs.save(DENSE, PLAIN, *flags)
     assert format_on_disk(saved["folder"] / "saved") == format
-    recipe = RESAVE_FLAGS[format].replace("NEW_FOLDER", "{}/saved").split()
+    recipe = DEFAULT.resave_options[format].replace("NEW_FOLDER", "{}/saved").split()
     again = runs.resume(saved, DENSE, PLAIN, *flags, *recipe)
     assert format_on_disk(again["folder"] / "saved") == "torch_dist reshardable"
     freed = runs.resume(again, DENSE, TENSOR.but(overlap_grad_reduce=True, bucket_size=20_000))
@@ -268,7 +267,7 @@ def test_the_advice_on_saving_again_frees_the_layout(runs, format):
 def test_the_advice_on_converting_weights_frees_the_layout(runs):
     flags = (*SAVE_FLAGS["torch"], "--no-load-optim")
     saved = runs.save(DENSE, PLAIN, *SAVE_FLAGS["torch"])
-    recipe = RESAVE_FLAGS["torch weights"].replace("NEW_FOLDER", "{}").split()
+    recipe = DEFAULT.resave_options["torch weights"].replace("NEW_FOLDER", "{}").split()
     converted = runs.resume(saved, DENSE, PLAIN, *flags, *recipe)["folder"] / "torch_dist"
     freed = runs.run(DENSE, TENSOR, "--no-load-optim", "--load", str(converted))
     assert difference(freed, runs.resume(saved, DENSE, PLAIN, *flags)) == ""

@@ -12,7 +12,8 @@ from autotune.job.software import Software, plain_torch
 from autotune.knobs.config import KNOBS, Config, knob_names
 from autotune.space.legal import contains
 from autotune.space.space import load_space
-from autotune.trainers.export import TRAINERS, export, read_baseline, target_rules
+from autotune.trainers.export import export, read_baseline, target_rules
+from autotune.trainers.registry import TRAINERS
 
 
 @pytest.mark.parametrize("target", TRAINERS)

@@ -4,7 +4,7 @@ import pytest
 
 from autotune.errors import InputError
 from autotune.files import MAX_FILE_BYTES
-from autotune.trainers.megatron_lm.read_run import read_user_run
+from autotune.trainers.read import read_user_run
 
 VALUES = {
     **{"num_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "seq_length": 64, "bf16": True},

@@ -10,7 +10,7 @@ from export_cases import LLAMA, USER_FLAGS, best_of, read
 
 from autotune import load_best, megatron_configs
 from autotune.job.software import plain_torch
-from autotune.trainers.export import TARGETS
+from autotune.trainers.registry import TARGETS
 
 ROOT = Path(__file__).parents[2]
 FLAGSHIP = ROOT / "examples" / "esm2-15b"

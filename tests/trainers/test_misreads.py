@@ -11,7 +11,7 @@ from autotune import InputError, load_best, tune
 from autotune.files import parse_yaml
 from autotune.records.best import CHANGED
 from autotune.trainers.export import export
-from autotune.trainers.megatron_lm.read_run import read_user_run
+from autotune.trainers.read import read_user_run
 
 RUN = (
     "torchrun --nproc-per-node 4 pretrain_gpt.py --bf16 --num-layers 6 --hidden-size 512 "

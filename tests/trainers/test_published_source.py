@@ -25,8 +25,9 @@ from export_cases import HELD, JOBS, best_of, sample, sourced
 from autotune.knobs.config import KNOBS, Config
 from autotune.knobs.experts import ExpertKnobs
 from autotune.knobs.split import normal_layout
-from autotune.trainers.adapter import TORCH_DTYPES
-from autotune.trainers.export import TARGETS, export
+from autotune.trainers.export import export
+from autotune.trainers.registry import TARGETS
+from autotune.trainers.values.flags import TORCH_DTYPES
 
 WHEELS = os.environ.get("TRAINER_WHEELS")
 pytestmark = [

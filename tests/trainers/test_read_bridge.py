@@ -5,31 +5,13 @@ import sys
 
 import pytest
 import yaml
-from export_cases import JOBS, read, sample
+from export_cases import BRIDGE, JOBS, bridge_config, read, sample
 from support import autotune
 
 from autotune.errors import InputError
 from autotune.job.software import Software
 from autotune.models.presets import preset
 from autotune.trainers.builtin.settings import builtin_settings
-
-BRIDGE = "megatron.bridge."
-
-
-def saved(model=None, **sections):
-    """A small Llama on 16 GPUs."""
-    shape = {"num_layers": 4, "hidden_size": 256, "num_attention_heads": 4, "num_query_groups": 2}
-    shape |= {"vocab_size": 1000, "seq_length": 512, "position_embedding_type": "rope", "bf16": True}
-    shape |= {"gated_linear_unit": True, "activation_func": {"_target_": "torch.nn.functional.silu"}}
-    shape |= {"pipeline_model_parallel_size": 2, "_target_": BRIDGE + "models.gpt_provider.GPTModelProvider"}
-    document = {
-        "_target_": BRIDGE + "training.config.ConfigContainer",
-        "model": shape | (model or {}),
-        "train": {"micro_batch_size": 2, "global_batch_size": 64},
-        "ddp": {"use_distributed_optimizer": True, "grad_reduce_in_fp32": True},
-        "dataset": {"data_parallel_size": 8},
-    }
-    return yaml.safe_dump(document | sections)
 
 
 @pytest.mark.megatron
@@ -58,7 +40,7 @@ def test_megatrons_own_configs_read_back(tmp_path, name, monkeypatch):
         )
         model |= {field: settings["model"][field] for field in provider}
         model |= {"seq_length": job.seq_length, "_target_": BRIDGE + "models.mla_provider.MLAModelProvider"}
-        document = yaml.safe_load(saved()) | {"model": model, "ddp": ddp, "optimizer": optimizer}
+        document = yaml.safe_load(bridge_config()) | {"model": model, "ddp": ddp, "optimizer": optimizer}
         document["train"] = {"micro_batch_size": config.micro_batch_size, "global_batch_size": 64}
         with safe_yaml_representers():
             run = read(tmp_path, yaml.safe_dump(document))
@@ -69,7 +51,7 @@ def test_megatrons_own_configs_read_back(tmp_path, name, monkeypatch):
 def test_a_saved_config_or_a_log_gives_the_job_and_a_bridge_export(tmp_path):
     layout = [["embedding", "decoder"], ["decoder"], ["decoder"], ["decoder", "loss"]]
     precision = {"bf16": True, "fp8": "e4m3", "fp8_recipe": "tensorwise", "grad_reduce_in_fp32": False}
-    text = saved({"pipeline_model_parallel_layout": layout}, mixed_precision=precision)
+    text = bridge_config({"pipeline_model_parallel_layout": layout}, mixed_precision=precision)
     run = read(
         tmp_path, f"started: now\n------- Task Configuration -------\n{text}-----------\n[rank 0] step: 1: 2"
     )
@@ -86,19 +68,19 @@ def test_a_models_own_layers_are_counted(tmp_path):
     gemma = preset("gemma2-9b").model
     shape = gemma.model_dump(exclude={"norm_placement", "gate_activation", "window_size", "name", "family"})
     shape |= {"_target_": BRIDGE + "Gemma2ModelProvider", "activation_func": {"_target_": "fast_gelu"}}
-    assert read(tmp_path, saved(shape)).model.parameters == gemma.parameters
+    assert read(tmp_path, bridge_config(shape)).model.parameters == gemma.parameters
 
 
 @pytest.mark.parametrize(
     ("text", "named"),
     [
-        (saved({"_target_": BRIDGE + "HybridModelProvider"}), "a hybrid model"),
-        (saved({"_target_": BRIDGE + "T5ModelProvider"}), "T5"),
-        (saved({"_target_": BRIDGE + "Qwen3VLModelProvider"}), "a multimodal model"),
-        (saved({"_target_": BRIDGE + "Step35ModelProvider"}), "this architecture"),
-        (saved({"experimental_attention_variant": "dsa"}), "this architecture"),
-        (saved(peft={"_target_": BRIDGE + "peft.lora.LoRA"}), "LoRA"),
-        (saved(dataset={"packed_sequence_specs": {"packed_sequence_size": 512}}), "packed sequences"),
+        (bridge_config({"_target_": BRIDGE + "HybridModelProvider"}), "a hybrid model"),
+        (bridge_config({"_target_": BRIDGE + "T5ModelProvider"}), "T5"),
+        (bridge_config({"_target_": BRIDGE + "Qwen3VLModelProvider"}), "a multimodal model"),
+        (bridge_config({"_target_": BRIDGE + "Step35ModelProvider"}), "this architecture"),
+        (bridge_config({"experimental_attention_variant": "dsa"}), "this architecture"),
+        (bridge_config(peft={"_target_": BRIDGE + "peft.lora.LoRA"}), "LoRA"),
+        (bridge_config(dataset={"packed_sequence_specs": {"packed_sequence_size": 512}}), "packed sequences"),
     ],
     ids=lambda value: value[:20],
 )

@@ -1,20 +1,21 @@
 """Which checkpoint a run would load. None is assumed only where we can see that there is none."""
 
 import pytest
+from export_cases import bridge_config
 
 from autotune.knobs.config import Config
 from autotune.options import Options
 from autotune.request import resolve
-from autotune.trainers.arguments import Arguments
 from autotune.trainers.read_checkpoint import View, find_checkpoint
+from autotune.trainers.values.flags import parse
 
 # Names from the index of real checkpoints. tests/knobs/test_resuming.py reads real ones.
 BUCKETS = b"optimizer.distributed.dp_group_idx_0.gbuf_idx_0.dtype_param_torch:bfloat16.bucket_idx_0.param"
 RESHARDABLE = b"optimizer.state.exp_avg.decoder.final_layernorm.weight"
 
 
-def found(flags, trainer="megatron-lm", **view):
-    checkpoint = find_checkpoint(Arguments(flags.split()), trainer, Config(), 8, View(**view))
+def found(flags, **view):
+    checkpoint = find_checkpoint(parse(flags.split()), Config(), 8, View(**view))
     return checkpoint and checkpoint.format
 
 
@@ -123,9 +124,12 @@ def test_a_log_that_only_saves_has_a_checkpoint_of_its_own_gpus_and_a_command_ha
     assert (checkpoint("log").folder, checkpoint("log").gpus) == ("/far/away", 8)
 
 
-def test_bridge_sets_finetune_by_itself_beside_pretrained_weights():
-    assert found("--load c --finetune --pretrained-checkpoint p", "bridge") == "torch_dist"
-    assert found("--load c --finetune", "bridge") == "torch_dist weights"
+@pytest.mark.parametrize(("pretrained", "format"), [("p", "torch_dist"), (None, "torch_dist weights")])
+def test_bridge_sets_finetune_by_itself_beside_pretrained_weights(tmp_path, pretrained, format):
+    checkpoint = {"load": "c", "finetune": True, "pretrained_checkpoint": pretrained}
+    (tmp_path / "run_config.yaml").write_text(bridge_config(checkpoint=checkpoint))
+    request = resolve(Options(from_file=tmp_path / "run_config.yaml", backend="predict"))
+    assert (request.checkpoint.format, request.checkpoint.trainer) == (format, "bridge")
 
 
 def test_the_files_beat_the_flags(tmp_path):

@@ -12,13 +12,11 @@ from support import needs_te_standin
 from autotune.job.software import Software
 from autotune.knobs.config import KNOBS
 from autotune.knobs.split import normal_layout
-from autotune.trainers.adapter import TORCH_DTYPES
 from autotune.trainers.arguments import REDACTED, Arguments
-from autotune.trainers.builtin.settings import megatron_values
 from autotune.trainers.export import export
-from autotune.trainers.megatron_lm import other_flags
-from autotune.trainers.megatron_lm.read_command import read_command
-from autotune.trainers.megatron_lm.read_run import interpret
+from autotune.trainers.values import others
+from autotune.trainers.values.flags import TORCH_DTYPES
+from autotune.trainers.values.knobs import megatron_values
 
 pytestmark = [pytest.mark.megatron, needs_te_standin]
 
@@ -91,9 +89,14 @@ def assert_same_job(args, transformer, job):
     assert args.optimizer == job.optimizer and getattr(args, job.dtype)
     assert ((args.fp4 and args.fp4_recipe) or (args.fp8 and args.fp8_recipe)) == job.recipe
     assert (transformer.mtp_num_layers or 0) == model.mtp_num_layers
-    for variant in filter(None, (model.moe, model.mla)):
-        for name, value in variant.model_dump(mode="json").items():
-            assert getattr(transformer, name) == value, name
+    for name, value in model.to_megatron().items():
+        if (
+            "moe" in name
+            or "lora" in name
+            or "head_dim" in name
+            or name.startswith(("mscale", "rotary_scal"))
+        ):
+            assert getattr(transformer, name) == (list(value) if isinstance(value, tuple) else value), name
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -160,14 +163,11 @@ def test_derived_sizes_match_megatrons(megatron, tmp_path):
 
 
 def test_no_real_flag_is_taken_for_a_misspelling_or_a_secret(known_flags):
-    command = read_command(export(best_of(LLAMA), "megatron-lm").text)
-    interpret(command, "llama", LLAMA.gpus)
-    looked_up = command.arguments.looked_up
-    assert "--sequence-parallel" in looked_up
+    misspelled = Arguments(["--sequence-paralel"])
+    assert "Did you mean --sequence-parallel" in next(others.passed_over(misspelled))
     for flag in known_flags:
         arguments = Arguments([flag, "value"])
-        arguments.looked_up.update(looked_up)
-        assert not [note for note in other_flags.passed_over(arguments) if "Did you mean" in note]
+        assert not [note for note in others.passed_over(arguments) if "Did you mean" in note]
         assert REDACTED not in arguments.redacted()
 
 
@@ -176,6 +176,6 @@ def test_the_flags_that_are_refused_or_dropped_exist(known_flags):
     of_forks |= {"--zero-stage", "--cpu-optimizer", "--ds-sequence-parallel-size"}  # DeepSpeed's
     of_forks |= {"--partition-activations", "--checkpoint-in-cpu"}
     of_modelopt = {"--export-kd-cfg", "--export-kd-teacher-load"}
-    named = {flag for flags in other_flags.REFUSED.values() for flag in flags}
-    named |= {*other_flags.DROPPED, *other_flags.NOT_IN_TRIALS}
+    named = {flag for flags in others.REFUSED.values() for flag in flags}
+    named |= {*others.DROPPED, *others.UNPRICED}
     assert named - set(known_flags) == of_forks | of_modelopt

@@ -8,10 +8,10 @@ from autotune.job.software import Software
 from autotune.records.script import Script
 from autotune.space.legal import legal_configs
 from autotune.space.space import load_space
-from autotune.trainers.arguments import Arguments
 from autotune.trainers.export import export
-from autotune.trainers.megatron_lm.knob_flags import read_knobs
 from autotune.trainers.megatron_lm.rewrite import flag_changes
+from autotune.trainers.values.flags import parse
+from autotune.trainers.values.knobs import read_knobs
 
 
 @pytest.fixture
@@ -110,11 +110,11 @@ def test_a_checkpoint_gets_no_warning_while_the_layout_holds(rewritten):
 
 
 def test_lengths_that_a_script_takes_from_its_checkpoint_get_no_flag():
-    given = Arguments(["--use-checkpoint-args", "--load", "c", "--bf16", "--micro-batch-size", "1"])
+    given = ("--use-checkpoint-args", "--load", "c", "--bf16", "--micro-batch-size", "1")
     script = Script(
         command=(), cwd="", trainer="megatron-lm", path="", digest="", seq_length=LLAMA.seq_length
     )
-    new = read_knobs(given, LLAMA.model).but(micro_batch_size=2)
+    new = read_knobs(parse(given), LLAMA.model).but(micro_batch_size=2)
 
     def added(job):
         return {flag[0] for flag in flag_changes(given, job, new, script)[1]}

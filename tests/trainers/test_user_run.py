@@ -8,7 +8,7 @@ from export_cases import LLAMA, USER_FLAGS, read
 
 from autotune.errors import InputError
 from autotune.knobs.config import Config
-from autotune.trainers.megatron_lm.read_run import read_user_run
+from autotune.trainers.read import read_user_run
 
 FLAGS = USER_FLAGS + "--tensor-model-parallel-size 2 --sequence-parallel --use-distributed-optimizer\n"
 WORDS = FLAGS.split()

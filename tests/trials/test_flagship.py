@@ -2,7 +2,7 @@
 
 import pytest
 from support import autotune, needs_te_standin
-from trial_runs import request, run_trials
+from trial_runs import assert_in_force, request, run_trials
 
 from autotune.records.best import load_best
 from autotune.units import GIB
@@ -21,5 +21,5 @@ def test_the_winning_config_builds_and_steps(tmp_path):
     (report,) = run_trials(tmp_path, {"meta": one})["meta"]
 
     assert len(report.steps) == 2
-    assert report.effective_config == config.to_dict()
+    assert_in_force(report, config)
     assert report.peak_allocated_bytes / GIB == pytest.approx(best.result.stage_allocated_gib[0], rel=0.02)

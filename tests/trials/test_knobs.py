@@ -2,10 +2,13 @@
 
 import pytest
 from support import tiny_job
-from trial_runs import assert_same_training, peak, request, run_trials, trace
+from trial_runs import assert_in_force, assert_same_training, peak, request, run_trials, trace
 
 from autotune.knobs.config import Config
 from autotune.records.protocol import Progress
+from autotune.trainers import rank_plan
+from autotune.trainers.builtin import settings
+from autotune.trainers.values.knobs import megatron_values
 from autotune.trials.files import progress_path
 
 pytestmark = [pytest.mark.megatron, pytest.mark.slow]
@@ -34,6 +37,7 @@ CONFIGS = {
     "pp": PIPELINE,
     "vpp": PIPELINE.but(virtual_pipeline_model_parallel_size=2),
 }
+LOST = PLAIN.but(calculate_per_token_loss=True)
 PROFILED = {"plain", "grad-overlap", "overlaps", "average", "unsharded", "tp", "sp", "pp", "vpp"}
 REHEARSED = {"overlaps", "unsharded", "sp", "vpp"}
 
@@ -55,7 +59,15 @@ def runs(root):
         JOB, Config(), warmup_steps=(1,), timed_steps=(1, 2, 1, 2), measure_memory=True, profile=True
     )
     requests |= {"hopeless": short.but(give_up_above_s=1e-6), "hopeful": short.but(give_up_above_s=1e6)}
-    return run_trials(root, requests)
+    requests["lost"] = request(JOB, LOST, steps=1)
+
+    def losing_a_knob(job, config, software):
+        return megatron_values(job, PLAIN if config == LOST else config, software)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (rank_plan, settings):
+            patch.setattr(module, "megatron_values", losing_a_knob)
+        return run_trials(root, requests)
 
 
 def times(events, *words):
@@ -87,7 +99,20 @@ def test_the_loss_falls_fast_enough_for_a_lost_update_to_show(runs):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_knob_is_read_back(runs, name):
-    assert all(report.effective_config == CONFIGS[name].to_dict() for report in runs[name])
+    for report in runs[name]:
+        assert_in_force(report, CONFIGS[name])
+
+
+def test_a_knob_that_the_driver_loses_shows_in_what_is_read_back(runs):
+    assert runs["lost"][0].effective_config["calculate_per_token_loss"] is False
+    with pytest.raises(AssertionError, match="calculate_per_token_loss"):
+        assert_in_force(runs["lost"][0], LOST)
+
+
+def test_a_knob_that_no_object_of_megatrons_shows_is_reported_as_unread(runs):
+    report = runs["plain"][0]
+    assert {"create_attention_mask_in_dataloader", "optimizer_offload_fraction"} <= set(report.unread_knobs)
+    assert report.effective_config["expert_tensor_parallel_size"] == 1  # where the request has a null
 
 
 def test_recompute_lowers_the_peak_and_larger_groups_lower_it_less(runs):

@@ -82,7 +82,7 @@ def unasked_knobs(model: Model, precision: str) -> Config:
 
 def read_knobs(given: Values, model: Model) -> Config:
     """Returns the config that Megatron would run: after its own overrides, and without what it ignores."""
-    knobs = {name: given.get(name, DEFAULTS[name]) for name in KNOBS}
+    knobs: Values = {name: given.get(name, DEFAULTS[name]) for name in KNOBS}
     # For the kernels that are on by default, autotune stores "on" as null.
     knobs |= {name: None for name, value in knobs.items() if value is True and DEFAULTS[name] is None}
     knobs |= _overrides(given, knobs, model) | _graphs(given, knobs)

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from autotune.errors import InputError
@@ -125,9 +125,9 @@ def unmodelled(values: Values, script: str) -> list[Unmodelled]:
     return found
 
 
-def describe(found: Iterable[Unmodelled]) -> list[str]:
+def describe(found: list[Unmodelled]) -> list[str]:
     """Names each feature once. Folder names are made from these words, so they must not change."""
-    first_causes = {reason: cause for reason, cause in reversed(list(found))}
+    first_causes = dict(reversed(found))
     return [f"{reason} ({cause[:80]})" for reason, cause in reversed(first_causes.items())]
 
 
@@ -140,8 +140,8 @@ def caveats(values: Values, typed: Values) -> Iterator[str]:
             "DeepSpeed's JSON config is not read, and ZeRO stage 1 is taken for the distributed optimizer. "
             "The export is for Megatron-LM."
         )
-    if used := dropped(typed):
-        yield f"The baseline runs without {', '.join(used)}, and so does the export."
+    if left_out := dropped(typed):
+        yield f"The baseline runs without {', '.join(left_out)}, and so does the export."
 
 
 def passed_over(arguments: Arguments) -> Iterator[str]:
