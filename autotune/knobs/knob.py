@@ -98,9 +98,6 @@ class Knob:
     first_round: RowTest | None = None
     enabled_by: tuple[str, ...] = ()  # the second-round knobs that it comes into play with
 
-    # How a person would choose it: for each priority, the lowest first, a cost to minimise. See
-    # `search.baseline`.
-    preferences: Mapping[float, RowValues] = field(default_factory=dict)
     lean: tuple[Any, ...] | Literal["auto"] = ()  # its values in a search for the least memory
     partitions_work: bool = False  # the predictor's errors follow such knobs most
     feature: RowValues | None = None  # its value as the sampler sees it, where a doubling is not one unit
@@ -187,14 +184,6 @@ def word(default: str | None, choices: tuple[str, ...], **declaration: Any) -> A
 
 def at_default(name: str, default: Any = False) -> RowTest:
     return lambda t: t.equals(name, default)
-
-
-def last_resort(name: str, priority: float, default: Any = False) -> dict[str, Any]:
-    """Of a second-round knob that a person leaves alone while anything else will do."""
-    return {
-        "first_round": at_default(name, default),
-        "preferences": {priority: lambda t: ~t.equals(name, default)},
-    }
 
 
 def divisors(number: int) -> list[int]:

@@ -80,7 +80,7 @@ def assert_same_training(reports, plain, loss=5e-4, grad_norm=2e-2):
 
 
 def assert_in_force(report, config):
-    """Compares what a rank read from Megatron with the config itself, and not with the driver's translation."""
+    """Compares what a rank read from Megatron with the config itself, not with the driver's translation."""
     read = report.effective_config
     assert sorted([*read, *report.unread_knobs]) == sorted(vars(config))
     assert {"tensor_model_parallel_size", "micro_batch_size", *config.changes()} <= read.keys()

@@ -18,7 +18,7 @@ from autotune.records.best import load_best, load_front
 from autotune.storage.identity import default_folder
 from autotune.storage.journal import read_trials
 from autotune.storage.study_dir import journal_file, load_study
-from autotune.trainers.export import TARGETS
+from autotune.trainers.registry import TARGETS
 
 PROJECT = Path(__file__).parents[1] / "stored" / "960d984"
 

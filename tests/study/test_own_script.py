@@ -17,7 +17,7 @@ from support import TINY_ESM, autotune
 
 from autotune import load_best
 from autotune.storage.study_dir import load_study
-from autotune.trainers.megatron_lm.read_run import read_user_run
+from autotune.trainers.read import read_user_run
 
 pytestmark = NEEDS_TRAINING
 SECRET = "made-up-in-a-sourced-file"
