@@ -54,7 +54,7 @@ def read_captured(captured: Captured, gpus: int | None, vocab_size: int | None) 
     source = TARGETS[captured.trainer].read_captured(captured, vocab_size)
     found = others.unmodelled(source.values, source.script)
     for flag, words in others.in_use(source.values, others.UNPRICED).items():
-        found.append(others.Unmodelled("this setting", shlex.join([flag, *words])))
+        found.append(("this setting", shlex.join([flag, *words])))
     causes = [cause.split()[0] for _, cause in found]
     values = {key: value for key, value in source.values.items() if key not in map(key_of, causes)}
     nearest = source._replace(

@@ -15,10 +15,8 @@ from autotune.trainers.values import Values
 from autotune.trainers.values.flags import key_of, parse, spell
 from autotune.trainers.values.job import optimizer_of, precision_of
 from autotune.trainers.values.knobs import read_knobs
-from autotune.trainers.values.others import states_run_length
+from autotune.trainers.values.others import LAYOUT_FLAGS, states_run_length
 
-# With these, the checkpoint's layout is not the one that the knobs describe, so an export keeps them.
-LAYOUT_FLAGS = ("--use-mp-args-from-checkpoint-args", "--overlap-param-gather-with-optimizer-step")
 _ON_EACH_NODE = "non_persistent_local_ckpt_dir"
 _TRACKER = "latest_checkpointed_iteration.txt"
 # A folder counts as having no checkpoint only if it holds nothing but these, and empty folders.

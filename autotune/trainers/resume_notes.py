@@ -11,10 +11,11 @@ from autotune.records.resume import Checkpoint, Gain, Resume
 from autotune.records.study import Setup
 from autotune.trainers.arguments import Arguments
 from autotune.trainers.draft import untouched_knobs
-from autotune.trainers.read_checkpoint import LAYOUT_FLAGS, checkpoint_of
+from autotune.trainers.read_checkpoint import checkpoint_of
 from autotune.trainers.registry import adapter_of
 from autotune.trainers.values.flags import parse
 from autotune.trainers.values.knobs import read_knobs
+from autotune.trainers.values.others import LAYOUT_FLAGS
 
 
 def holding_notes(answer: Setup | Best) -> list[str]:

@@ -35,14 +35,14 @@ COMMAND = "torchrun --nproc-per-node 8 train.py --num-layers 2"
     ],
 )
 def test_a_value_is_what_bash_would_pass(typed, value):
-    assert read_command(f"{COMMAND} --name {typed}").arguments.flags[1:] == [("--name", value)]
+    assert read_command(f"{COMMAND} --name {typed}").typed[2:] == ("--name", value)
 
 
 def test_any_quoted_value_reads_back():
     rng = random.Random(0)
     for _ in range(500):
         value = "".join(rng.choices("a $`'\"\\\n#;&|()<>*/~{}é", k=6))
-        assert read_command(f"{COMMAND} --name {shlex.quote(value)}").arguments.text("--name") == value
+        assert read_command(f"{COMMAND} --name {shlex.quote(value)}").values["name"] == value
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_any_quoted_value_reads_back():
 )
 def test_what_comes_before_the_command_does_not_change_it(before):
     command = read_command(f"{before}{COMMAND} > log\n")
-    assert (command.script, command.arguments.flags, command.gpus) == ("train.py", [("--num-layers", "2")], 8)
+    assert (command.script, command.typed, command.gpus) == ("train.py", ("--num-layers", "2"), 8)
 
 
 def test_an_escaped_variable_is_a_variable_to_the_inner_shell():

@@ -24,6 +24,7 @@ pytestmark = [pytest.mark.megatron, needs_te_standin]
 @pytest.fixture(scope="module")
 def process():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(int).result()  # starts the worker now, so that no test counts it as its own
         yield pool
 
 
@@ -176,6 +177,5 @@ def test_the_flags_that_are_refused_or_dropped_exist(known_flags):
     of_forks |= {"--zero-stage", "--cpu-optimizer", "--ds-sequence-parallel-size"}  # DeepSpeed's
     of_forks |= {"--partition-activations", "--checkpoint-in-cpu"}
     of_modelopt = {"--export-kd-cfg", "--export-kd-teacher-load"}
-    named = {flag for flags in others.REFUSED.values() for flag in flags}
-    named |= {*others.DROPPED, *others.UNPRICED}
+    named = set(others.NAMED_FLAGS)
     assert named - set(known_flags) == of_forks | of_modelopt

@@ -26,6 +26,7 @@ pytestmark = [pytest.mark.megatron, needs_te_standin]
 @pytest.fixture(scope="module")
 def process():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(int).result()  # starts the worker now, so that no test counts it as its own
         yield lambda function, *arguments: pool.submit(function, *arguments).result()
 
 

@@ -14,7 +14,7 @@ from autotune.redaction import REDACTED
 from autotune.space.rules import release_held, violations
 from autotune.trainers.arguments import Arguments, Words, flag_name, flag_values
 from autotune.trainers.draft import untouched_knobs
-from autotune.trainers.read_checkpoint import LAYOUT_FLAGS, checkpoint_of
+from autotune.trainers.read_checkpoint import checkpoint_of
 from autotune.trainers.values import Values, others
 from autotune.trainers.values.flags import parse, spell_all
 from autotune.trainers.values.job import (
@@ -46,7 +46,7 @@ def rewrite(best: Best) -> tuple[dict[str, list[Words]], list[str], str]:
     new, _ = release_held(job, Software(), best.config.but(**ignored), fixed=best.config.held)
     replaced, added = flag_changes(best.user_arguments, job, new, best.script)
     if checkpoint_of(best):
-        replaced -= set(LAYOUT_FLAGS)
+        replaced -= set(others.LAYOUT_FLAGS)
     kept = [flag for flag in typed.flags if flag_name(flag) not in replaced]
     removed = [flag for flag in typed.flags if flag_name(flag) in replaced]
     warnings = list(_warnings(typed, given, best, new))

@@ -7,10 +7,11 @@ nor a knob is carried into them if it changes the run, left out if it does not, 
 import re
 
 from autotune.trainers.values import Values
+from autotune.trainers.values.flags import key_of
 from autotune.trainers.values.free_flags import is_free
 from autotune.trainers.values.job import BATCHED_MUON, optimizer_of
 from autotune.trainers.values.model import BALANCING_LOSSES
-from autotune.trainers.values.others import NAMED_KEYS
+from autotune.trainers.values.others import NAMED_FLAGS
 from autotune.trainers.values.settings import CARRIED, KINDS, UPDATE_NUMBERS
 
 # These are carried too, although they are not fields of `TransformerConfig`.
@@ -88,7 +89,7 @@ def unknown_values(listed: Values) -> Values:
         flag = "--" + key.lower().replace("_", "-")
         # `is_free` matches these families too, because they cost nothing.
         changes_model = re.search("init-method|rope-scaling|moe-router-", flag)
-        is_read = key in KINDS or key in NAMED_KEYS or key in _ALSO_CARRIED
+        is_read = key in KINDS or key in map(key_of, NAMED_FLAGS) or key in _ALSO_CARRIED
         return is_read or bool(_IRRELEVANT.fullmatch(flag)) or (is_free(flag) and not changes_model)
 
     return {key: value for key, value in listed.items() if not is_known(key)}

@@ -19,6 +19,8 @@ UNSPELLED = ("name", "family", "num_tokentypes", "max_position_embeddings")
 BALANCING_LOSSES = ("moe_router_load_balancing_type", "moe_aux_loss_coeff")
 # Megatron-LM gives plain YaRN the arguments of latent attention's YaRN.
 _YARN_ARGUMENTS = {f"yarn_{name}": name for name in ("rotary_scaling_factor", "mscale", "mscale_all_dim")}
+# Megatron-LM ignores each of these numbers without its switch.
+_SWITCHED = {"num_query_groups": "group_query_attention", "rope_scaling_factor": "use_rope_scaling"}
 # These settings tell one preset from another.
 _PRESET_SHAPE = (
     *("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups"),
@@ -31,21 +33,22 @@ _PRESET_SHAPE = (
 def model_values(model: Model, seq_length: int) -> Values:
     """Returns the arguments that make Megatron-LM build this model. Most defaults are left out."""
     own = model.to_megatron()
-    values = {_YARN_ARGUMENTS.get(key, key): value for key, value in own.items() if value != DEFAULTS[key]}
+    if own.get("num_query_groups") == own["num_attention_heads"]:
+        del own["num_query_groups"]
+    values: Values = {}
+    for key, value in own.items():
+        if value == DEFAULTS[key]:
+            continue
+        if key in _SWITCHED:
+            values[_SWITCHED[key]] = True
+        # Megatron-LM parses some of a config's floats, such as the interpolation factor, as integers.
+        is_whole = isinstance(value, float) and value and value.is_integer()
+        values[_YARN_ARGUMENTS.get(key, key)] = int(value) if is_whole else value
     values |= {key: own[key] for key in ("normalization", "position_embedding_type")}
     values["max_position_embeddings"] = max(seq_length, model.max_position_embeddings or 0)
     for switch in ("swiglu", "quick_geglu", "squared_relu"):
         values[switch] = SHORTHANDS[switch].items() <= own.items()
-    values["group_query_attention"] = own.get("num_query_groups") not in (None, own["num_attention_heads"])
-    if not values["group_query_attention"]:
-        values.pop("num_query_groups", None)
-    values["use_rope_scaling"] = "rope_scaling_factor" in values
-    values["bert_binary_head"] = not model.masked_lm or bool(model.num_tokentypes)
-    # Megatron-LM parses some of a config's floats, such as the interpolation factor, as integers.
-    whole = (
-        key for key, value in values.items() if isinstance(value, float) and value and value.is_integer()
-    )
-    return values | {key: int(values[key]) for key in whole}
+    return values | {"bert_binary_head": not model.masked_lm or bool(model.num_tokentypes)}
 
 
 def release_guard(model: Model) -> Values:
@@ -111,10 +114,9 @@ def _core_values(given: Values) -> Values:
         if key not in given:
             raise InputError(f"{spelling_of(key).flag} is missing.")
     values = given | {key: given[argument] for key, argument in _YARN_ARGUMENTS.items() if argument in given}
-    # Megatron-LM ignores each of these two numbers without its switch.
-    groups = given.get("num_query_groups", 1) if given.get("group_query_attention") else None
-    factor = given.get("rope_scaling_factor", USUAL_ROPE_FACTOR) if given.get("use_rope_scaling") else None
-    values |= {"num_query_groups": given.get("num_key_value_heads", groups), "rope_scaling_factor": factor}
+    for key, default in (("num_query_groups", 1), ("rope_scaling_factor", USUAL_ROPE_FACTOR)):
+        values[key] = given.get(key, default) if given.get(_SWITCHED[key]) else None
+    values["num_query_groups"] = given.get("num_key_value_heads", values["num_query_groups"])
     if given.get("swiglu"):
         values.setdefault("ffn_hidden_size", int(4 * given["hidden_size"] * 2 / 3 / 64) * 64)
     if gate := given.get("glu_activation"):

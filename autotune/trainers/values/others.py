@@ -2,8 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
 
 from autotune.errors import InputError
 from autotune.knobs.knob import Rule
@@ -16,46 +15,31 @@ from autotune.trainers.values.free_flags import is_free
 from autotune.trainers.values.knobs import has_cp_comm_type_by_layer
 from autotune.trainers.values.settings import CARRIED, KEYS
 
-# For each feature that autotune cannot predict: its flags, each with the values that leave the feature off.
-REFUSED: dict[str, dict[str, tuple[str, ...]]] = {
-    "PyTorch's FSDP": {"--use-torch-fsdp2": ()},
-    "DeepSpeed's sharding of gradients or weights": {"--zero-stage": ("0", "1", "1.0")},
-    "DeepSpeed's offload or sequence parallelism": {
-        "--cpu-optimizer": (),
-        "--checkpoint-in-cpu": (),
-        "--partition-activations": (),
-        "--ds-sequence-parallel-size": ("1",),
-    },
-    "this optimizer": {"--optimizer": ("adam", "muon", "dist_muon")},
-    "this quantization": {
-        "--fp8-recipe": ("delayed", "tensorwise", "blockwise", "mxfp8"),
-        "--fp4-recipe": ("nvfp4",),
-        "--te-precision-config-file": (),
-    },
-    "packed sequences": {"--sequence-packing-scheduler": (), "--use-varlen-dataset": (), "--sft": ()},
-    "LoRA": {"--lora-rank": ("0",), "--lora-r": ("0",), "--lora-target-modules": ()},
-    "distillation": {"--export-kd-teacher-load": (), "--export-kd-cfg": ()},
-    "reinforcement learning": {"--perform-rl-step": ()},
-    "inference": {"--skip-train": ()},
-    "these positions": {"--position-embedding-type": ("rope", "yarn", "learned_absolute", "none")},
-    "a hybrid model": {
-        "--hybrid-layer-pattern": (),
-        "--hybrid-override-pattern": (),
-        "--is-hybrid-model": (),
-    },
-    "an encoder and a decoder, as in T5": {"--decoder-seq-length": (), "--decoder-num-layers": ()},
-    "a vision model": {"--vision-pretraining": ()},
-    "this architecture": {
-        "--experimental-attention-variant": (),
-        "--heterogeneous-layers-config-path": (),
-        "--attention-output-gate": (),
-        "--enable-mhc-connections": (),
-        "--wide-residual": (),
-        "--moe-latent-size": (),
-        "--moe-shortcut-connection": (),
-        "--mtp-use-repeated-layer": (),
-    },
-    "a YAML config, which replaces every flag": {"--yaml-cfg": ()},
+# The features that autotune cannot predict, with the flags that turn them on.
+REFUSED = {
+    "PyTorch's FSDP": ("--use-torch-fsdp2",),
+    "DeepSpeed's sharding of gradients or weights": ("--zero-stage",),
+    "DeepSpeed's offload or sequence parallelism": (
+        *("--cpu-optimizer", "--checkpoint-in-cpu", "--partition-activations"),
+        "--ds-sequence-parallel-size",
+    ),
+    "this optimizer": ("--optimizer",),
+    "this quantization": ("--fp8-recipe", "--fp4-recipe", "--te-precision-config-file"),
+    "packed sequences": ("--sequence-packing-scheduler", "--use-varlen-dataset", "--sft"),
+    "LoRA": ("--lora-rank", "--lora-r", "--lora-target-modules"),
+    "distillation": ("--export-kd-teacher-load", "--export-kd-cfg"),
+    "reinforcement learning": ("--perform-rl-step",),
+    "inference": ("--skip-train",),
+    "these positions": ("--position-embedding-type",),
+    "a hybrid model": ("--hybrid-layer-pattern", "--hybrid-override-pattern", "--is-hybrid-model"),
+    "an encoder and a decoder, as in T5": ("--decoder-seq-length", "--decoder-num-layers"),
+    "a vision model": ("--vision-pretraining",),
+    "this architecture": (
+        *("--experimental-attention-variant", "--heterogeneous-layers-config-path"),
+        *("--attention-output-gate", "--enable-mhc-connections", "--wide-residual", "--moe-latent-size"),
+        *("--moe-shortcut-connection", "--mtp-use-repeated-layer"),
+    ),
+    "a YAML config, which replaces every flag": ("--yaml-cfg",),
 }
 # The same features, recognised by a part of the script's name.
 REFUSED_SCRIPTS = {
@@ -67,40 +51,41 @@ REFUSED_SCRIPTS = {
     "distillation": "distill",
     "inference": "inference|generation",
 }
-
-
-class Unmodelled(NamedTuple):
-    reason: str
-    cause: str  # the flag with its values, or the script's name
-
-
 # These change memory or speed, but not which configs are legal. Predictions ignore them. Exports keep them.
-UNPRICED: dict[str, tuple[str, ...]] = {
-    "--fp32-residual-connection": (),
-    "--fp16-lm-cross-entropy": (),
-    "--first-last-layers-bf16": (),
-    "--fp8-output-proj": (),
-    "--qk-l2-norm": (),
+UNPRICED = (
+    *("--fp32-residual-connection", "--fp16-lm-cross-entropy", "--first-last-layers-bf16"),
+    *("--fp8-output-proj", "--qk-l2-norm", "--outer-dp-sharding-strategy", "--activation-offload-fraction"),
+    "--spec",
+)
+# With these, a checkpoint's layout is not the one that the knobs describe.
+LAYOUT_FLAGS = ("--use-mp-args-from-checkpoint-args", "--overlap-param-gather-with-optimizer-step")
+# These work only under one layout, or would override the tuned one. Exports leave them out.
+DROPPED = ("--distribute-saved-activations", *LAYOUT_FLAGS)
+NAMED_FLAGS = [flag for flags in (*REFUSED.values(), UNPRICED, DROPPED) for flag in flags]
+# The values with which one of those flags does nothing that autotune cannot predict.
+_HARMLESS = {
+    "--zero-stage": ("0", "1"),
+    "--ds-sequence-parallel-size": ("1",),
+    "--optimizer": ("adam", "muon", "dist_muon"),
+    "--fp8-recipe": ("delayed", "tensorwise", "blockwise", "mxfp8"),
+    "--fp4-recipe": ("nvfp4",),
+    "--lora-rank": ("0",),
+    "--lora-r": ("0",),
+    "--position-embedding-type": ("rope", "yarn", "learned_absolute", "none"),
     "--outer-dp-sharding-strategy": ("no_shard",),
     "--activation-offload-fraction": ("1", "1.0"),
-    "--spec": (),
 }
-# These work only under one layout, or would override the tuned one. Exports leave them out.
-DROPPED: dict[str, tuple[str, ...]] = {
-    "--distribute-saved-activations": (),
-    "--overlap-param-gather-with-optimizer-step": (),
-    "--use-mp-args-from-checkpoint-args": (),
-}
-NAMED_KEYS = {key_of(flag) for flags in (*REFUSED.values(), UNPRICED, DROPPED) for flag in flags}
+
+Unmodelled = tuple[str, str]  # the feature, and the flag or script that asks for it
 
 
-def in_use(values: Values, flags: dict[str, tuple[str, ...]]) -> dict[str, list[str]]:
-    """Returns the flags that the run sets to something other than "off", with their redacted values."""
+def in_use(values: Values, flags: Iterable[str]) -> dict[str, list[str]]:
+    """Returns the flags that the run sets to a value that is not harmless, with their redacted values."""
     spelled = {flag: spell(key_of(flag), values.get(key_of(flag))) for flag in flags}
     return {
         flag: [redact_argument(word) for word in words[1:]]
         for flag, words in spelled.items()
-        if words and " ".join(words[1:]).lower() not in flags[flag]
+        if words and " ".join(words[1:]).lower() not in _HARMLESS.get(flag, ())
     }
 
 
@@ -112,16 +97,16 @@ def unmodelled(values: Values, script: str) -> list[Unmodelled]:
     """Returns everything that the predictor would get wrong if it read the run as a plain GPT or BERT."""
     name = script.rpartition("/")[2]
     found = [
-        Unmodelled(reason, name)
+        (reason, name)
         for reason, words in REFUSED_SCRIPTS.items()
         if re.search(f"(?<![a-z])({words})(?![a-z])", name.lower())
     ]
     for reason, flags in REFUSED.items():
-        found += [Unmodelled(reason, " ".join([flag, *rest])) for flag, rest in in_use(values, flags).items()]
+        found += [(reason, " ".join([flag, *rest])) for flag, rest in in_use(values, flags).items()]
     if not (values.get("bf16") or values.get("fp16")):
-        found.append(Unmodelled("training in fp32", "neither --bf16 nor --fp16"))
+        found.append(("training in fp32", "neither --bf16 nor --fp16"))
     elif values.get("fp16") and ("fp8" in values or "fp4" in values):
-        found.append(Unmodelled("quantized products in an fp16 run", "--fp16"))
+        found.append(("quantized products in an fp16 run", "--fp16"))
     return found
 
 
@@ -146,8 +131,7 @@ def caveats(values: Values, typed: Values) -> Iterator[str]:
 
 def passed_over(arguments: Arguments) -> Iterator[str]:
     """Yields warnings about the flags that autotune does not read. Forks add flags, so those are no error."""
-    known = [flag for flag, key in KEYS.items() if key not in CARRIED]
-    known += [flag for flags in (*REFUSED.values(), UNPRICED, DROPPED) for flag in flags]
+    known = [*NAMED_FLAGS, *(flag for flag, key in KEYS.items() if key not in CARRIED)]
     unread = []
     for name in list(arguments.by_name)[:1000]:
         if name in known or is_free(name) or is_secret_flag(name):

@@ -143,7 +143,7 @@ _EXCEPTIONS = {
     "wide_residual_num_streams": Spelling("--wide-residual"),
     # The job
     "seq_length": Spelling("--seq-length", aliases=("--encoder-seq-length",)),
-    "fp8": Spelling("--fp8-format", rivals=("--fp8-hybrid", "--fp8-e4m3")),
+    "fp8": Spelling("--fp8-format"),
     "fp4": Spelling("--fp4-format"),
     "muon_split_qkv": Spelling(off="--muon-no-split-qkv"),
     "check_for_nan_in_loss_and_grad": Spelling(off="--no-check-for-nan-in-loss-and-grad"),
@@ -162,8 +162,7 @@ _EXCEPTIONS = {
     "overlap_p2p_comm": Spelling(off="--no-overlap-p2p-communication"),
     "overlap_p2p_comm_warmup_flush": Spelling("--overlap-p2p-communication-warmup-flush"),
     "recompute_granularity": Spelling(
-        "--recompute-granularity",
-        rivals=("--recompute-activations", "--checkpoint-activations", "--moe-layer-recompute"),
+        "--recompute-granularity", rivals=("--checkpoint-activations", "--moe-layer-recompute")
     ),
     "recompute_method": Spelling("--recompute-method", rivals=("--activations-checkpoint-method",)),
     "recompute_num_layers": Spelling(
@@ -178,12 +177,7 @@ _EXCEPTIONS = {
     "average_in_collective": Spelling("--ddp-average-in-collective"),
     "apply_rope_fusion": Spelling(off="--no-rope-fusion"),
     "moe_token_dispatcher_type": Spelling("--moe-token-dispatcher-type", rivals=("--moe-enable-deepep",)),
-    "moe_router_padding_for_quantization": Spelling(
-        "--moe-router-padding-for-quantization", rivals=("--moe-router-padding-for-fp8",)
-    ),
-    "use_megatron_fsdp": Spelling("--use-megatron-fsdp", rivals=("--use-custom-fsdp",)),
     "fp8_param_gather": Spelling("--fp8-param-gather", rivals=("--reuse-grad-buf-for-mxfp8-param-ag",)),
-    "cuda_graph_impl": Spelling("--cuda-graph-impl", rivals=("--enable-cuda-graph", "--external-cuda-graph")),
     "cuda_graph_modules": Spelling("--cuda-graph-modules", aliases=("--cuda-graph-scope",)),
 }
 
@@ -200,7 +194,9 @@ def spelling_of(key: str) -> Spelling:
 
 def every_flag(*keys: str) -> list[str]:
     """Returns all the flags that can decide these settings."""
-    return [flag for each in map(spelling_of, keys) for flag in (*each.own, *each.aliases, *each.rivals)]
+    shorthands = [name for name, meaning in SHORTHANDS.items() if meaning.keys() & keys]
+    spellings = map(spelling_of, (*keys, *shorthands))
+    return [flag for each in spellings for flag in (*each.own, *each.aliases, *each.rivals)]
 
 
 # Each flag's setting. `--grad-reduce-in-bf16` ends up with its own, because only a bf16 run obeys it.
