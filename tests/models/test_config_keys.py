@@ -166,7 +166,7 @@ def test_bionemo_refuses_an_esm_that_is_not_its_own(tmp_path, change, named):
         ("llama3-405b", "--rope-scaling-factor 8 "),
         # Megatron-LM 0.19 would take the factor and scale by 8. It does not know the last flag.
         ("llama3-1b", "--rope-scaling-factor 32 --original-max-position-embeddings 8192 "),
-        ("gpt-oss-20b", "--rotary-scaling-factor 32 --no-yarn-correction-range-round-to-int "),
+        ("gpt-oss-20b", "--no-yarn-correction-range-round-to-int --rotary-scaling-factor 32 "),
     ],
 )
 def test_presets_have_their_rope_scaling(name, flags):

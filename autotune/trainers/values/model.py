@@ -35,19 +35,20 @@ def model_values(model: Model, seq_length: int) -> Values:
     own = model.to_megatron()
     if own.get("num_query_groups") == own["num_attention_heads"]:
         del own["num_query_groups"]
-    values: Values = {}
+    # A reader looks for the main sizes first.
+    values: Values = dict.fromkeys(("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads"))
+    values |= {key: own[key] for key in ("normalization", "position_embedding_type")}
+    for switch in ("swiglu", "quick_geglu", "squared_relu"):
+        values[switch] = SHORTHANDS[switch].items() <= own.items()
+    own["max_position_embeddings"] = max(seq_length, model.max_position_embeddings or 0)
     for key, value in own.items():
         if value == DEFAULTS[key]:
             continue
         if key in _SWITCHED:
             values[_SWITCHED[key]] = True
         # Megatron-LM parses some of a config's floats, such as the interpolation factor, as integers.
-        is_whole = isinstance(value, float) and value and value.is_integer()
+        is_whole = key in Details.model_fields and isinstance(value, float) and value.is_integer()
         values[_YARN_ARGUMENTS.get(key, key)] = int(value) if is_whole else value
-    values |= {key: own[key] for key in ("normalization", "position_embedding_type")}
-    values["max_position_embeddings"] = max(seq_length, model.max_position_embeddings or 0)
-    for switch in ("swiglu", "quick_geglu", "squared_relu"):
-        values[switch] = SHORTHANDS[switch].items() <= own.items()
     return values | {"bert_binary_head": not model.masked_lm or bool(model.num_tokentypes)}
 
 
