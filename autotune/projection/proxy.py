@@ -154,16 +154,13 @@ def _for_depth(config: Config, real_layers: int, chunk_layers: int) -> dict[str,
 
 
 def _with_layers(model: Model, count: int) -> Model:
-    """Returns a model of `count` consecutive layers whose mix of kinds is nearest to the whole model's."""
-    wanted = np.bincount(model.kind_of_layer) / model.num_layers
+    """Returns a model of `count` consecutive layers whose mix of blocks is nearest to the whole model's."""
+    has_block = np.array([[block in layer for block in model.blocks] for layer in model.layers])
 
-    def mismatch(numbers: list[int]) -> tuple[bool, float, int]:
-        """Expert parallelism needs some experts. Of equally near mixes, the one with more kinds is better."""
+    def mismatch(numbers: list[int]) -> tuple[bool, float]:
+        """The proxy of a mixture of experts must have experts, however few of the layers do."""
         lacks_experts = not any(model.moe in model.layers[number] for number in numbers)
-        shares = (
-            np.bincount([model.kind_of_layer[number] for number in numbers], minlength=len(wanted)) / count
-        )
-        return lacks_experts, round(np.abs(shares - wanted).sum(), 9), int((shares == 0).sum())
+        return lacks_experts, round(np.abs(has_block[numbers].mean(0) - has_block.mean(0)).sum(), 9)
 
     starts = range(max(model.num_layers - count, 0) + 1)
     runs = [[(start + step) % model.num_layers for step in range(count)] for start in starts]
