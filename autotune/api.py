@@ -17,7 +17,7 @@ P = ParamSpec("P")
 
 
 def _taking(make: Callable[P, Options]) -> Callable[[Callable[[Options], Best]], Callable[P, Best]]:
-    """Gives a function of `Options` that class's own parameters."""
+    """Turns a function of `Options` into one that takes the parameters of `Options` directly."""
 
     def decorate(function: Callable[[Options], Best]) -> Callable[P, Best]:
         @wraps(function)
@@ -47,7 +47,7 @@ def tune(options: Options) -> Best:
 
 
 def predict(model: str | Path | None = None, gpus: int | None = None, **flags: Any) -> dict[str, Any]:
-    """What `autotune predict --json` prints for one config. The keywords are that command's flags."""
+    """Returns what `autotune predict --json` prints for one config. The keywords are that command's flags."""
     from autotune.predictor.predict import predict_config
     from autotune.report.prediction import prediction_document
     from autotune.request import config_to_predict, resolve
@@ -68,8 +68,10 @@ def plan(
     deadline: str | None = None,
     **flags: Any,
 ) -> dict[str, Any]:
-    """What `autotune plan --json` prints. The keywords are that command's flags, and `price` may map each GPU
-    type to its own. Where nothing fits, `options` is empty."""
+    """Returns what `autotune plan --json` prints. If nothing fits, its `options` is empty.
+
+    The keywords are that command's flags. `price` may also map each GPU type to its own price.
+    """
     from autotune.planning.plan import make_plan
 
     prices = [f"{name}={each}" for name, each in price.items()] if isinstance(price, Mapping) else [price]
@@ -84,9 +86,11 @@ def plan(
 
 
 def megatron_configs(best: Best) -> tuple[Any, Any, Any]:
-    """Megatron-Core's `TransformerConfig`, `DistributedDataParallelConfig` and `OptimizerConfig`, as the
-    trials build them, but with the learning rate, decay and betas of the user's own run. Imports torch and
-    Megatron, so put `best.env` in the environment first."""
+    """Returns Megatron-Core's `TransformerConfig`, `DistributedDataParallelConfig` and `OptimizerConfig`.
+
+    They are built as for a trial, but with the learning rate, decay and betas of the user's own run. This
+    imports torch and Megatron, so put `best.env` in the environment first.
+    """
     from autotune.models.details import UNRECORDED
     from autotune.space.rules import release_held
     from autotune.trainers.builtin.adapter import check_whole_model
@@ -101,7 +105,7 @@ def megatron_configs(best: Best) -> tuple[Any, Any, Any]:
     if software.transformer_engine and not configs.has_transformer_engine():
         warnings.warn("Transformer Engine is not installed, so its fused kernels are left off.", stacklevel=2)
         software = plain_torch("cuda")
-        config, _ = release_held(best.job, software, config, second_round=True)
+        config, _ = release_held(best.job, software, config, resettable="second round")
     settings = builtin_settings(best.job, config, software)
     settings["optimizer"] |= users_optimizer(best.user_arguments)
     add_users_settings(settings, best.user_arguments)

@@ -1,5 +1,6 @@
-"""The flags of a study, listed once: the command line and `autotune.tune` are both made from this."""
+"""Lists the flags of a study once. The command line and `autotune.tune` are both built from this list."""
 
+# ruff: noqa: RUF009 (`_flag` returns a `dataclasses.field`, and no shared default)
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -18,103 +19,66 @@ class Flag(NamedTuple):
 
     help: str
     metavar: str | None
-    choices: tuple[str, ...]
-    describes_job: bool  # so `autotune predict` takes it too
-    name: str | None  # where that is not the field's
+    choices: tuple[str, ...] = ()
+    describes_job: bool = False  # if so, `autotune predict` takes it too
+    name: str | None = None  # the flag's name, if it differs from the field's
 
 
-def _flag(metavar: str | None, help: str, *choices: str, job: bool = False, name: str | None = None) -> Any:
-    return {"flag": Flag(help, metavar, choices, job, name)}
+def _flag(metavar: str | None, help: str, default: Any = None, **more: Any) -> Any:
+    return field(default=default, metadata={"flag": Flag(help, metavar, **more)})
 
 
-_job = partial(_flag, job=True)
+_job = partial(_flag, describes_job=True)
+_PRECISIONS = ("bf16", "fp16", "fp8", "fp8-tensorwise", "fp8-delayed", "fp8-blockwise", "mxfp8", "nvfp4")
+_BACKENDS = ("auto", "cuda", "cpu", "predict")
 
 
 @dataclass(frozen=True)
 class Options:
-    model: str | Path | None = field(
-        default=None, metadata=_job("NAME", "A preset, a config.json, its folder or a hub id.")
-    )
-    gpus: int | None = field(default=None, metadata=_job("N", "GPUs that the training run uses."))
+    model: str | Path | None = _job("NAME", "A preset, a config.json, its folder or a hub id.")
+    gpus: int | None = _job("N", "The number of GPUs in the training run.")
     _: KW_ONLY
-    gpu_type: str | None = field(
-        default=None, metadata=_job("TYPE", "A name or a YAML file. [detected, else h100-80gb]")
+    gpu_type: str | None = _job("TYPE", "A name or a YAML file. [detected, else h100-80gb]")
+    gpus_per_node: int | None = _job("N", "[detected, else the GPU type's usual]")
+    seq_length: int | None = _job("N", "[the model's usual]")
+    global_batch_size: int | None = _job("N", "[the model's usual]")
+    optimizer: str | None = _job("NAME", "adam or muon. [adam]", choices=("adam", "muon"))
+    precision: str | None = _job(
+        "NAME", "bf16, fp16, fp8, fp8-delayed, fp8-blockwise, mxfp8 or nvfp4. [bf16]", choices=_PRECISIONS
     )
-    gpus_per_node: int | None = field(
-        default=None, metadata=_job("N", "[detected, else the GPU type's usual]")
+    from_file: str | Path | None = _job(
+        "FILE", "Read the job and baseline from Megatron-LM arguments or a log.", name="from"
     )
-    seq_length: int | None = field(default=None, metadata=_job("N", "[the model's usual]"))
-    global_batch_size: int | None = field(default=None, metadata=_job("N", "[the model's usual]"))
-    optimizer: str | None = field(default=None, metadata=_job("NAME", "adam or muon. [adam]", "adam", "muon"))
-    precision: str | None = field(
-        default=None,
-        metadata=_job(
-            "NAME",
-            "bf16, fp16, fp8, fp8-delayed, fp8-blockwise, mxfp8 or nvfp4. [bf16]",
-            *("bf16", "fp16", "fp8", "fp8-tensorwise", "fp8-delayed", "fp8-blockwise", "mxfp8", "nvfp4"),
-        ),
-    )
-    from_file: str | Path | None = field(
-        default=None, metadata=_job("FILE", "Megatron-LM arguments or log: job and baseline.", name="from")
-    )
-    vocab_size: int | None = field(
-        default=None, metadata=_job("N", "Where your tokenizer is out of reach. [the model's]")
-    )
-    memory_budget: str | None = field(
-        default=None, metadata=_job("SIZE", "For each GPU, like 72GiB or 90%. [90%]")
-    )
-    host_memory_budget: str | None = field(
-        default=None, metadata=_job("SIZE", "For each node. [90% of its limit]")
-    )
-    fix: Mapping[str, Any] | Sequence[str] | None = field(
-        default=None, metadata=_job("KNOB=VALUE", "Hold a knob at a value. Repeatable.")
-    )
+    vocab_size: int | None = _job("N", "Give it if autotune cannot read your tokenizer. [the model's]")
+    memory_budget: str | None = _job("SIZE", "The limit per GPU, like 72GiB or 90%. [90%]")
+    host_memory_budget: str | None = _job("SIZE", "The limit per node. [90% of its memory]")
+    fix: Mapping[str, Any] | Sequence[str] | None = _job("KNOB=VALUE", "Hold a knob at a value. Repeatable.")
 
-    space: str | Path = field(
-        default="default", metadata=_flag("NAME", "default, memory, fp32-gradients or a file.")
+    space: str | Path = _flag("NAME", "default, memory, fp32-gradients or a file.", default="default")
+    baseline: str | Path | None = _flag("FILE", "Your config, as YAML or an export. [the default baseline]")
+    target: str | None = _flag(
+        "TRAINER", "Search only what megatron-lm, bridge, nemo2, nemo1 or bionemo can spell."
     )
-    baseline: str | Path | None = field(
-        default=None, metadata=_flag("FILE", "Your config, as YAML or an export. [a default one]")
-    )
-    target: str | None = field(
-        default=None,
-        metadata=_flag("TRAINER", "Search only what megatron-lm, bridge, nemo2, nemo1 or bionemo can spell."),
-    )
-    new_run: bool = field(
-        default=False, metadata=_flag(None, "No checkpoint has to resume, so every knob is free.")
-    )
-    backend: str = field(
+    new_run: bool = _flag(None, "No checkpoint has to resume, so every knob is free.", default=False)
+    backend: str = _flag(
+        "NAME",
+        "auto, cuda, cpu or predict. [cuda with a GPU, else predict]",
         default="auto",
-        metadata=_flag(
-            "NAME",
-            "auto, cuda, cpu or predict. [cuda with a GPU, else predict]",
-            "auto",
-            "cuda",
-            "cpu",
-            "predict",
-        ),
+        choices=_BACKENDS,
     )
-    python: str | Path | None = field(
-        default=None, metadata=_job("PATH", "The interpreter that runs trials. [yours, if it has Megatron]")
-    )
-    measure_on: int | None = field(
-        default=None, metadata=_flag("N", "Measure on N GPUs, and project to --gpus.")
-    )
-    trials: int | None = field(default=None, metadata=_flag("N", "Most trials before confirmation. [16]"))
-    time_budget: str | None = field(default=None, metadata=_flag("TIME", "For the whole study, like 30m."))
-    sampler: str = field(default="guided", metadata=_flag("NAME", "guided, tpe, nsga2, gp or random."))
-    confirm: bool = field(default=True, metadata=_flag(None, "Repeat the finalists and check the winner."))
-    checkpoint: bool = field(default=True, metadata=_flag(None, "Have the winner save and load one."))
-    reuse_processes: bool = field(default=True, metadata=_flag(None, "Run many trials in one launch."))
-    startup_timeout: str | None = field(
-        default=None, metadata=_job("TIME", "For a trial, or your command, to start.")
-    )
-    run_setup: bool = field(default=False, metadata=_job(None, "Really run your script's set-up steps."))
-    step_timeout: str | None = field(default=None, metadata=_flag("TIME", "For each step of a trial."))
-    seed: int = field(default=0, metadata=_flag("N", "For the weights, the data and Optuna's samplers. [0]"))
-    out: str | Path | None = field(
-        default=None, metadata=_flag("DIR", "The study's folder. The same command continues there.")
-    )
+    python: str | Path | None = _job("PATH", "The interpreter that runs trials. [yours, if it has Megatron]")
+    measure_on: int | None = _flag("N", "Measure on N GPUs, and project to --gpus.")
+    trials: int | None = _flag("N", "The most search trials; repeats and checks are extra. [16]")
+    time_budget: str | None = _flag("TIME", "The time limit for the whole study, like 30m.")
+    sampler: str = _flag("NAME", "guided, tpe, nsga2, gp or random.", default="guided")
+    confirm: bool = _flag(None, "Repeat the finalists and check the winner.", default=True)
+    checkpoint: bool = _flag(None, "Test that the winner saves and loads a checkpoint.", default=True)
+    reuse_processes: bool = _flag(None, "Run many trials in one launch.", default=True)
+    startup_timeout: str | None = _job("TIME", "How long a trial or your command may take to start.")
+    run_setup: bool = _job(None, "Really run your script's set-up steps.", default=False)
+    step_timeout: str | None = _flag("TIME", "How long one step of a trial may take.")
+    seed: int = _flag("N", "Seeds the weights, the data and Optuna's samplers. [0]", default=0)
+    out: str | Path | None = _flag("DIR", "The study's folder. The same command continues there.")
     command: Sequence[str] = ()  # the user's own launch command, which follows `--`
 
     @property

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
 
 def resolve(options: Options, default_gpus: int | None = None) -> Request:
-    """Flags win over what the `--from` file says."""
+    """A flag overrides what the `--from` file or the launch command says."""
     fixed = parse_fixes(options.fix or ())
     script, captured = _capture(options)
     run = script.run if script else _read_run(options)
@@ -118,7 +118,7 @@ def _capture(options: Options) -> "tuple[UserScript, Captured] | tuple[None, Non
     from autotune.capture.script import user_script
 
     if options.model is not None or options.from_file:
-        raise InputError("Your command holds the model already. Leave out --model and --from.")
+        raise InputError("Your command already describes the model. Leave out --model and --from.")
     if options.gpus is not None:
         check_gpu_count(options.gpus, "--gpus")
     command = shlex.split(options.command) if isinstance(options.command, str) else list(options.command)
@@ -147,13 +147,13 @@ def _read_run(options: Options) -> UserRun | None:
         return None
     if options.model is not None:
         raise InputError(
-            "--from holds the model already. Leave out --model, or pass a config with --baseline."
+            "--from already describes the model. Leave out --model, or pass a config with --baseline."
         )
     return read_user_run(options.from_file, options.gpus, options.vocab_size)
 
 
 def _read_baseline(path: Path, job: Job, of_run: Config | None) -> Config:
-    """The run's held knobs stay, unless the file sets them."""
+    """Reads a --baseline file. The run's held knobs keep their values, unless the file sets them."""
     config = read_baseline(path, job)
     return config.but(**of_run.held | config.held) if of_run else config
 
@@ -196,7 +196,7 @@ def _place(
     resources = select_resources(backend, gpus, options.gpu_type, options.gpus_per_node, interpreter)
     per_node = options.gpus_per_node or resources.gpus_per_node
     if gpus < options.gpus and not options.gpus_per_node and per_node == gpus:
-        # The trials show no whole node.
+        # The trials may use only part of a node, so they do not reveal its size.
         per_node = options.gpus if resources.backend == "cpu" else None
     if run and run.gpu_type and options.gpu_type is None and resources.backend == "predict":
         resources = replace(resources, gpu=load_gpu(run.gpu_type))
@@ -219,7 +219,7 @@ def _place(
 
 def _budget(job: Job, resources: Resources, options: Options) -> Budget:
     host, limit = options.host_memory_budget, resources.host_memory_gib and resources.host_memory_gib * GIB
-    if limit and options.fewer_gpus(job.gpus):  # the job shares its nodes with no other trial
+    if limit and options.fewer_gpus(job.gpus):  # unlike a proxy, the full job will not share its nodes
         limit *= resources.slots / len({slot.nodes for slot in resources.places})
     host_gib = parse_size(host or DEFAULT_BUDGET, whole=limit) / GIB if host or limit else None
     return Budget(
@@ -228,7 +228,7 @@ def _budget(job: Job, resources: Resources, options: Options) -> Budget:
 
 
 def config_to_predict(request: Request) -> Config:
-    """The user's config, or the defaults, with the fixed knobs. Raises `InputError` unless it is legal."""
+    """Returns the user's config or the defaults, with --fix applied. Raises `InputError` if it is illegal."""
     config = request.runnable_config(**request.fixed)[0] or Config(**request.fixed)
     check_config(request.job, request.software, config)
     return config

@@ -1,4 +1,4 @@
-"""The step time of steady training, from the iteration lines of a Megatron-LM log."""
+"""Reads the step time of steady training from the iteration lines of a Megatron-LM log."""
 
 import re
 from collections.abc import Iterable
@@ -25,12 +25,12 @@ class _Interval(NamedTuple):
 
     last_step: int
     step_s: float
-    usual: bool  # at the job's batch, with every update applied
+    usual: bool  # whether they ran at the job's global batch, with no skipped update
     after_pause: bool
 
 
 def steady_step_s(lines: Iterable[str], global_batch_size: int) -> float:
-    """The median of the last launch's steady intervals."""
+    """Returns the median step time of the last launch, leaving out warm-up, evaluations and saves."""
     intervals = _intervals(lines, global_batch_size)
     if len(intervals) < 2:
         raise InputError(
@@ -42,7 +42,7 @@ def steady_step_s(lines: Iterable[str], global_batch_size: int) -> float:
             f"It has no steps at the global batch of {global_batch_size} without skipped updates."
         )
     first_step = intervals[0].last_step
-    # Each of these yields where it would leave nothing: in a short log, or one that saves at every line.
+    # Each filter is dropped if it would leave nothing, as in a short log or one that saves at every line.
     warm = [own for before, own in later if before.last_step - first_step >= WARMUP_STEPS - 1] or [
         later[-1][1]
     ]

@@ -1,1 +1,1 @@
-"""Questions that come before tuning: how few GPUs, which type, how long and how much."""
+"""Answers the questions that come before tuning: how many GPUs, which type, how long and at what cost."""

@@ -1,4 +1,4 @@
-"""A run's choices of GPU type and count, each with its best config, its days and its cost."""
+"""Compares the GPU types and counts for a run, each with its best config, its duration and its cost."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -31,7 +31,7 @@ class Option:
     peak_memory_gib: float
     host_memory_gib: float
     tokens: float | None
-    price: float | None  # of a GPU-hour
+    price: float | None  # per GPU-hour
 
     @property
     def tokens_per_s(self) -> float:
@@ -54,7 +54,7 @@ class LeftOut(NamedTuple):
     gpu_type: str
     gpus: int
     reason: str
-    legal: bool  # some config is, though none fits
+    legal: bool  # whether some config is legal there, although none fits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +67,7 @@ class Forecast:
     deadline_days: float | None
 
     def scaling_efficiency(self, option: Option) -> float:
-        """Against the type's fastest GPUs here. The fewest GPUs are often slowed by their lack of memory."""
+        """Compares the speed per GPU with this type's best. The fewest GPUs often lack memory."""
         same_type = (o.tokens_per_s_per_gpu for o in self.options if o.job.gpu_type == option.job.gpu_type)
         return option.tokens_per_s_per_gpu / max(same_type)
 
@@ -76,7 +76,7 @@ class Forecast:
 
     @property
     def cheapest_in_time(self) -> Option | None:
-        """Without a price, by GPU-hours."""
+        """The cheapest option that meets the deadline. Without a price, GPU-hours decide."""
         return min(filter(self.in_time, self.options), key=lambda o: o.cost or o.gpu_hours or 0, default=None)
 
     def document(self) -> dict[str, Any]:
@@ -133,14 +133,14 @@ def make_plan(
     count = None if tokens is None else parse_count(tokens)
     deadline_days = None if deadline is None else parse_duration(deadline) / DAY_S
     gpus_by_name = _gpus_by_name(gpu_types)
-    # A file of arguments may need a count to tell its batch.
+    # The global batch in a file of arguments may depend on the number of GPUs.
     first = sizes[0] if sizes and options.from_file else None
     request = resolve(replace(options, gpus=first, gpu_type=next(iter(gpu_types), None)), default_gpus=1)
     gpus_by_name = gpus_by_name or {request.job.gpu_type: request.job.gpu}
     price_of = _prices(prices, gpus_by_name)
     # A plan sizes a whole run from its start, so no checkpoint holds its knobs.
     base = Sizing(replace(request, checkpoint=None).with_options(baseline=None))
-    for gpu in gpus_by_name.values():  # refuses a budget or a precision before any work
+    for gpu in gpus_by_name.values():  # refuses a bad budget or precision before any work
         base.but(1, gpu)
 
     plan = Forecast(
@@ -171,9 +171,9 @@ def _add(plan: Forecast, by_count: Sizes, gpus: int, price: float | None) -> Non
 
 
 def _usual_sizes(plan: Forecast, by_count: Sizes, fewest: int | None) -> Iterator[int]:
-    """The fewest, then doublings: more of them while they bring a missed deadline nearer."""
+    """Yields the fewest GPUs that fit, then doublings. It adds more while they help to meet the deadline."""
     if fewest is None:
-        yield by_count.node  # to say why not
+        yield by_count.node  # one node is tried anyway, so that the output can say why it does not fit
         return
     larger = by_count.doublings(fewest + 1)
     own = [] if plan.request.usual_batch or plan.request.job.gpus < fewest else [plan.request.job.gpus]
@@ -200,9 +200,9 @@ def _option(sizing: Sizing, tokens: float | None, price: float | None) -> Option
 
 def _shortfall(sizing: Sizing) -> str:
     if math.isinf(sizing.least_gib):
-        return f"It needs at least {format_gib(sizing.candidates.host_memory.min())} of host memory a node."
+        return f"It needs at least {format_gib(sizing.candidates.host_memory.min())} of host memory per node."
     budget = format_gib(sizing.request.budget.memory_gib)
-    return f"It needs at least {format_gib(sizing.least_gib)} a GPU, and the budget is {budget}."
+    return f"It needs at least {format_gib(sizing.least_gib)} per GPU, and the budget is {budget}."
 
 
 def _gpus_by_name(gpu_types: Sequence[str]) -> dict[str, Gpu]:
@@ -214,7 +214,7 @@ def _gpus_by_name(gpu_types: Sequence[str]) -> dict[str, Gpu]:
 
 
 def _prices(texts: Sequence[str], gpus: Mapping[str, Gpu]) -> dict[str, float]:
-    """From `2.50`, which is for every type that has no `TYPE=2.50` of its own."""
+    """Parses `TYPE=2.50`, and a bare `2.50` as the price of every other type."""
     prices: dict[str, float] = {}
     for text in texts:
         name, _, amount = text.rpartition("=")
@@ -223,7 +223,7 @@ def _prices(texts: Sequence[str], gpus: Mapping[str, Gpu]) -> dict[str, float]:
         except ValueError:
             price = math.nan
         if not 0 < price < math.inf:
-            raise InputError(f"--price is that of a GPU-hour, like 2.50 or h100=2.50, not {text!r}.")
+            raise InputError(f"--price is per GPU-hour, like 2.50 or h100=2.50, not {text!r}.")
         if name and name not in gpus and (name := load_gpu(name).name) not in gpus:
             raise InputError(
                 f"--price {text} is for a GPU type that is not in the plan. Add it with --gpu-type."

@@ -1,4 +1,4 @@
-"""The same job and search on other GPUs: its best config, and the fewest GPUs on which one fits."""
+"""Predicts one request on other GPUs, to find its best config and the fewest GPUs on which it fits."""
 
 import math
 from collections.abc import Iterator
@@ -20,15 +20,15 @@ from autotune.space.pruning import select_candidates
 MOST_GPUS = 2**16
 # Whatever is offloaded, the GPUs hold each weight in a byte or more, and its gradient in two.
 LEAST_BYTES_PER_PARAMETER = 3
-# This near the budget, only a study's own search settles whether anything fits.
+# Within this fraction of the budget, the quick search cannot tell whether anything fits.
 CLOSE_CALL = 0.03
-# Twice the GPUs help no more once they save less than this share of memory.
+# Doubling the GPUs stops once it saves less than this fraction of the memory.
 LEAST_SAVING = 0.02
 
 
 @dataclass(frozen=True)
 class Sizing:
-    """One request, predicted. `memory_factor` is what trials showed of measured over predicted memory."""
+    """A request with its predicted candidates. `memory_factor` is measured memory over predicted memory."""
 
     request: Request
     memory_factor: float = 1.0
@@ -39,7 +39,7 @@ class Sizing:
         return self.request.options.gpus_per_node or (job.gpus_per_node if same_nodes else gpu.gpus_per_node)
 
     def but(self, gpus: int | None = None, gpu: Gpu | None = None, seq_length: int | None = None) -> "Sizing":
-        """As if the command had these flags. Raises `InputError` as the command would."""
+        """Returns the sizing that the command would give with these flags, or raises its `InputError`."""
         request, old = self.request, self.request.job
         job = make_job(
             Preset(old.model, seq_length or old.seq_length, request.usual_batch or old.global_batch_size),
@@ -73,7 +73,7 @@ class Sizing:
 
     @property
     def least_gib(self) -> float:
-        """Infinite where no config is legal, or none meets the host budget."""
+        """The memory of the leanest config. It is infinite if no config is legal or meets the host budget."""
         return self.candidates.least_memory * self.memory_factor if self.legal else math.inf
 
     @property
@@ -87,7 +87,7 @@ class Sizing:
 
 
 class Sizes:
-    """One request on each count of one type of GPU."""
+    """The sizings of one request on one GPU type, by the number of GPUs."""
 
     def __init__(self, base: Sizing, gpu: Gpu) -> None:
         self._base, self.gpu = base, gpu
@@ -100,13 +100,13 @@ class Sizes:
         return self._known[gpus]
 
     def doublings(self, least: int) -> Iterator[int]:
-        """Powers of two inside a node, and then of whole nodes."""
+        """Yields powers of two within a node, and then powers of two of whole nodes."""
         within = (2**n for n in range(self.node.bit_length()) if 2**n < self.node)
         nodes = (self.node * 2**n for n in range(MOST_GPUS.bit_length()))
         return (gpus for gpus in (*within, *nodes) if least <= gpus <= MOST_GPUS)
 
     def fewest(self) -> int | None:
-        """Fitting is not monotonic in the count, so every count that fills its nodes is tried in turn."""
+        """Returns the fewest GPUs that fit. Every count is tried, since more GPUs do not always help."""
         request = self[1].request
         state_gib = LEAST_BYTES_PER_PARAMETER * request.job.model.parameters / 2**30
         least = math.ceil(state_gib / request.budget.memory_gib)
@@ -115,7 +115,7 @@ class Sizes:
         return next((gpus for gpus in counts if self[gpus].fits), None)
 
     def _enough(self, least: int) -> int:
-        """A count that fits, if doubling finds one. Otherwise as far as an odd count is worth a look."""
+        """Returns the largest count worth trying: the first doubling that fits, if there is one."""
         needs: list[float] = []
         for gpus in self.doublings(least):
             if self[gpus].fits:

@@ -38,7 +38,7 @@ class Best(Record):
     config: StoredConfig
     env: dict[str, str] = {}
     result: Result
-    warnings: tuple[str, ...] = ()  # from its checks; every export repeats them
+    warnings: tuple[str, ...] = ()  # what its checks found; every export repeats these
     stack: StoredSoftware = Software()
     user_arguments: tuple[str, ...] = ()
     ignored_knobs: tuple[str, ...] = ()  # as in `Setup`
@@ -73,17 +73,8 @@ class Best(Record):
 
     @classmethod
     def of(cls, study: "Setup | Front", point: Point) -> "Best":
-        return cls(
-            job=study.job,
-            config=point.config,
-            env=study.env | point.config.env(study.job),
-            result=point.result,
-            stack=study.software,
-            user_arguments=study.user_arguments,
-            ignored_knobs=study.ignored_knobs,
-            resume=study.resume,
-            script=study.script,
-        )
+        env = study.env | point.config.env(study.job)
+        return cls(config=point.config, env=env, result=point.result, **_about_the_run(study))
 
 
 class Front(Record):
@@ -108,6 +99,17 @@ class Front(Record):
         return self.stack
 
 
+def front_of(study: Study) -> Front:
+    named = {name: point for name, point in study.recommendation.named.items() if point.result.ok}
+    return Front(env=study.setup.env, points=tuple(study.front), named=named, **_about_the_run(study.setup))
+
+
+def _about_the_run(study: Setup | Front) -> dict[str, Any]:
+    """Returns the fields that both files copy from the study."""
+    names = ("job", "user_arguments", "ignored_knobs", "resume", "script")
+    return {"stack": study.software} | {name: getattr(study, name) for name in names}
+
+
 def load_best(path: str | Path) -> Best:
     """Reads a `best.yaml`, or the one in a study's folder."""
     file, document = _read(Path(path), BEST_FILE)
@@ -121,12 +123,12 @@ def parse_best(document: dict[str, Any], file: object) -> Best:
     if written is None or written == _digest(document):
         return Best.parse(document, file)
     best = Best.parse(document | {"result": {"evidence": "predicted", "backend": "predict"}}, file)
-    backend = "cpu" if best.stack.device == "cpu" else "predict"  # where `autotune train` runs it
+    backend = "cpu" if best.stack.device == "cpu" else "predict"  # `autotune train` runs it on this backend
     return best.but(result=best.result.but(backend=backend), warnings=(*best.warnings, CHANGED))
 
 
 def _digest(document: dict[str, Any]) -> str:
-    """Of what the figures depend on."""
+    """Hashes everything that the figures depend on."""
     vouched = {key: value for key, value in document.items() if key not in ("format", "env", "warnings")}
     return hashlib.sha256(json.dumps(vouched, sort_keys=True, default=str).encode()).hexdigest()[:12]
 

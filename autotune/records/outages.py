@@ -1,16 +1,19 @@
-"""Telling a broken set-up from configs that crash, so that an outage counts against none of them."""
+"""Tells a broken set-up from configs that crash, so that an outage counts against no config."""
 
 import re
 from collections.abc import Sequence
 
 from autotune.records.study import Trial
 
-# So many trials in a row with one unexplained error point at the set-up.
+# This many trials in a row with the same unexplained error suggest a broken set-up.
 MAX_SAME_FAILURE = 3
 
 
 def is_outage(latest: Sequence[Trial], earlier: Sequence[Trial]) -> bool:
-    """Whether the `latest` trials failed alike, although nothing has ever run or one of them has."""
+    """Whether the `latest` trials all failed with one error that their configs cannot explain.
+
+    That is so if no trial has ever worked, or if one of their configs worked earlier.
+    """
     latest = latest[-MAX_SAME_FAILURE:]
     if (
         len(latest) < MAX_SAME_FAILURE
@@ -28,7 +31,7 @@ def blame_environment(trial: Trial) -> Trial:
 
 
 def reclassify(trials: Sequence[Trial]) -> list[Trial]:
-    """Failures that a later trial showed to be the environment's become its failures too, and are redone."""
+    """Blames the environment for failures that match a later outage, so that those trials are redone."""
     last = {_gist(trial): trial.number for trial in trials if not trial.conclusive}
     return [
         blame_environment(trial)
@@ -43,5 +46,5 @@ def _unexplained(trial: Trial) -> bool:
 
 
 def _gist(trial: Trial) -> str:
-    """Without the process ids, node numbers and deadlines that differ from one trial to the next."""
+    """Returns the error without its numbers, since process ids and deadlines differ between trials."""
     return re.sub(r"\d+", "#", trial.result.failure.message) if trial.result.failure else ""

@@ -9,7 +9,7 @@ from autotune.records.result import Point
 
 
 def front_rows(speed: Floats, memory: Floats, allowed: Mask | None = None) -> Rows:
-    """The allowed rows that no other beats in both, leanest first."""
+    """Returns the allowed rows that no other row beats in both speed and memory, leanest first."""
     rows = np.arange(len(speed)) if allowed is None else np.flatnonzero(allowed)
     rows = rows[np.lexsort((-speed[rows], memory[rows]))]
     fastest_before = np.maximum.accumulate(np.concatenate([[-np.inf], speed[rows]]))[:-1]

@@ -1,6 +1,6 @@
-"""What the driver and a trial say to each other: one request in, one report per rank out.
+"""The messages between the driver and a trial: one request in, and one report from each rank out.
 
-All of it passes through the trial's folder, as the files named here and in `autotune.trials.files`.
+They pass through the trial's folder, as the files named here and in `autotune.trials.files`.
 """
 
 from typing import Any, Literal
@@ -28,13 +28,13 @@ class TrialRequest(Record):
     job: Job
     config: StoredConfig
     software: StoredSoftware = Field(alias="stack")
-    python: str | None = None  # the interpreter of the ranks, where that is not the driver's
-    env: dict[str, str] = {}  # the study's
-    script: Script | None = None  # to run in place of the built-in trainer
-    user_arguments: tuple[str, ...] = ()  # that script's
-    shape: dict[str, Any] = {}  # where `job` has a smaller model than the script, by Megatron-Core's names
+    python: str | None = None  # the ranks' interpreter, if it is not the driver's
+    env: dict[str, str] = {}  # the variables that the study recorded
+    script: Script | None = None  # the user's script, if it runs in place of the built-in trainer
+    user_arguments: tuple[str, ...] = ()  # that script's arguments
+    shape: dict[str, Any] = {}  # the Megatron-Core settings that shrink a script's model to a proxy's
     same_weights: bool = False  # whether it must start from the weights that any other layout would
-    meta: bool = False  # one process on meta tensors stands for `meta_rank`: true sizes, no values or times
+    meta: bool = False  # whether one process on meta tensors stands for `meta_rank`, to trace its memory
     meta_rank: int = 0
     seed: int = 0
     # The number of micro batches in each step.
@@ -44,12 +44,12 @@ class TrialRequest(Record):
     give_up_above_s: float | None = None
     measure_memory: bool = True  # False only skips the extra steps that tracking costs on a CPU
     profile: bool = True
-    rehearse: bool = False  # an evaluation step, and a checkpoint's save and load
+    rehearse: bool = False  # whether to run an evaluation step, and to save and load a checkpoint
     why_no_checkpoint: str | None = None  # the reason to rehearse only the evaluation
     # A script's trial can save a checkpoint after one of its steps, or start from the one that another saved.
     save_after: int | None = None
     load_from: str | None = None
-    checkpoint_format: CheckpointFormat | None = None  # of either
+    checkpoint_format: CheckpointFormat | None = None  # the format that it saves or loads
     fresh: bool = True  # whether it needs new processes, and not those that stayed from the last trial
     stay: bool = False  # whether its processes wait for another trial
 
@@ -75,8 +75,8 @@ class RankReport(Record):
     peak_allocated_bytes: int | None
     peak_device_bytes: int | None  # allocator reserve, CUDA context and NCCL; on a CPU, the allocated bytes
     peak_host_bytes: int
-    peak_offloaded_bytes: int = 0  # in host buffers. Only the stand-in kernels count them apart
-    # The mean and the most that this rank's experts got in one layer, from one micro batch.
+    peak_offloaded_bytes: int = 0  # in host buffers; only the stand-in kernels report this
+    # The mean and maximum number of tokens that this rank's experts got per layer and micro batch.
     routed_tokens: tuple[float, int] | None = None
     effective_config: dict[str, Any]  # read back from Megatron's own objects
     unread_knobs: tuple[str, ...] = ()  # knobs that none of Megatron's objects could confirm
@@ -88,7 +88,7 @@ class RankReport(Record):
 
 
 class Idle(Record):
-    leftover_bytes: int  # of device memory, after the rank has freed what it can
+    leftover_bytes: int  # device memory still in use after the rank has freed what it can
 
 
 class Progress(Record):

@@ -1,4 +1,4 @@
-"""What is known about one config, and on what evidence."""
+"""The figures that are known about one config, with the evidence for them."""
 
 from typing import Annotated, Any, Literal
 
@@ -32,7 +32,7 @@ Cause = Literal[
     "invalid_config",  # Megatron rejected it, or read back other values than were asked for
     "bad_numerics",  # NaN, skipped updates, or a loss that leaves the plain config's
     "cannot_resume",  # it fails to save or load a checkpoint where the baseline succeeds
-    # Perhaps passing: tried again, and held against the config only when they recur.
+    # These may be transient. They are retried, and count against the config only if they recur.
     "timeout",
     "crash",
     # Never the config's fault.
@@ -56,7 +56,7 @@ class Failure(Record):
 
 
 class Rehearsal(Record):
-    """One thing that production does besides training steps."""
+    """The outcome of trying something that a production run does besides training steps."""
 
     name: Literal["evaluation", "checkpoint save", "checkpoint load"]
     peak_memory_gib: float | None = None
@@ -65,7 +65,7 @@ class Rehearsal(Record):
 
 
 class Projection(Record):
-    """How far to trust a projected result. Each band is a share, to either side, for nine cases in ten."""
+    """How far to trust a projected result. Each band is a ± fraction that covers nine cases in ten."""
 
     measured_on: int  # GPUs
     speed_band: float
@@ -83,7 +83,7 @@ class Result(Record):
     step_time_s: float | None = None  # at the job's global batch
     peak_memory_gib: float | None = None  # the whole device, on the worst rank
     peak_allocated_gib: float | None = None
-    host_memory_gib: float | None = None  # of the worst node
+    host_memory_gib: float | None = None  # on the worst node
     memory_budget_gib: float | None = None
     failure: Failure | None = None
     # The parts of `step_time_s`. A measurement has only "micro batches" and "once a step", from short steps.
@@ -92,13 +92,13 @@ class Result(Record):
     projection: Projection | None = None
 
     # Measured results only.
-    noise: float | None = None  # the standard error of the speed, as a share of it
-    extrapolated: bool = False  # from steps shorter than the job's
+    noise: float | None = None  # the relative standard error of the speed
+    extrapolated: bool = False  # whether the speed comes from steps shorter than the job's
     ended_early: bool = False
-    reused_processes: bool = False  # that had run another trial
+    reused_processes: bool = False  # whether its processes had already run another trial
     per_step_s: float | None = None
     per_micro_batch_s: float | None = None
-    startup_s: float | None = None  # the trial's time outside its steps, where it rehearsed nothing
+    startup_s: float | None = None  # the time outside its steps; set only if it rehearsed nothing
     updates_applied: int | None = None
     losses: tuple[float, ...] = ()
     grad_norms: tuple[float, ...] = ()
@@ -118,13 +118,23 @@ class Result(Record):
 
     @property
     def speed(self) -> float:
-        """Tokens/s/GPU for ranking: zero where there is none."""
+        """The tokens/s/GPU to rank by, which is zero if there is no figure."""
         return self.tokens_per_s_per_gpu or 0.0
 
     @property
     def memory(self) -> float:
-        """Peak GiB for ranking: infinite where there is none."""
+        """The peak GiB to rank by, which is infinite if there is no figure."""
         return float("inf") if self.peak_memory_gib is None else self.peak_memory_gib
+
+
+def divergence(result: Result, reference: Result, steps: slice = slice(None)) -> tuple[float, float]:
+    """Returns the largest differences in loss and in gradient norm, relative to the reference's maxima."""
+
+    def gap(ours: tuple[float, ...], theirs: tuple[float, ...]) -> float:
+        pairs = zip(ours[steps], theirs[steps], strict=False)
+        return max(abs(a - b) for a, b in pairs) / max(*theirs[steps], 1e-12)
+
+    return gap(result.losses, reference.losses), gap(result.grad_norms, reference.grad_norms)
 
 
 class Budget(Record):
@@ -142,10 +152,10 @@ class Point(Record):
 
 
 def with_later_knobs(record: Any, stored_config: Any) -> Any:
-    """Adds to a stored record's `ignored_knobs` the held and second-round knobs that did not exist when it
-    was written.
+    """Adds the knobs that are newer than a stored record to its `ignored_knobs`.
 
-    The user's arguments may set such a knob, but no trial followed them.
+    The user's arguments may set such a held or second-round knob, but none of the record's trials followed
+    it.
     """
     if not (isinstance(record, dict) and record.get("user_arguments") and isinstance(stored_config, dict)):
         return record
@@ -155,6 +165,6 @@ def with_later_knobs(record: Any, stored_config: Any) -> Any:
 
 
 def first_config(points: Any) -> Any:
-    """Of a stored list of points, before it is validated."""
+    """Returns the first config in a stored list of points that has not been validated yet."""
     first = points[0] if isinstance(points, list) and points else None
     return first.get("config") if isinstance(first, dict) else None

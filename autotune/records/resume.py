@@ -21,13 +21,13 @@ class Checkpoint(Record):
     trainer: str = "megatron-lm"
     folder: str  # as the user's arguments name it, without any secret
     inspected: bool = False  # whether the format comes from its files, and not from the arguments
-    config: ShortConfig  # the user's, which saved it
-    gpus: int | None = None  # of the run that saved it, where that is known
+    config: ShortConfig  # the user's config, which saved it
+    gpus: int | None = None  # the size of the run that saved it, if that is known
     optimizer: str = "adam"
     precision: str = "bf16"
 
     def needs(self, job: Job) -> dict[str, Any]:
-        """The value that each knob must have in this job, if the checkpoint cannot follow its change."""
+        """Returns the value that each knob must have in this job, for the knobs that the checkpoint pins."""
         values = {name: value for name, value in vars(self.config).items() if self._holds(name)}
         for name in values:
             if for_gpus := KNOBS[name].for_gpus:
@@ -36,14 +36,14 @@ class Checkpoint(Record):
         return values
 
     def broken_by(self, job: Job, config: Config) -> list[str]:
-        """The settings that keep the checkpoint from resuming under this config."""
+        """Returns the settings that keep the checkpoint from resuming under this config."""
         broken = [name for name, value in self.needs(job).items() if not _has(job, config, name, value)]
         table = ConfigTable.of(job, Software(), [config])
         broken += [shape.what for shape in self.shapes.values() if self.changes_shape(shape, table)[0]]
         return broken if self.format.endswith("weights") else [*broken, *self._other_state(job)]
 
     def _other_state(self, job: Job) -> Iterator[str]:
-        """The flags of the job that give the optimizer another state than the saved one."""
+        """Yields the job's settings that give the optimizer a different state from the saved one."""
         if job.optimizer != self.optimizer:
             yield "the optimizer"
         # The precision-aware optimizer picks the type of its master weights by the fp8 recipe.
@@ -53,7 +53,7 @@ class Checkpoint(Record):
 
     @property
     def shapes(self) -> dict[str, SavedShape]:
-        """What else it cannot follow, by the knob that declares it."""
+        """The saved shapes that must not change either, by the knob that declares each."""
         declared = {name: knob.saved_shape for name, knob in KNOBS.items() if not self._holds(name)}
         return {name: shape for name, shape in declared.items() if shape and self.format in shape.formats}
 
@@ -62,7 +62,7 @@ class Checkpoint(Record):
         return np.not_equal(shape.of(table), own)
 
     def resaved(self) -> "Checkpoint | None":
-        """The same checkpoint in the format that frees the layout, if it can be saved again in that."""
+        """Returns this checkpoint in the format that frees the layout, if it can be saved again that way."""
         if self.format == "torch weights":
             return self.but(format="torch_dist weights")
         return self.but(format="torch_dist reshardable") if self.format in ("torch", "torch_dist") else None
@@ -78,18 +78,18 @@ def _has(job: Job, config: Config, name: str, value: Any) -> bool:
 
 
 class Gain(Record):
-    """What the predictor expects of a freer search, beside its own best under the held knobs."""
+    """The predicted winner of a search with fewer pinned knobs, and how much faster it would be."""
 
     config: ShortConfig
-    speed: float | None  # as a share. It is None where nothing is predicted to fit under the held knobs
+    speed: float | None  # the relative gain; None if nothing is predicted to fit with the knobs pinned
 
 
 class Resume(Record):
-    """A study of the user's own run has one, unless an earlier release made the study."""
+    """What a study of the user's own run pins. Studies from early releases have no such record."""
 
     checkpoint: Checkpoint | None = None  # None with --new-run, or where there is none to load
     held: dict[str, str] = {}  # the knobs that the search would otherwise have varied, with their values
     as_new_run: Gain | None = None
-    if_resaved: Gain | None = None  # in the fully reshardable format
+    if_resaved: Gain | None = None  # if the checkpoint were saved again in the fully reshardable format
     # The knobs that are held because they decide which tokens the experts drop.
     held_for_routing: dict[str, str] = {}

@@ -1,17 +1,17 @@
-"""The user's own training script, as far as it may be stored."""
+"""Describes the user's own training script, without anything secret."""
 
 from autotune.schema import Record
 
 
 class Script(Record):
-    command: tuple[str, ...]  # that launches it, less any secret
+    command: tuple[str, ...]  # the launch command, with its secrets redacted
     cwd: str  # where the command was given
     trainer: str
     path: str
-    digest: str  # of the script's own source, so that a change to it starts another study
-    # What the predictor does not know. With any, the prior is weak and only the safe knobs are searched.
+    digest: str  # a hash of the script's source, so that editing it starts another study
+    # The parts of the run that the predictor does not know. If there are any, only safe knobs are searched.
     unmodelled: tuple[str, ...] = ()
-    seq_length: int | None = None  # its own, which it may take from its code or a checkpoint and not a flag
+    seq_length: int | None = None  # the script may take this from its code or a checkpoint, not from a flag
 
     @property
     def weak_prior_warning(self) -> str | None:

@@ -22,20 +22,20 @@ Role = Literal["baseline", "search", "repeat", "check"]
 
 
 class Trial(Point):
-    """`result` is measured, or predicted when the backend is `predict`."""
+    """One run of one config. Its `result` says whether the figures are measured, projected or predicted."""
 
     number: int
     role: Role
     predicted: Result  # before any trial corrected it
     folder: str | None = None  # relative to the study's folder; holds the log and the trace
     wall_s: float = 0.0
-    search_id: str = Field("", alias="question")  # of the search that it ran for
+    search_id: str = Field("", alias="question")  # the search that it ran for
     subject: StoredConfig | None = None  # the config that this check validates
     # A check of resuming saves a checkpoint in this format, or loads the one that this trial saved.
     saves: CheckpointFormat | None = None
     loads: int | None = None
-    job: Job | None = None  # what it ran, which need not be the study's job. Early studies did not record it
-    # Where `result` is projected: the config that ran in `job`, with its measurement.
+    job: Job | None = None  # the job that it ran, such as a proxy's; early studies did not record it
+    # If `result` is projected, this is the config that really ran in `job`, with its measurement.
     proxy: Point | None = None
 
     @property
@@ -52,7 +52,7 @@ class Trial(Point):
 class Finalist(Record):
     config: StoredConfig
     speeds: tuple[float, ...]  # tokens/s/GPU of each repeat
-    tied: bool  # with the fastest, within noise
+    tied: bool  # whether it is within noise of the fastest
 
 
 class Check(Record):
@@ -73,10 +73,10 @@ class BudgetChoice(Point):
 class Recommendation(Record):
     winner: Point | None = None
     baseline: Point | None = None
-    gain: float | None = None  # the winner's speed over the baseline's, less 1; None unless the baseline ran
-    keep_baseline: bool = False  # nothing beat it by more than noise
+    gain: float | None = None  # the winner's speed over the baseline's, minus 1; None unless the baseline ran
+    keep_baseline: bool = False  # whether nothing beat the baseline by more than noise
     runner_up: Point | None = None  # a safer choice: more headroom or fewer moving parts
-    full_precision: Point | None = None  # the best at full precision, where the winner lowers it
+    full_precision: Point | None = None  # the best full-precision config, if the winner lowers precision
     noise: float = 0.0  # speeds that differ by less than this share are tied
     finalists: tuple[Finalist, ...] = ()
     checks: tuple[Check, ...] = ()
@@ -86,13 +86,17 @@ class Recommendation(Record):
     advice: tuple[str, ...] = ()  # with no winner: by how much nothing fits, and what would help
 
     @property
+    def winner_checks(self) -> list[Check]:
+        return [check for check in self.checks if self.winner and check.config == self.winner.config]
+
+    @property
     def doubts(self) -> tuple[str, ...]:
-        """What the winner's checks found, or left open. These go wherever its config goes."""
+        """Warnings about the winner's failed or missing checks. They accompany its config everywhere."""
         if self.winner is None or self.winner.result.evidence == "predicted":
             return ()
         if self.winner.result.projection:
             return ("This config has run only as a proxy on fewer GPUs, and is unchecked.",)
-        own = [check for check in self.checks if check.config == self.winner.config]
+        own = self.winner_checks
         failed = [f"This config failed its {c.name}. {c.detail}" for c in own if c.status == "failed"]
         if untried := ", ".join(check.name for check in own if check.status == "not tried"):
             return (*failed, f"This config has not been checked for: {untried}.")
@@ -106,7 +110,7 @@ class Recommendation(Record):
 
 
 class Setup(Record):
-    """What a study was asked to do."""
+    """The part of a `Request` that is stored with a study, which reports and exports read."""
 
     format: int = STUDY_FORMAT
     job: Job
@@ -114,7 +118,7 @@ class Setup(Record):
     backend: Literal["cuda", "cpu", "predict"]
     software: StoredSoftware = Field(alias="stack")
     versions: dict[str, str] = {}
-    python: str | None = None  # the interpreter of the trials, where that is not autotune's own
+    python: str | None = None  # the trials' interpreter, if it is not autotune's own
     budget: Budget
     space: str = "default"
     fixed: dict[str, str] = {}
@@ -122,18 +126,18 @@ class Setup(Record):
     exclusions: tuple[str, ...] = ()  # why the others were left out
     target: str | None = None
     seed: int = 0
-    checkpoint: bool = True  # whether the winner is to rehearse one
+    checkpoint: bool = True  # whether to test that the winner saves and loads a checkpoint
     baseline_is_users: bool = False
-    user_arguments: tuple[str, ...] = ()  # the Megatron-LM arguments given to --from, less any secret
+    user_arguments: tuple[str, ...] = ()  # the Megatron-LM arguments given to --from, without secrets
     # Held knobs whose value in those arguments the trials do not follow. Exports leave their flags alone.
     ignored_knobs: tuple[str, ...] = ()
-    lowered_by_user: tuple[str, ...] = ()  # knobs whose lower precision they chose, so that it need not pay
+    lowered_by_user: tuple[str, ...] = ()  # knobs whose lower precision the user chose themselves
     resume: Resume | None = None
-    saved_under: StoredConfig | None = None  # the config of that checkpoint as trials run it, if they can
-    script: Script | None = None  # that trials run, in place of the built-in trainer
+    saved_under: StoredConfig | None = None  # the config that saved the checkpoint, as trials run it
+    script: Script | None = None  # the user's script, if trials run it in place of the built-in trainer
     env: dict[str, str] = {}  # the variables that bear on speed or memory, as trials have them
-    measure_on: int | None = None  # the GPUs that trials run on, where those are fewer than the job's
-    confirm_command: tuple[str, ...] = ()  # that then runs the best few at full size
+    measure_on: int | None = None  # how many GPUs trials run on, if that is fewer than the job's
+    confirm_command: tuple[str, ...] = ()  # the command that then runs the best few at full size
     # A digest of the budget, the space and the baseline. A folder can hold several searches for one job,
     # and each gets its own allowance of trials.
     search_id: str = Field("", alias="question")
@@ -160,7 +164,7 @@ class Setup(Record):
         return self.measure_on or self.job.gpus
 
     def trial_folder(self, number: int) -> str:
-        """Relative to the study's."""
+        """Returns a trial's folder, relative to the study's folder."""
         return f"{'proxies' if self.projects else 'trials'}/{number:04}"
 
 
@@ -171,7 +175,7 @@ class Study(Record):
     # One point for each config that ran: its trials pooled, with `failure` set if it was disqualified.
     points: tuple[Point, ...] = ()
     recommendation: Recommendation = Field(Recommendation(), alias="verdict")
-    trial_limit: int | None = None  # of its search, set only until the driver has finished
+    trial_limit: int | None = None  # the search's limit; set only while the study is unfinished
     stopped_early: str = ""  # a sentence, if a signal, the time budget or a fault ended it
 
     @model_validator(mode="before")
@@ -183,12 +187,12 @@ class Study(Record):
 
     @property
     def searched(self) -> int:
-        """The trials that count against the present search's limit."""
+        """The number of trials that count against the current search's limit."""
         return sum(trial.searched and trial.search_id == self.setup.search_id for trial in self.trials)
 
     @property
     def by_budget(self) -> tuple[BudgetChoice, ...]:
-        """Studies of the first release stored only their front."""
+        """The winner under each budget. Studies of the first release stored only their front."""
         winner, budget_gib = self.recommendation.winner, self.setup.budget.memory_gib
         return self.recommendation.by_budget or tuple(
             BudgetChoice(least_budget_gib=point.result.memory, config=point.config, result=point.result)
@@ -198,16 +202,16 @@ class Study(Record):
 
     @property
     def front(self) -> list[Point]:
-        """Leanest first. It goes past the GPU budget, but not past the host budget."""
+        """The Pareto front, leanest first. It may exceed the GPU budget, but not the host budget."""
         any_gpu = self.setup.budget.but(memory_gib=float("inf"))
         points = [point for point in self.points if any_gpu.admits(point.result)]
         if winner := self.recommendation.winner:
-            # What seems to beat the winner on both counts does so within noise, or was never confirmed.
+            # A point that seems both faster and leaner than the winner is within noise, or is unconfirmed.
             speed, memory = winner.result.speed, winner.result.memory
             points = [winner, *(p for p in points if p.result.speed < speed or p.result.memory > memory)]
         return pareto_front(points)
 
     @property
     def front_numbers(self) -> dict[Config, int]:
-        """As `export --point` counts."""
+        """Each front config's number, as `autotune export --point` takes it."""
         return {point.config: number for number, point in enumerate(self.front, start=1)}

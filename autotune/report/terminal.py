@@ -120,14 +120,9 @@ class Terminal:
         for finalist in recommendation.finalists:
             speeds = " / ".join(map(wording.speed, finalist.speeds))
             self.say(f"  {speeds}  {'tied  ' if finalist.tied else 'slower'}  {finalist.config}")
-        tried = [
-            c
-            for c in recommendation.checks
-            if recommendation.winner and c.config == recommendation.winner.config
-        ]
-        if any(check.status != "not tried" for check in tried):
+        if any(check.status != "not tried" for check in recommendation.winner_checks):
             self.say("\nChecks of the winner:")
-            for check in tried:
+            for check in recommendation.winner_checks:
                 self.say(f"  {check.name}: {check.status}. {check.detail}")
 
 

@@ -177,9 +177,7 @@ def not_tried(study: Study) -> list[str]:
     winner = study.recommendation.winner
     if winner is None:
         return []
-    missing = [
-        c.name for c in study.recommendation.checks if c.config == winner.config and c.status == "not tried"
-    ]
+    missing = [check.name for check in study.recommendation.winner_checks if check.status == "not tried"]
     repeated = any(finalist.config == winner.config for finalist in study.recommendation.finalists)
     if study.setup.projects:
         missing.insert(0, "any trial at full size")
@@ -226,12 +224,8 @@ def against_projections(study: Study) -> list[str]:
 
 def caveats(study: Study) -> list[str]:
     recommendation = study.recommendation
-    own = [
-        check
-        for check in recommendation.checks
-        if recommendation.winner and check.config == recommendation.winner.config
-    ]
-    lines = [f"The winner failed its {c.name}. {c.detail}" for c in own if c.status == "failed"]
+    failed = [check for check in recommendation.winner_checks if check.status == "failed"]
+    lines = [f"The winner failed its {check.name}. {check.detail}" for check in failed]
     lines += recommendation.warnings
     if notes := holding_notes(study.setup):  # They are joined, since the terminal reverses the list.
         lines.append("\n".join(notes))

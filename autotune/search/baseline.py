@@ -1,4 +1,4 @@
-"""The config that an experienced user would pick by hand, for the winner to be compared with."""
+"""Picks the default baseline: the config that an experienced user would start from."""
 
 from collections.abc import Sequence
 
@@ -15,8 +15,11 @@ BACK_OFF = 0.9
 
 
 def hand_tuned(candidates: Candidates, points: Sequence[Point] = ()) -> Config | None:
-    """The most usual config that fits. Like a person, it backs off when a trial shows that it did not fit,
-    and steps up when one shows far more room than was predicted."""
+    """Returns the most usual config that fits.
+
+    Like a person, it backs off after a trial runs out of memory, and steps up after a trial shows far more
+    room than was predicted.
+    """
     results = {point.config: point.result for point in points}
     budget = candidates.budget.memory_gib
     limit = min(budget, candidates.table.job.gpu.memory_gib / (1 + MEMORY_DOUBT))
@@ -33,7 +36,7 @@ def hand_tuned(candidates: Candidates, points: Sequence[Point] = ()) -> Config |
 def _attempts(
     candidates: Candidates, results: dict[Config, Result], limit: float, most: int
 ) -> Config | None:
-    """The first that is untried or fits, or else the last. `limit` is on predicted memory."""
+    """Returns the first attempt that is untried or fits, or else the last. `limit` is predicted GiB."""
     budget, allowed, config = candidates.budget.memory_gib, candidates.host_fits, None
     for _ in range(most):
         rows = np.flatnonzero(allowed & (candidates.memory <= limit))
@@ -55,7 +58,7 @@ def _attempts(
 
 
 def _memory_factor(candidates: Candidates, points: Sequence[Point]) -> float:
-    """Measured over predicted memory. It comes from the first measurement, so later ones change no choice."""
+    """Returns measured over predicted memory. Only the first trial counts, so the baseline stays stable."""
     for point in points:
         if point.result.peak_memory_gib and (row := candidates.table.find(point.config)) is not None:
             return point.result.peak_memory_gib / candidates.memory[row]

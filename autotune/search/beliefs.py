@@ -1,7 +1,8 @@
-"""What the predictor and the trials so far say about every candidate, as random draws of the truth.
+"""Draws each candidate's possible true speed and memory, given the predictor and the trials so far.
 
-Speed and memory are each the prediction times an unknown error. The spreads here are of that error's
-logarithm, so 0.05 reads as 5%.
+Each figure is the prediction times an unknown error. The error in speed is made of the rate factors of
+`autotune.error_model`, plus terms for knob values and groups of configs that no rate explains. The spreads
+are those of the error's logarithm, so 0.05 means about 5%.
 """
 
 from collections.abc import Iterable, Mapping
@@ -25,10 +26,10 @@ from autotune.space.candidates import Candidates
 
 
 class Spreads(NamedTuple):
-    """The terms of an error."""
+    """The spread of each term in an error."""
 
-    common: Spread  # its rare size is for a model or a machine that the predictor does not know
-    doubling: Spread  # of each knob that partitions the work
+    common: Spread  # all configs; it is large for a model or machine that the predictor does not know
+    doubling: Spread  # each doubling of a knob that partitions the work, such as a parallel size
     size: Spread  # each value of such a knob
     kernel: Spread  # each value of a held knob, such as the attention kernel, that a space searches
     option: Spread  # each value of any other knob
@@ -37,7 +38,7 @@ class Spreads(NamedTuple):
     own: Spread  # each config
 
 
-# The rare spreads are cliffs. Where one belongs to a group of configs, it nearly always hurts them.
+# The rare spreads stand for performance cliffs, which nearly always hurt the configs that they affect.
 SPEED = Spreads(
     common=Spread(0.5, 1.5, 0.3),
     doubling=Spread(0.025),
@@ -68,32 +69,32 @@ UNLEARNED_SHARE = 0.2
 LEAST_NOISE = 0.005
 # A config this close to the card's size may fit on one run and not on the next.
 FRAGMENTATION = 0.02
-# The chance left to a config as large as one of its partition that ran out of memory.
+# A config's chance of fitting after one of the same size and partition ran out of memory.
 SECOND_CHANCE = 0.05
-# Of the configs that do not fit, the share that crash without saying so.
+# The fraction of configs that crash with some other error when they run out of memory.
 SILENT_SHARE = 0.5
 # A long study learns from its fastest trials and its latest, to keep proposals quick.
 FASTEST_TRIALS, LATEST_TRIALS = 12, 20
 
 
 class Draws(NamedTuple):
-    """Each is rows x draws."""
+    """Random draws of the truth. Each array is rows x draws."""
 
     log_speed: Floats
     memory: Floats
-    works: Mask  # it runs, inside both budgets
+    works: Mask  # whether it runs within the GPU and host budgets
 
     def take(self, rows: Rows) -> "Draws":
         return Draws(self.log_speed[rows], self.memory[rows], self.works[rows])
 
 
 class Unlearned(NamedTuple):
-    """The errors if no trial says anything about another partition, but for the common factors."""
+    """The errors to assume if trials teach only the common factors, and nothing about other partitions."""
 
-    rows: Mask  # those that no trial then speaks of
+    rows: Mask  # the candidates that are unrelated to any finished trial
     speed: float
     memory: float
-    scatter: float  # of the speed, from one partition to the next: as much as the trials showed
+    scatter: float  # how much the error in speed varied between the partitions that were tried
     partition: Rows
 
 
@@ -102,10 +103,10 @@ class Beliefs:
     candidates: Candidates
     results: Mapping[int, Result]
     speed: Posterior
-    most_error: float  # of the speed
+    most_error: float  # a cap on the error in speed
     memory: Posterior
     unlearned: Unlearned
-    runs: Floats  # each row's chance of no failure that its GPU memory would explain
+    runs: Floats  # each row's chance of running, if it fits on the GPU
     random: np.random.Generator
 
     def draw(self, rows: Rows, count: int) -> Draws:
@@ -195,9 +196,9 @@ class Learner:
         }
         likelihood = partial(self._likelihood, bounds, len(peaks), random)
         too_large = partial(self._as_large_as_a_failure, results)
-        # A speed speaks for the same sizes under other kernels too, but a failure does not.
-        spoken_of = np.isin(self.partition, self.partition[list(results)])
-        spoken_of |= np.isin(self._sizes, self._sizes[[speed.row for speed in speeds]])
+        # A measured speed also informs the same sizes under other kernels, but a failure does not.
+        related = np.isin(self.partition, self.partition[list(results)])
+        related |= np.isin(self._sizes, self._sizes[[speed.row for speed in speeds]])
         return Beliefs(
             candidates,
             results,
@@ -205,7 +206,7 @@ class Learner:
             _most_error([speed.value for speed in speeds]),
             posterior(self._memory, peaks, random, list(bounds), likelihood),
             Unlearned(
-                ~spoken_of & ~too_large(self._layout),
+                ~related & ~too_large(self._layout),
                 max((speed.value for speed in speeds), default=0),
                 median([peak.value for peak in peaks] or [0]),
                 min(pstdev([speed.value for speed in speeds] or [0]), MOST_UPSIDE / 2),
@@ -216,7 +217,7 @@ class Learner:
         )
 
     def _as_large_as_a_failure(self, results: Mapping[int, Result], groups: Rows) -> Mask:
-        """The rows that need as much memory as one of their group that ran out of it."""
+        """Returns the rows that need as much memory as a config of their group that ran out of memory."""
         memory, large = self.candidates.memory, np.zeros(len(groups), bool)
         for row, result in results.items():
             if result.ran_out_of_memory:
@@ -226,9 +227,10 @@ class Learner:
     def _likelihood(
         self, results: Mapping[int, Result], measured: int, random: np.random.Generator, errors: Floats
     ) -> Floats:
-        """Of trials with no memory figure, which show at most on which side of the card's size they lay.
+        """Returns each draw's log likelihood, given the trials that have no memory figure.
 
-        Some trials fail whatever their size, at a rate that each draw guesses. So a failure is never proof.
+        Those show at most whether they fitted on the GPU. Some trials fail whatever their size, at a rate
+        that each draw guesses, so a failure is never proof.
         """
         card = np.log(self.candidates.table.job.gpu.memory_gib / self.candidates.memory[list(results)])
         too_large = ndtr((errors - card[:, None]) / FRAGMENTATION)
@@ -244,12 +246,12 @@ class Learner:
 
 
 def _most_error(errors: list[float]) -> float:
-    """Where the luckiest trial is far ahead of the usual one, a trend may go on as far again."""
+    """Returns a cap on the error in speed. It is higher if the best trial is far ahead of the median one."""
     return max(0, *errors) + max(MOST_UPSIDE, max(errors) - median(errors)) if errors else np.inf
 
 
 def _values(table: ConfigTable, knob: Knob) -> Floats:
-    """A column for each of the knob's values, or the one number that it declares in their place."""
+    """Returns a column for each of the knob's values, or the single feature that the knob declares."""
     if knob.feature:
         return knob.feature(table)
     values, codes = table.columns[knob.name]

@@ -1,4 +1,4 @@
-"""Each candidate's chance of running, leaving aside whether it fits the GPU."""
+"""Estimates each candidate's chance of running, apart from whether it fits on the GPU."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -15,11 +15,11 @@ class Counts(NamedTuple):
     ran: float
 
 
-# What is assumed about failures that have no pattern, as if so many trials had already run.
+# The prior rate of random failures, as if this many trials had already run.
 FAILURE_RATE = Counts(failed=0.7, ran=5)
 # The odds that a knob's value never works on this machine, before any trial has had it.
 BROKEN_ODDS = 0.05
-# Not zero, so that one misread failure cannot hide the rest of a small space for good.
+# This is not zero, so that one misread failure cannot hide the rest of a small space for good.
 RULED_OUT = 1e-3
 
 
@@ -44,8 +44,11 @@ def _too_much_host_memory(candidates: Candidates, results: Mapping[int, Result])
 
 
 def _free_of_broken_values(candidates: Candidates, results: Mapping[int, Result]) -> Floats:
-    """A failure's suspects are its knob values that no working trial has had. One failure proves little,
-    since it may have no pattern; each further one with the same suspect multiplies the odds."""
+    """Returns each row's chance of having no knob value that always fails on this machine.
+
+    A failure's suspects are its knob values that no working trial has had. One failure proves little, but
+    each further failure with the same suspect multiplies the odds.
+    """
     columns = [codes for values, codes in candidates.table.columns.values() if len(values) > 1]
     working = [row for row, result in results.items() if result.ok]
     suspects = [

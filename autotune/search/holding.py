@@ -1,4 +1,4 @@
-"""The knobs that keep the user's values, so that their checkpoint resumes and the same tokens are dropped."""
+"""Pins knobs to the user's values, so that their checkpoint resumes and the same tokens are dropped."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def for_checkpoint(request: Request) -> dict[str, Any]:
-    """The values that the checkpoint needs, as far as trials follow them and --fix leaves them."""
+    """Returns the values that the checkpoint needs, except those that --fix sets or trials cannot follow."""
     if request.checkpoint is None:
         return {}
     needed = request.checkpoint.needs(request.job)
@@ -28,16 +28,16 @@ def for_checkpoint(request: Request) -> dict[str, Any]:
 
 
 def saved_under(request: Request) -> Config | None:
-    """The config that saved the checkpoint as trials would run it, if it is legal for this job."""
+    """Returns the config that saved the checkpoint, as trials would run it, if it is legal for this job."""
     if request.checkpoint is None:
         return None
     own = request.as_in_trials(request.checkpoint.config.but(**request.checkpoint.needs(request.job)))
-    own = release_held(request.job, request.software, own, every=True)[0]
+    own = release_held(request.job, request.software, own, resettable="all")[0]
     return None if violations(request.job, request.software, own) else own
 
 
 def checkpoint_rules(request: Request) -> ExtraRules:
-    """Rules for the knobs that may change only within limits, unless --fix goes beyond those."""
+    """Returns rules for the knobs that may change only within limits, unless --fix exceeds those limits."""
     if (checkpoint := request.checkpoint) is None:
         return {}
     fixed = ConfigTable.of(request.job, request.software, [checkpoint.config.but(**request.fixed)])
@@ -57,7 +57,7 @@ def for_routing(request: Request) -> dict[str, Any]:
 
 
 def pinned(request: Request) -> dict[str, Any]:
-    """What to fix in the space besides --fix."""
+    """Returns the values to fix in the space, in addition to those of --fix."""
     space, routing = request.free_space, for_routing(request)
     values = {
         name: value
@@ -68,7 +68,7 @@ def pinned(request: Request) -> dict[str, Any]:
         return values
     # The user has overruled one held knob, and others may have to follow it.
     config = release_held(
-        request.job, request.software, Config(**values | request.fixed), request.fixed, every=True
+        request.job, request.software, Config(**values | request.fixed), request.fixed, resettable="all"
     )[0]
     still_legal = {name: value for name, value in values.items() if getattr(config, name) == value}
     any_layout = {name: value for name, value in still_legal.items() if KNOBS[name].group != "layout"}

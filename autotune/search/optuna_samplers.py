@@ -1,4 +1,4 @@
-"""Optuna's own samplers, each suggestion moved to the nearest legal config that is still untried."""
+"""Wraps Optuna's own samplers, and moves each suggestion to the nearest legal config that is untried."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -19,12 +19,12 @@ OPTUNA_SAMPLERS: dict[str, Callable[[int], optuna.samplers.BaseSampler] | None] 
     # Its default population of 50 would make a whole study random.
     "nsga2": lambda seed: optuna.samplers.NSGAIISampler(seed=seed, population_size=10),
     "gp": lambda seed: optuna.samplers.GPSampler(seed=seed),
-    "random": None,  # uniform over the legal configs, which suggesting knob by knob is not
+    "random": None,  # drawn here, since suggesting knob by knob is not uniform over the legal configs
 }
 
 
 class OptunaSampler(CandidateSampler):
-    """The stock sampler works in a study of its own, where a count is its rank among the space's values."""
+    """Runs a stock sampler in a study of its own, where each count is replaced by its rank in the space."""
 
     def __init__(self, candidates: Candidates, name: str, seed: int, *, objectives: int = 2) -> None:
         super().__init__(candidates)
@@ -65,7 +65,7 @@ class OptunaSampler(CandidateSampler):
         return Proposal(row)
 
     def _tell(self, study: optuna.Study, row: int, result: Result) -> None:
-        """Reports the config that ran, not the suggestion, whose attributes hold NSGA-II's generation."""
+        """Reports the config that ran in place of the suggestion, keeping NSGA-II's generation number."""
         asked = self._asked.pop(row, None)
         told = optuna.create_trial(
             params={knob: int(ranks[row]) for knob, ranks in self._ranks.items()},

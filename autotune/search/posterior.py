@@ -24,7 +24,7 @@ LEAST_EFFECTIVE_DRAWS = 30
 
 
 class Spread(NamedTuple):
-    """The standard deviation of a weight or an effect. By a small chance it has another, and another mean."""
+    """The standard deviation of a term. With `rare_chance`, it is `rare` instead, around `rare_mean`."""
 
     usual: float
     rare: float = 0.0
@@ -59,8 +59,8 @@ class Prior:
 @dataclass(frozen=True)
 class Posterior:
     prior: Prior
-    seen: list[Rows]  # of each grouping, the groups that have an observed row
-    weights: Floats  # the features' and then the seen groups', x draws
+    seen: list[Rows]  # for each grouping, the groups that have an observed row
+    weights: Floats  # (features, then seen groups) x draws
     group_spreads: Floats  # groupings x draws
 
     def mean(self, rows: Rows) -> Floats:
@@ -72,7 +72,7 @@ class Posterior:
         return values
 
     def at(self, rows: Rows, draws: int, random: np.random.Generator) -> Floats:
-        """Rows x draws."""
+        """Returns the function's values, as rows x draws."""
         start = self.prior.features.shape[1]
         values = self.prior.features[rows] @ self.weights[:start, :draws]
         for codes, seen, spread in zip(self.prior.groups, self.seen, self.group_spreads, strict=True):
@@ -125,7 +125,7 @@ def posterior(
 
 
 def _draw_spreads(prior: Prior, widths: list[int], random: np.random.Generator) -> tuple[Floats, ...]:
-    """For each draw, the spread of each term, and the mean and spread of each weight."""
+    """Draws the spread of each term, and the mean and spread of each weight."""
     usual, rare, rare_chance, rare_mean = prior.spreads.T
     together, apart = random.standard_normal((DRAWS, 1)), random.standard_normal((DRAWS, len(usual)))
     of_terms = usual * np.exp(SPREAD_DOUBT * (together + apart))

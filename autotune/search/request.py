@@ -92,12 +92,12 @@ class Request:
         if request._local_layers and users.transformer_impl != "local":
             why = "Transformer Engine does not run here, so they use Megatron's local layers."
             request = replace(request, ignored={**self.ignored, "transformer_impl": why})
-        anywhere = release_held(self.job, Software(), users, second_round=True)[1]
-        here = release_held(self.job, software, request.as_in_trials(users), second_round=True)[1]
+        anywhere = release_held(self.job, Software(), users, resettable="second round")[1]
+        here = release_held(self.job, software, request.as_in_trials(users), resettable="second round")[1]
         if self.checkpoint:  # the knobs that a checkpoint pins count too, since no other value is searched
             needed = self.checkpoint.needs(self.job)
-            anywhere |= release_held(self.job, Software(), users, every=True)[1]
-            lost = release_held(self.job, software, request.as_in_trials(users), every=True)[1]
+            anywhere |= release_held(self.job, Software(), users, resettable="all")[1]
+            lost = release_held(self.job, software, request.as_in_trials(users), resettable="all")[1]
             here |= {name: why for name, why in lost.items() if name in needed}
         return request.ignoring({name: why for name, why in here.items() if name not in anywhere})
 
@@ -163,7 +163,7 @@ class Request:
     def baseline_notes(self) -> Iterator[str]:
         if (users := self._own_config) and not self.baseline:
             reasons = " ".join(violations(self.job, self.software, users))
-            yield f"Your run's `{users}` cannot be the baseline here, so a hand-tuned one is. {reasons}"
+            yield f"Your run's `{users}` cannot be the baseline here, so the default one is. {reasons}"
 
     @property
     def model_is_unknown(self) -> bool:
@@ -227,7 +227,7 @@ class Request:
         return {name: [Rule(reason, lambda t: t[name] > 1)]}
 
     def _usual_config(self) -> Config:
-        """Returns the hand-tuned config, or the leanest one if none fits."""
+        """Returns the default baseline, or the leanest config if none fits."""
         legal = legal_configs(self.job, self.software, load_space("default").fix(self.fixed), self.rules)
         candidates = select_candidates(legal, self.budget)
         return hand_tuned(candidates) or candidates.table.config(candidates.memory.argmin())

@@ -1,4 +1,4 @@
-"""Optuna samplers that propose only legal configs, and none twice."""
+"""Samplers that propose only legal configs, and none of them twice."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ from autotune.space.candidates import Candidates
 # A trial is worth its cost when it is expected to add this much speed, or this much of the front's area.
 WORTHWHILE_SPEED = 0.003
 WORTHWHILE_AREA = 0.02
-LARGE_GAIN = 0.02  # of speed
+LARGE_GAIN = 0.02  # the gain in speed that justifies one of the last trials
 # With nothing that fits yet, a config is worth a trial down to this chance of fitting.
 WORTHWHILE_CHANCE = 0.02
 # A config this far behind the best has 1/e of its worth.
@@ -46,10 +46,10 @@ class CandidateSampler(ABC):
 
     @abstractmethod
     def choose(self, results: Mapping[int, Result], pending: Rows, untried: Rows) -> Proposal:
-        """One of `untried`, given the results by row."""
+        """Picks one of the `untried` rows, given the results by row."""
 
     def take_as_evidence(self, configs: list[Config]) -> None:  # noqa: B027
-        """Told of configs that ran but are not candidates, such as the user's baseline."""
+        """Learns of configs that ran but are not candidates, such as the user's baseline."""
 
     def propose(self, searched: Sequence[Trial], running: Sequence[Config]) -> Proposal | None:
         """Returns the next config to try, or None once every config has been tried."""
@@ -72,12 +72,15 @@ class CandidateSampler(ABC):
 
 
 class GuidedSampler(CandidateSampler):
-    """Starts from the predictor and corrects it. First it seeks the fastest config that fits, then the
-    fastest that keeps full precision, then those that add most to the lean side of the front."""
+    """Starts from the predictor, and corrects it from the trials.
+
+    It first seeks the fastest config that fits, then the fastest that keeps full precision, and then the
+    configs that add most to the low-memory side of the front.
+    """
 
     def __init__(self, candidates: Candidates, *, speed_only: bool = False) -> None:
         super().__init__(candidates)
-        self._speed_only = speed_only  # where trials are too dear for small gains, or for the front
+        self._speed_only = speed_only  # for trials that are too costly to spend on small gains or the front
         self._learner = Learner(candidates)
         self._offered = len(candidates.table)  # any later rows are only evidence
 
@@ -113,7 +116,7 @@ class GuidedSampler(CandidateSampler):
         return leaner if leaner.promising else fastest
 
     def _lean_enough(self, results: Mapping[int, Result], is_untried: Mask) -> Mask:
-        """One trial that runs measures the error in memory, which failures can only bound."""
+        """Limits the memory while every trial fails, since only a working trial can measure the error."""
         memory = self.candidates.memory[: self._offered]
         if len(results) < 2 or any(result.ok for result in results.values()):
             return np.ones(len(memory), bool)
@@ -130,7 +133,7 @@ class GuidedSampler(CandidateSampler):
         worthwhile: float,
         near: float = NEAR_BEST,
     ) -> Proposal:
-        """Of the allowed rows that are worth a trial, the likeliest to be the best of them, or nearly.
+        """Returns the allowed row that is worth a trial and likeliest to be the best, or nearly the best.
 
         Expected improvement alone would prefer a safe, small gain to a doubtful config that would win.
         """
@@ -155,7 +158,7 @@ class GuidedSampler(CandidateSampler):
         return Proposal(int(rows[index]), bool(promising[index]), float(np.median(draws.memory[index])))
 
     def _shortlist(self, rows: Rows, scores: Floats, is_untried: Mask) -> Rows:
-        """The tried rows and the best others: half of all, and half the best of their partitions."""
+        """Returns the tried rows, the best untried rows, and the best row of each leading partition."""
         order = rows[np.lexsort((self.candidates.memory[rows], -scores))]
         order = order[is_untried[order]]
         firsts = np.sort(np.unique(self._learner.partition[order], return_index=True)[1])
@@ -163,7 +166,7 @@ class GuidedSampler(CandidateSampler):
         return np.unique(np.concatenate([rows[~is_untried[rows]], order[:half], order[firsts[:half]]]))
 
     def _leaner(self, draws: Draws, is_untried: Mask) -> Proposal:
-        """The row that adds most hypervolume, as a share of the box from the leanest config to the budget."""
+        """Returns the row that adds most hypervolume to the front within the budget."""
         speed, memory = np.exp(np.median(draws.log_speed, axis=1)), np.median(draws.memory, axis=1)
         chance, budget = draws.works.mean(1), self.candidates.budget.memory_gib
         known = np.flatnonzero(~is_untried & (chance > 0.5))
@@ -180,8 +183,10 @@ class GuidedSampler(CandidateSampler):
 
 
 def _gain_near_best(draws: Draws, is_untried: Mask, near: float) -> Floats:
-    """Each row's expected gain over the tried rows, in a worth that is 1 for a draw's fastest working config
-    and falls to 1/e at `near` behind it."""
+    """Returns each row's expected gain in worth over the tried rows.
+
+    In each draw, the fastest working config has a worth of 1, and one that is `near` behind it has 1/e.
+    """
     log_speed = np.where(draws.works, draws.log_speed, -np.inf)
     best = log_speed.max(0, initial=np.finfo(log_speed.dtype).min)
     worth = np.exp((log_speed - best) / near)

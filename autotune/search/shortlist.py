@@ -1,4 +1,4 @@
-"""The search at full size, after one on fewer GPUs: the best few of that, and more only with reason."""
+"""The sampler for confirming a projected study: it tries the best few, and more only after a surprise."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,7 +12,7 @@ from autotune.search.sampler import GuidedSampler, Proposal
 from autotune.space.candidates import Candidates
 
 SHORTLIST = 3
-# Of the projected best, what is this much slower beyond its error band cannot win at full size.
+# A config that trails the projected best by this much more than its error band cannot win at full size.
 HOPELESSLY_SLOW = 0.05
 
 
@@ -25,7 +25,7 @@ class ShortlistSampler(GuidedSampler):
         self._projected = results
 
     def choose(self, results: Mapping[int, Result], pending: Rows, untried: Rows) -> Proposal:
-        """One that fails at full size makes room for the next. A surprise reopens the search."""
+        """A config that fails at full size makes room for the next. A surprising speed reopens the search."""
         alive = [row for row in self._order if row not in results or fitted(self.candidates, results[row])]
         if waiting := [row for row in alive[:SHORTLIST] if row not in results and row not in pending]:
             return Proposal(waiting[0])
@@ -41,7 +41,7 @@ class ShortlistSampler(GuidedSampler):
 
 
 def _best_first(candidates: Candidates, results: Mapping[int, Result], partition: Rows) -> list[int]:
-    """The best of each partition comes before any second best, since scale treats partitions differently."""
+    """Ranks the best config of each partition first, since partitions scale differently."""
     rows = [row for row, result in results.items() if candidates.budget.admits(result)]
     rows.sort(key=lambda row: -results[row].speed)
 
@@ -55,7 +55,7 @@ def _best_first(candidates: Candidates, results: Mapping[int, Result], partition
 
 
 def _corrected(candidates: Candidates, results: Mapping[int, Result]) -> Candidates:
-    """With what the projections say of every config in place of its bare prediction."""
+    """Returns the candidates with their predictions corrected by the projected trials."""
     beliefs, rows = Learner(candidates).beliefs(results), np.arange(len(candidates.table))
     speed = candidates.speed * np.exp(beliefs.speed.mean(rows))
     return replace(candidates, speed=speed, memory=candidates.memory * np.exp(beliefs.memory.mean(rows)))

@@ -1,1 +1,1 @@
-"""`autotune selftest`: each searched knob, off and on, in real trials of a tiny job."""
+"""`autotune selftest` runs each searched knob, off and on, in real trials of a tiny job."""

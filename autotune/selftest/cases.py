@@ -1,4 +1,4 @@
-"""The tiny jobs, and for each searched knob a config to turn it on in."""
+"""Defines the tiny jobs, and a test case for each searched knob."""
 
 from typing import Any, NamedTuple
 
@@ -29,7 +29,7 @@ class Case(NamedTuple):
 
 
 def tiny_job(name: str, resources: Resources, gpus: int) -> Job:
-    """On a GPU its tensors just outweigh the libraries' workspaces. Raises if the GPU lacks its precision."""
+    """Returns a job that just outweighs library workspaces. Raises if the GPU lacks its precision."""
     width, length = (1024, 1024) if resources.backend == "cuda" else (64, 64)
     shape = {
         "name": "tiny",

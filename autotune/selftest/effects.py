@@ -1,4 +1,4 @@
-"""What a knob is for, as something that can be counted in a trial. Speed is not: a tiny job's says little."""
+"""Counts each knob's intended effect in a trial. A tiny job's speed says little, so it is not judged."""
 
 import gzip
 import json
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from autotune.records.protocol import RankReport
+from autotune.records.result import Result
 from autotune.trials.files import TRACE_FILE
 from autotune.units import GIB, format_gib
 
@@ -14,9 +15,11 @@ from autotune.units import GIB, format_gib
 class Run(NamedTuple):
     reports: tuple[RankReport, ...]
     folder: Path
+    result: Result
+    predicted: Result
 
     def starts(self, *words: str) -> list[float]:
-        """When the first rank began each operator of the profiled step that has all the words in its name."""
+        """Returns when rank 0 began each profiled operator that has all of `words` in its name."""
         trace = gzip.decompress((self.folder / TRACE_FILE).read_bytes()).decode(errors="replace")
         events: list[dict[str, Any]] = json.loads(trace, strict=False)["traceEvents"]
         operators = (event for event in events if event.get("cat") == "cpu_op")

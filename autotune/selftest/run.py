@@ -1,4 +1,4 @@
-"""Runs the cases, and judges each: the knob took effect, did what it is for, and left the training alone."""
+"""Runs the cases, and checks that each knob has its intended effect and leaves the training unchanged."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -11,12 +11,12 @@ from autotune.knobs.config import Config
 from autotune.launch.runner import TrialRunner
 from autotune.predictor.predict import predict_config
 from autotune.records.protocol import LOG_FILE, TrialRequest
-from autotune.records.result import Result
+from autotune.records.result import Result, divergence
 from autotune.records.study import Trial
 from autotune.selftest.cases import Case, tiny_job
 from autotune.selftest.effects import Run
 from autotune.space.rules import violations
-from autotune.study.checks import GRAD_NORM_TOLERANCE, LOSS_TOLERANCE, divergence
+from autotune.study.checks import GRAD_NORM_TOLERANCE, LOSS_TOLERANCE
 from autotune.study.measured import summarise
 from autotune.study.trial_spec import longest_step_s
 from autotune.trainers.builtin.adapter import check_trainable, trial_rules
@@ -25,22 +25,16 @@ Status = Literal["passed", "FAILED", "skipped"]
 LOG_LINES = 200  # enough to reach past torchrun's summary to a rank's traceback
 
 
-class Measured(NamedTuple):
-    run: Run
-    result: Result
-    predicted: Result
-
-
 class Finding(NamedTuple):
     name: str
     status: Status
     detail: str
-    trials: tuple[Measured, ...] = ()  # off, then on
+    trials: tuple[Run, ...] = ()  # off, then on
 
     @property
     def log(self) -> str:
         """The end of the last trial's log."""
-        path = self.trials[-1].run.folder / LOG_FILE
+        path = self.trials[-1].folder / LOG_FILE
         return "\n".join(path.read_text().splitlines()[-LOG_LINES:]) if path.exists() else ""
 
 
@@ -49,14 +43,14 @@ class SelfTest:
         self.resources, self.software, self.folder = resources, resources.software, folder
         self.job = partial(tiny_job, resources=resources, gpus=gpus)
         self._runner = TrialRunner(resources, self.job("esm"), folder)
-        self._measured: dict[tuple[str, Config], Measured] = {}
+        self._measured: dict[tuple[str, Config], Run] = {}
         self.trials: list[Trial] = []
 
     def close(self) -> None:
         self._runner.close()
 
     def findings(self, cases: Sequence[Case]) -> Iterator[Finding]:
-        """It stops if a plain trial cannot run, since then no other can."""
+        """Yields a finding for each case. If a plain trial fails it stops, since all others would too."""
         rehearsed = self._measure("esm", Config(), rehearse=True)
         if failure := rehearsed.result.failure:
             yield Finding("a plain trial", "FAILED", failure.message, (rehearsed,))
@@ -82,7 +76,7 @@ class SelfTest:
         if case.effect is None:
             return Finding(case.name, "passed", "runs; its gain in speed is not judged", trials)
         try:
-            shown, detail = case.effect.judge(off.run, on.run)
+            shown, detail = case.effect.judge(off, on)
         except (OSError, ValueError):
             return Finding(case.name, "FAILED", "The profiler gave no trace to judge it by.", trials)
         return Finding(
@@ -99,7 +93,7 @@ class SelfTest:
         reasons = (violations(job, self.software, config, trial_rules()) for config in (case.off, case.on))
         return next((found[0] for found in reasons if found), None)
 
-    def _measure(self, job_name: str, config: Config, rehearse: bool = False) -> Measured:
+    def _measure(self, job_name: str, config: Config, rehearse: bool = False) -> Run:
         if (job_name, config) in self._measured:
             return self._measured[job_name, config]
         job, folder = self.job(job_name), self.folder / f"{len(self._measured):04}"
@@ -130,5 +124,5 @@ class SelfTest:
                 predicted=predicted,
             )
         )
-        self._measured[job_name, config] = Measured(Run(outcome.reports, folder), result, predicted)
+        self._measured[job_name, config] = Run(outcome.reports, folder, result, predicted)
         return self._measured[job_name, config]

@@ -1,4 +1,4 @@
-"""The self-test's table, and the file to attach to a bug report."""
+"""Formats the self-test's table, and the file to attach to a bug report."""
 
 import json
 import os
@@ -50,7 +50,7 @@ def _number(value: float) -> str:
 
 
 def attachment(resources: Resources, findings: Sequence[Finding], trials: Sequence[Trial]) -> str:
-    """JSON, whose `trials` are records as a study stores them."""
+    """Returns JSON whose `trials` have the same records as a study's."""
     document = {
         "selftest": metadata.version(DISTRIBUTION),
         "table": table(findings),

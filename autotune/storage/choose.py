@@ -1,4 +1,4 @@
-"""Another point of a finished study's front, in place of its winner."""
+"""Picks a config from a finished study: its winner, or another point of its front."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +19,7 @@ UNCHECKED = (
 
 
 def choose(path: Path, point: str | None, memory_budget: str | None) -> tuple[Best, list[str]]:
-    """The winner, a point by its number or name, or the fastest under a budget, and its caveats."""
+    """Returns the winner, the named point or the fastest config under a budget, with its caveats."""
     if point is None and memory_budget is None:
         if (path / FRONT_FILE).is_file() and not (path / BEST_FILE).exists():
             raise InputError(
@@ -39,7 +39,7 @@ def choose(path: Path, point: str | None, memory_budget: str | None) -> tuple[Be
 
 
 def as_best(study: Setup | Front, chosen: Point, winner: Best | None) -> tuple[Best, list[str]]:
-    """The point as an answer of that study, and its caveats."""
+    """Returns the point in the form of that study's best.yaml, with its caveats."""
     warnings = winner.warnings if winner and winner.config == chosen.config else (UNCHECKED,)
     caveats = []
     memory, budget = chosen.result.memory, chosen.result.memory_budget_gib
@@ -51,7 +51,7 @@ def as_best(study: Setup | Front, chosen: Point, winner: Best | None) -> tuple[B
 
 
 def _front_and_winner(path: Path) -> tuple[Front, Best | None]:
-    """From a study's folder or either of its two files. A study in which nothing fitted has no winner."""
+    """Reads a study's folder, or either of its YAML files. A study in which nothing fitted has no winner."""
     folder = path if path.is_dir() else path.parent
     if path.is_dir() or "points" in {str(key).lower() for key in read_mapping(path)}:
         front = load_front(path)
@@ -64,7 +64,7 @@ def _front_and_winner(path: Path) -> tuple[Front, Best | None]:
 
 
 def _study_of(folder: Path, front: Front) -> Study | None:
-    """The two YAML files may have been copied without it, or beside another."""
+    """Returns the study behind this front. The YAML files may have been copied without their study.json."""
     with suppress(InputError):
         study = load_study(folder)
         if study.setup.job == front.job and [p.config for p in study.front] == [
@@ -99,7 +99,7 @@ def _fastest_within(front: Front, winner: Best | None, study: Study | None, memo
     # Under a tighter budget that it still meets, the winner has already beaten every rival.
     if winner and winner.result.memory <= budget <= (winner.result.memory_budget_gib or 0):
         fitting = [Point(config=winner.config, result=winner.result)]
-    if study:  # which has the whole front, and the rules by which a config wins
+    if study:  # study.json knows the true winner under every budget
         choices = [choice for choice in study.by_budget if choice.least_budget_gib <= budget]
         fitting = [Point(config=choice.config, result=choice.result) for choice in choices[-1:]]
     if not fitting:

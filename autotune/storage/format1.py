@@ -50,7 +50,7 @@ def stack_description(job: Job, software: Software) -> dict[str, Any]:
 def search_description(
     job: Job, budget: str, space: Space, target: str | None, baseline: Config | None
 ) -> list[Any]:
-    """What its search id was the digest of. That spelled out every `auto`, so it changed with the knobs."""
+    """Returns what the first release hashed for a search id. It spelled out every `auto` value."""
     auto = _auto_values(job)
     values = {
         name: auto.get(name, (False, True)) if space.listing(name) == AUTO else space.values(name, job)

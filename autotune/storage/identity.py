@@ -1,6 +1,6 @@
-"""What makes two commands the same study, and the same search within it.
+"""Decides whether two commands are the same study, and the same search within it.
 
-Both depend only on what the user asked for, so that a later release finds the same.
+Both depend only on what the user asked for, so that a later release reaches the same answer.
 """
 
 import hashlib
@@ -23,14 +23,14 @@ def digest(value: Any) -> str:
 
 
 def default_folder(setup: Setup) -> Path:
-    """The same for the same job and software, so that the same command resumes."""
+    """Returns the same folder for the same job and software, so that repeating a command resumes it."""
     job = setup.job
     name = f"{job.model.name.split('/')[-1][:60]}-{job.gpus}x{job.gpu_type[:30]}"
     return Path(f"autotune-{re.sub(r'[^a-z0-9._-]+', '-', name.lower())}-{digest(study_identity(setup))[:6]}")
 
 
 def study_identity(setup: Setup) -> dict[str, Any]:
-    """Whatever changes a measurement, by its dotted name. The GPU's data sheet feeds only predictions."""
+    """Returns every setting that changes a measurement, by its dotted name. The GPU's data sheet does not."""
     job = setup.job
     described = job.model_dump(exclude={"gpu", "model"}, exclude_defaults=True) | job.model_dump(
         include=format1.JOB_FIELDS
@@ -56,9 +56,9 @@ def study_identity(setup: Setup) -> dict[str, Any]:
 def search_id(
     job: Job, budget: str, space: Space, target: str | None, baseline: Config | None, earlier: Iterable[Trial]
 ) -> str:
-    """`budget` is as typed: unlike its bytes, that is the same on every node."""
+    """`budget` is the text that the user typed. Unlike its size in bytes, that is the same on every node."""
     first_release = digest(format1.search_description(job, budget, space, target, baseline))
     if any(trial.search_id == first_release for trial in earlier):
         return first_release
-    written = space.name if space.shipped else [space.knobs, space.others]  # a shipped one may gain knobs
+    written = space.name if space.shipped else [space.knobs, space.others]  # a shipped space may gain knobs
     return digest([budget, written, space.fixed, target, baseline and baseline.changes()])

@@ -1,4 +1,4 @@
-"""The Optuna study, on an append-only journal that survives a kill at any moment."""
+"""Stores the Optuna study in an append-only journal, which survives a kill at any moment."""
 
 import os
 import warnings
@@ -25,7 +25,7 @@ CONSTRAINT_LIST = "constraints"
 
 
 class _NoLock(JournalFileOpenLock):
-    """The folder's lock admits one writer already, and Optuna's own lock would outlive a killed one."""
+    """The folder's lock already admits one writer, and Optuna's own lock would outlive a killed writer."""
 
     def acquire(self) -> bool:
         return True
@@ -45,7 +45,7 @@ class _JournalFile(JournalFileBackend):
 
 
 class Journal:
-    """Only the driver's main thread uses it. With no path it lives in memory."""
+    """The record of a study's trials, for the driver's main thread only. With no path it lives in memory."""
 
     def __init__(self, path: Path | None, setup: Setup, knobs: params.Distributions | None = None) -> None:
         """`knobs` are the knobs that the search varies. They become Optuna's parameters."""
@@ -99,7 +99,9 @@ class Journal:
             return
         constraints = params.constraints(trial.result, self.setup.budget)
         self._storage.set_trial_system_attr(self._id(trial), CONSTRAINT_LIST, list(constraints.values()))
-        with warnings.catch_warnings(action="ignore"):  # about constraints set before a kill
+        with warnings.catch_warnings(
+            action="ignore"
+        ):  # Optuna warns of constraints that were set before a kill
             live = optuna.Trial(self.study, self._id(trial))
             for name, value in constraints.items():
                 live.set_constraint(name, value)
@@ -114,7 +116,7 @@ def create_study(storage: BaseStorage, name: str = STUDY_NAME) -> optuna.Study:
         storage=storage, study_name=name, directions=params.DIRECTIONS, load_if_exists=True
     )
     if study.metric_names is None:
-        with warnings.catch_warnings(action="ignore"):  # marked experimental
+        with warnings.catch_warnings(action="ignore"):  # Optuna marks this call as experimental
             study.set_metric_names(list(params.OBJECTIVES))
     return study
 
@@ -125,7 +127,7 @@ def _finished(trials: Iterable[FrozenTrial]) -> list[Trial]:
 
 
 def read_trials(path: Path) -> list[Trial]:
-    """Without changing the file. A damaged one has none."""
+    """Reads the finished trials without changing the file. A damaged file gives none."""
     if not path.is_file():
         return []
     try:

@@ -18,7 +18,7 @@ _HOLDER = re.compile(r"process (\d+) on (\S+)")
 
 
 def lock_file(folder: Path) -> Path:
-    """`.lock`, unless the user has a file of that name."""
+    """Returns the path of `.lock`, or of another name if the user has a `.lock` file of their own."""
     usual = folder / ".lock"
     try:
         with usual.open(errors="replace") as file:
@@ -32,7 +32,7 @@ def lock_file(folder: Path) -> Path:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The kernel drops the lock when its holder dies, so none is ever stale."""
+    """Locks the folder. The kernel drops the lock when its holder dies, so a lock is never stale."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         file = lock_file(folder).open("a+b", buffering=0)  # a buffer would fail again as it is closed
@@ -62,7 +62,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def held_since(folder: Path) -> float | None:
-    """When the driver that is at work in the folder began, if there is one. It takes no lock."""
+    """Returns when the driver that is working in the folder began, if there is one. It takes no lock."""
     with suppress(OSError):
         if _may_be_alive(lock_file(folder).read_text(errors="replace").strip()):
             return lock_file(folder).stat().st_mtime

@@ -31,7 +31,7 @@ _REMEDY = "The command that ran a measured study rebuilds it from the journal."
 
 
 def journal_file(setup: Setup) -> str:
-    """Projections have their own, so that none ever passes for a measurement."""
+    """Projections have their own journal, so that none is ever taken for a measurement."""
     return PROXY_JOURNAL_FILE if setup.projects else JOURNAL_FILE
 
 
@@ -40,7 +40,7 @@ class DamagedStudyError(InputError):
 
 
 def load_study(folder: str | Path) -> Study:
-    """The study as its driver last wrote it."""
+    """Reads the study as its driver last wrote it."""
     file = Path(folder) / STUDY_FILE
     if not file.is_file():
         raise DamagedStudyError(f"{folder} is not a study's folder: it has no {STUDY_FILE}.")
@@ -81,7 +81,7 @@ def check_folder(folder: Path, setup: Setup) -> Study | None:
 
 
 def check_job_of_folder(folder: Path, setup: Setup) -> None:
-    """As `check_folder`, from a login node, which cannot know the compute nodes' GPUs and software."""
+    """Does `check_folder` from a login node, which cannot know the compute nodes' GPUs and software."""
     if not (folder / STUDY_FILE).exists():
         if not (folder / JOURNAL_FILE).exists():
             check_folder(folder, setup)
@@ -97,7 +97,7 @@ def check_job_of_folder(folder: Path, setup: Setup) -> None:
 
 
 def _stored_study(folder: Path, setup: Setup) -> Study | None:
-    """From study.json, or if that is lost or damaged, from a journal whose trials ran this very job."""
+    """Reads study.json. If that is lost or damaged, it uses a journal whose trials ran this very job."""
     try:
         return load_study(folder)
     except DamagedStudyError:
@@ -119,7 +119,7 @@ def _is_same_job(job: Job, setup: Setup) -> bool:
 
 
 def whole_journal(folder: Path, setup: Setup, knobs: Distributions | None = None) -> Journal:
-    """If it has lost trials that study.json holds, it is set aside and written again from those."""
+    """Opens the journal. If it has lost trials that study.json holds, it is first rebuilt from those."""
     file, study = folder / journal_file(setup), load_study(folder)
     known = study.trials if study.setup.projects == setup.projects else ()
     if {trial.number for trial in known} <= {trial.number for trial in read_trials(file)}:
@@ -143,7 +143,7 @@ def claimed(folder: Path, setup: Setup) -> Iterator[None]:
     with locked(folder):
         stored = check_folder(folder, setup)  # another driver may have been there since
         for name in (STUDY_FILE, *RESULT_FILES):
-            for leftover in folder.glob(f".{name}.[0-9]*.tmp"):  # of a killed `write_atomic`
+            for leftover in folder.glob(f".{name}.[0-9]*.tmp"):  # left by a killed `write_atomic`
                 leftover.unlink()
         try:
             load_study(folder)

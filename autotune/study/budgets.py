@@ -1,4 +1,4 @@
-"""The config that wins under each memory budget, for the report's slider and `export --memory-budget`."""
+"""Finds the winner under each memory budget, for the report's slider and `export --memory-budget`."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -16,7 +16,7 @@ ROUNDING = 1 + 1e-12  # so that a config fits the budget that was computed from 
 
 
 def choices_by_budget(ranking: Ranking, predicted: Candidates | None) -> tuple[BudgetChoice, ...]:
-    """From `predicted`, each is the winner of a new study at that budget. Otherwise, the best that ran."""
+    """With `predicted`, each choice is a new study's winner at that budget. Without, it is a trial."""
     choices: list[BudgetChoice] = []
     for budget_gib, best in _of_predictions(ranking, predicted) if predicted else _of_trials(ranking):
         if budget_gib <= ranking.setup.job.gpu.memory_gib and (
@@ -27,14 +27,14 @@ def choices_by_budget(ranking: Ranking, predicted: Candidates | None) -> tuple[B
 
 
 def _best(ranking: Ranking, points: Iterable[Point]) -> Point:
-    """The fastest, where lower precision has to gain enough."""
+    """Returns the fastest point. One that lowers precision has to gain enough to count as faster."""
     return max(points, key=lambda p: p.result.speed / (1 + LEAST_GAIN * ranking.must_pay(p.config)))
 
 
 def _of_trials(ranking: Ranking) -> Iterator[tuple[float, Point]]:
     budget, winner = ranking.setup.budget, ranking.winner
     points = [point for point in ranking.points if budget.but(memory_gib=float("inf")).admits(point.result)]
-    if winner:  # what seems to beat it on both counts was never confirmed
+    if winner:  # a point that seems both faster and leaner than the winner was never confirmed
         speed, memory = winner.result.speed, winner.result.memory
         points = [winner, *(p for p in points if p.result.speed < speed or p.result.memory > memory)]
     for budget_gib in sorted({point.result.memory for point in points}):
@@ -45,7 +45,7 @@ def _of_trials(ranking: Ranking) -> Iterator[tuple[float, Point]]:
 
 
 def _of_predictions(ranking: Ranking, every: Candidates) -> Iterator[tuple[float, Point]]:
-    """Whatever the budget, a winner is on the front of all configs, or of a kind that others must gain on."""
+    """A winner lies on one of four fronts: with or without lower precision, and unvalidated knobs."""
     setup = ranking.setup
     possible = every.host_fits & (every.memory <= setup.job.gpu.memory_gib)
     exact = every.table.full_precision

@@ -1,4 +1,4 @@
-"""The checkpoint that the winner rehearses: its size, its cost, and what would keep it from working."""
+"""Predicts the size and time of the winner's test checkpoint, and what would keep it from working."""
 
 from autotune.job.job import Job
 from autotune.knobs.config import Config
@@ -22,7 +22,7 @@ def checkpoint_gib(job: Job) -> float:
 
 
 def checkpoint_s(job: Job) -> float:
-    """To write it and read it back."""
+    """Returns the seconds to write a checkpoint and read it back."""
     return 2 * checkpoint_gib(job) * GIB / (DISK_BYTES_PER_S * min(job.nodes, MOST_NODES_AT_THAT_RATE))
 
 
@@ -34,14 +34,14 @@ def why_no_checkpoint(setup: Setup, config: Config) -> str | None:
     needed_gib = training_gib + HOST_COPY * checkpoint_gib(job) / job.nodes
     if budget_gib and needed_gib > budget_gib:
         return (
-            f"Saving it needs about {format_gib(needed_gib)} of host memory a node, "
+            f"Saving it needs about {format_gib(needed_gib)} of host memory per node, "
             f"and the budget is {format_gib(budget_gib)}."
         )
     return None
 
 
 def load_warning(setup: Setup, config: Config) -> str | None:
-    """Where the config is predicted to train but not to resume. Megatron-Bridge avoids the second copy."""
+    """Returns a warning if the config is predicted to train, but to run out of memory when it resumes."""
     job = setup.job
     peak_gib = load_peak_gib(ConfigTable.of(job, setup.software, [config]))[0]
     doubles = setup.software.transformer_engine and adapter_of(setup.target).doubles_moments_on_load

@@ -1,4 +1,4 @@
-"""Whether a config is safe to train on: its numerics beside a plain config's, and a rehearsal."""
+"""Checks that a config is safe to train on: it matches a plain config, and can save and load."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 from autotune.job.job import Job
 from autotune.knobs.config import KNOBS, Config, knob_names
 from autotune.predictor.predict import predict_config
-from autotune.records.result import Failure, Rehearsal, Result
+from autotune.records.result import Failure, Rehearsal, Result, divergence
 from autotune.records.study import Check, Setup, Trial
 from autotune.space.precision import ACCUMULATION, at_full_precision, lowered
 from autotune.space.rules import violations
@@ -21,15 +21,15 @@ from autotune.units import format_count, format_gib
 NUMERICS = "loss and gradient norm"
 REAL_DEPTH = "gradient at the real global batch"
 REHEARSALS = ("evaluation", "checkpoint save", "checkpoint load")
-# Rounding moves each by a fraction of these. Training one step behind moves them by several times as much.
+# Rounding stays well within these. Training on weights that are one step stale exceeds them severalfold.
 LOSS_TOLERANCE = 0.01
 GRAD_NORM_TOLERANCE = 0.10
-# Between twins on the same weights, where only the sum's rounding differs. docs/checks.md has the curve.
+# The tolerance between 16-bit and fp32 gradients on the same weights. docs/checks.md has the measurements.
 ACCUMULATION_TOLERANCE = 0.005
 
 
 def plain_config(setup: Setup, subject: Config) -> Config:
-    """The simplest config that runs the subject's kernels and is predicted to fit the card."""
+    """Returns the simplest config that runs the subject's kernels and is predicted to fit on the GPU."""
     job = check_job(setup.job, subject)
     simplest = Config(**{name: getattr(subject, name) for name in knob_names("kernels")})
     layout = simplest.but(**{name: getattr(subject, name) for name in knob_names("layout")})
@@ -37,7 +37,7 @@ def plain_config(setup: Setup, subject: Config) -> Config:
     split = layout.but(sequence_parallel=subject.sequence_parallel)
     lean = split.but(**{knob.name: knob.lean[0] for knob in KNOBS.values() if knob.lean not in ((), AUTO)})
     simpler: Sequence[Config] = (simplest, layout, split)
-    if setup.model_is_unknown:  # whose layers may not be right under another layout
+    if setup.model_is_unknown:  # the script's own layers may be wrong under another layout
         split = subject.but(**{name: KNOBS[name].default for name in SAFE_KNOBS})
         simpler, lean = (split,), split.but(**{name: getattr(lean, name) for name in SAFE_KNOBS})
     for config in (*simpler, lean):
@@ -55,7 +55,7 @@ def _runs(setup: Setup, job: Job, config: Config) -> bool:
 
 
 def fp32_twin(setup: Setup, subject: Config) -> Config | None:
-    """What a config with 16-bit gradients is compared with at the real global batch, if any such fits."""
+    """Returns the config with fp32 gradients to compare a 16-bit one with, if such a config fits."""
     if ACCUMULATION not in lowered(subject):
         return None
     twins = (at_full_precision(subject), plain_config(setup, subject))
@@ -65,7 +65,7 @@ def fp32_twin(setup: Setup, subject: Config) -> Config | None:
 def pending_checks(
     setup: Setup, trials: Sequence[Trial], subject: Config, baseline: Config | None = None
 ) -> list[TrialSpec]:
-    """The check trials that `subject` still needs. A proxy's would say too little of the job."""
+    """Returns the check trials that `subject` still needs. A proxy is not the real job, so it gets none."""
     if setup.measure_on:
         return []
     batch = check_job(setup.job, subject).global_batch_size
@@ -89,7 +89,7 @@ def pending_checks(
 def check_results(
     setup: Setup, trials: Sequence[Trial], subject: Config, baseline: Config | None = None
 ) -> tuple[list[Check], Failure | None]:
-    """Every check of `subject`, tried or not, and the failure that disqualifies it, if one does."""
+    """Returns every check of `subject`, tried or not, and the failure that disqualifies it, if any."""
     checks, failure = _training_checks(setup, trials, subject)
     if failure:
         return checks, failure
@@ -105,12 +105,12 @@ def check_results(
 
 
 def _own_check(setup: Setup, trials: Sequence[Trial], subject: Config) -> Trial | None:
-    """The trial in which it rehearsed."""
+    """Returns the trial in which the subject rehearsed an evaluation and a checkpoint."""
     return _check_trials(setup, trials, subject, check_job(setup.job, subject).global_batch_size)[0]
 
 
 def _checkpoint_error(setup: Setup, trials: Sequence[Trial], subject: Config) -> str | None:
-    """Why it did not get through the rehearsal's save and load. Bridge loads in less memory than a trial."""
+    """Returns the error that the subject hit when it saved or loaded a checkpoint, if any."""
     own = _own_check(setup, trials, subject)
     for rehearsal in own.result.rehearsals if own else ():
         if rehearsal.error and rehearsal.name != "evaluation" and not _spares_production(setup, rehearsal):
@@ -168,7 +168,7 @@ def _disqualifies(setup: Setup, subject: Config, rehearsal: Rehearsal) -> bool:
 def _check_trials(
     setup: Setup, trials: Sequence[Trial], subject: Config, batch: int
 ) -> tuple[Trial | None, Trial | None]:
-    """The subject's own run at this global batch, and the one that it is compared with."""
+    """Returns the subject's own check at this global batch, and the run that it is compared with."""
     checks = {
         trial.config == subject: trial
         for trial in trials
@@ -197,7 +197,7 @@ def _compare(setup: Setup, own: Trial, plain: Trial | None) -> Check:
     loss, norm = divergence(own.result, plain.result)
     agrees = _tolerable(loss, norm)
     if agrees and not _lag_would_show(plain.result):
-        detail = "It matches the plain run, but that moved too little in a step for stale weights to show."
+        detail = "It matches the plain run, but the loss changed too slowly to reveal stale weights."
         return _check(own.config, NUMERICS, "not tried", detail)
     detail = (
         f"Over {steps} steps of {_micro_batches(depth)}, on the same weights and data, the loss is "
@@ -212,7 +212,7 @@ def _micro_batches(count: int) -> str:
 
 
 def _compare_at_real_depth(setup: Setup, trials: Sequence[Trial], subject: Config) -> Check:
-    """Terms that are too small for the sum round away, so the norm falls short."""
+    """Checks a step at the real global batch, where small gradients round away in a 16-bit sum."""
     own, twin = _check_trials(setup, trials, subject, setup.job.global_batch_size)
     if own is None or twin is None or twin.config.lowers_precision:
         why = "It did not run." if fp32_twin(setup, subject) else "Nothing with fp32 gradients fits."
@@ -232,18 +232,9 @@ def _tolerable(loss_gap: float, norm_gap: float) -> bool:
 
 
 def _lag_would_show(plain: Result) -> bool:
-    """Whether the plain run would fail against itself, one step apart."""
+    """Whether the plain run would fail the comparison with itself, shifted by one step."""
     ahead = plain.but(losses=plain.losses[1:], grad_norms=plain.grad_norms[1:])
     return not _tolerable(*divergence(ahead, plain))
-
-
-def divergence(result: Result, plain: Result) -> tuple[float, float]:
-    """The largest gaps in loss and in gradient norm, as shares of the plain run's largest."""
-
-    def gap(ours: Sequence[float], theirs: Sequence[float]) -> float:
-        return max(abs(a - b) for a, b in zip(ours, theirs, strict=False)) / max(*theirs, 1e-12)
-
-    return gap(result.losses, plain.losses), gap(result.grad_norms, plain.grad_norms)
 
 
 def _rehearsals(setup: Setup, own: Trial) -> Iterator[Check]:

@@ -1,4 +1,4 @@
-"""After the search: repeat the finalists at the real global batch, then check the winner."""
+"""Confirms a search by repeating the finalists at the real global batch, and then checking the winner."""
 
 from autotune.search.problem import SearchProblem
 from autotune.space.candidates import Candidates
@@ -11,7 +11,7 @@ from autotune.study.trial_spec import TrialSpec, runs_apart
 
 
 def confirm(scheduler: Scheduler, problem: SearchProblem) -> None:
-    """Goes on until the config in the lead has passed, since each failure promotes another."""
+    """Runs trials until the leading config has passed. Each failure promotes another config."""
     first = 1 + max((trial.number for trial in scheduler.trials), default=-1)
     while not scheduler.stopped_because:
         ranking = Ranking(problem, scheduler.trials)
@@ -23,7 +23,7 @@ def confirm(scheduler: Scheduler, problem: SearchProblem) -> None:
 
 
 def measure_winner_afresh(scheduler: Scheduler, problem: SearchProblem) -> None:
-    """For a study that confirms nothing else."""
+    """Measures the winner in new processes, which is all that a study does under --no-confirm."""
     while not scheduler.stopped_because:
         winner = Ranking(problem, scheduler.trials).winner
         if winner is None or not winner.result.reused_processes:
@@ -32,7 +32,7 @@ def measure_winner_afresh(scheduler: Scheduler, problem: SearchProblem) -> None:
 
 
 def _full_precision_rival(ranking: Ranking, candidates: Candidates) -> list[TrialSpec]:
-    """A leader at lower precision meets its twin, or if that does not fit, the predicted best that does."""
+    """Returns a trial of a low-precision leader at full precision, or of the best such config that fits."""
     if not ranking.finalists or not ranking.must_pay(ranking.finalists[0].config):
         return []
     row = candidates.table.find(at_full_precision(ranking.finalists[0].config))
@@ -44,7 +44,7 @@ def _full_precision_rival(ranking: Ranking, candidates: Candidates) -> list[Tria
 
 
 def _resume_trials(ranking: Ranking, first: int) -> list[TrialSpec]:
-    """One at a time, since each needs the last one's checkpoint or its result."""
+    """Returns the next trial of the resume check. Each needs the previous one's checkpoint or result."""
     winner = ranking.winner
     spec = winner and resume_check.next_trial(ranking.setup, ranking.trials, winner.config, first)
     return [spec] if spec else []
@@ -54,7 +54,7 @@ def _missing(ranking: Ranking) -> list[TrialSpec]:
     repeats = [point.config for point in ranking.finalists if not ranking.repeats[point.config]]
     # The leader's first repeat starts new processes, since it is the likeliest to win.
     leader = ranking.finalists[0].config if repeats else None
-    if leader:  # and those that cannot share them go before it, so that the checks can
+    if leader:  # configs that cannot share its processes run first, so that the checks can reuse them
         repeats.sort(key=lambda config: config == leader or not runs_apart(ranking.setup, config, leader))
     # The second round runs backwards, so that a steady drift of the machine favours nobody.
     repeats = repeats or [config for config in ranking.in_doubt()[::-1] if len(ranking.repeats[config]) < 2]

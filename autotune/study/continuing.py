@@ -69,13 +69,15 @@ def _on_stored_layers(request: Request, stored: Setup) -> Request:
 
 
 def _with_stored_script(request: Request, stored: Setup) -> Request:
-    """A study that counted a flag like --hf-token as an unknown setting seeded its weights differently."""
+    """An earlier release took flags like --hf-token for unknown settings, which changed its seeding."""
     ours, theirs = request.script, stored.script
     if not (ours and theirs) or ours.unmodelled == theirs.unmodelled:
         return request
     if tuple(filter(None, map(_without_secret_flags, theirs.unmodelled))) != ours.unmodelled:
         return request
-    warning = "This study began with your secret flags taken for settings, so it keeps your layout. "
+    warning = (
+        "When this study began, your secret flags were taken for model settings, so it keeps your layout. "
+    )
     warning += "Another --out searches every knob."
     warnings = request.warnings if ours.unmodelled else (*request.warnings, warning)
     return replace(request, script=ours.but(unmodelled=theirs.unmodelled), warnings=warnings)
@@ -90,7 +92,7 @@ def _without_secret_flags(unmodelled: str) -> str:
 
 
 def under_first_settings(request: Request, stored: Study) -> Request:
-    """Trials under other allocator or NCCL settings could not be compared with the stored ones."""
+    """Restores the study's environment, since other allocator or NCCL settings would change the figures."""
     first = stored.setup.env
     changed = sorted(name for name in {*first, *request.env} if first.get(name) != request.env.get(name))
     # Until a trial has worked there is nothing to compare with, and a new setting may be the remedy.
@@ -103,7 +105,7 @@ def under_first_settings(request: Request, stored: Study) -> Request:
         )
         return request.with_warning(warning)
     warning = (
-        f"The environment is not as when this study began ({', '.join(changed)}). Trials keep the values "
+        f"The environment has changed since this study began ({', '.join(changed)}). Trials keep the values "
         "that it recorded, and run without the variables that are new. Another --out starts afresh."
     )
     added = tuple(name for name in changed if name not in first)

@@ -80,7 +80,7 @@ class MeasuredExecutor(Executor):
             self._allocation.remove_container()
 
     def _remove_kept_checkpoints(self) -> None:
-        """Each is as large as the training state. A driver that was killed may have left one too."""
+        """Deletes the resume check's checkpoints, which are large. A killed driver may have left one too."""
         for folder in self._folder.glob(f"trials/*/{KEPT_CHECKPOINT_FOLDER}"):
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -132,7 +132,7 @@ def summarise(request: TrialRequest, reports: Sequence[RankReport]) -> Result:
 
 
 def step_times(reports: Sequence[RankReport]) -> list[tuple[int, float]]:
-    """Each timed step's micro batches, and its seconds on the slowest rank."""
+    """Returns each timed step's number of micro batches, and its seconds on the slowest rank."""
     return [
         (step.micro_batches, max(report.steps[index].seconds for report in reports))
         for index, step in enumerate(reports[0].steps)
@@ -160,7 +160,7 @@ def _bad_numerics(reports: Sequence[RankReport]) -> Failure | None:
 
 
 def _noise(timed: list[tuple[int, float]], whole: int) -> float | None:
-    """Each round of timed steps gives its own estimate, and those scatter."""
+    """Returns the relative standard error of the step time, from the scatter between rounds of steps."""
     size = len({count for count, _ in timed})
     rounds = [fit_step_time(timed[at : at + size], whole)[0] for at in range(0, len(timed) - size + 1, size)]
     return stdev(rounds) / fmean(rounds) / math.sqrt(len(rounds)) if len(rounds) > 1 else None

@@ -1,4 +1,4 @@
-"""When nothing fits: by how much, and which change to the command would help."""
+"""Explains why nothing fits: by how much, and which change to the command would help."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -40,7 +40,7 @@ def advise(problem: SearchProblem, points: Sequence[Point]) -> Iterator[str]:
 
 
 def _memory_factor(problem: SearchProblem, ran: Sequence[Point]) -> float:
-    """Measured over predicted memory, for the leanest trial. Running out gives only a lower bound."""
+    """Returns measured over predicted memory for the leanest trial. A failure gives a lower bound."""
     setup = problem.setup
 
     def predicted(point: Point) -> float:
@@ -54,13 +54,13 @@ def _memory_factor(problem: SearchProblem, ran: Sequence[Point]) -> float:
 
 
 def _budgets(problem: SearchProblem, candidates: Candidates, ran: Sequence[Point]) -> Iterator[str]:
-    """The leanest config that is known, and the budgets that it needs."""
+    """Describes the leanest known config, and the budgets that it would need."""
     budget, card_gib = problem.setup.budget, problem.setup.job.gpu.memory_gib
     if leanest := min((p for p in ran if p.result.ok), key=lambda p: p.result.memory, default=None):
         config, gib, host_gib = leanest.config, leanest.result.memory, leanest.result.host_memory_gib or 0
         needs = "was measured at" if leanest.result.evidence == "measured" else "is projected to need"
     else:
-        # Where only the host budget is in the way, the config that asks least of it.
+        # If only the host budget is in the way, show the config that needs the least host memory.
         on_gpu = candidates.memory <= budget.memory_gib
         keys = (candidates.host_memory, ~on_gpu) if on_gpu.any() else (~candidates.host_fits,)
         row = np.lexsort((candidates.memory, *keys))[0]
@@ -80,7 +80,7 @@ def _budgets(problem: SearchProblem, candidates: Candidates, ran: Sequence[Point
     if budget.host_memory_gib and host_gib > budget.host_memory_gib:
         flags.append(f"--host-memory-budget {_rounded_up(host_gib)}")
         yield (
-            f"`{config}` {needs} {format_gib(host_gib)} of host memory a node, "
+            f"`{config}` {needs} {format_gib(host_gib)} of host memory per node, "
             f"{format_gib(host_gib - budget.host_memory_gib)} over the host budget. "
             "Raise --host-memory-budget."
         )
@@ -89,12 +89,12 @@ def _budgets(problem: SearchProblem, candidates: Candidates, ran: Sequence[Point
 
 
 def _rounded_up(gib: float, most: float = math.inf) -> str:
-    """With a little room, since another budget leads the search to slightly other configs."""
+    """Formats a budget with a little room, since a new budget leads to slightly different configs."""
     return f"{math.ceil(min(1.005 * gib, most) * 1024)}MiB"
 
 
 def _other_commands(own: Sizing) -> Iterator[str]:
-    """Each sentence names one change that is predicted to be enough."""
+    """Yields a sentence for each change to the command that is predicted to make the job fit."""
     job = own.request.job
     enough = [change for change, wider in _relaxations(own.request) if replace(own, request=wider).fits]
     yield from (f"It is predicted to fit {change}." for change in enough)

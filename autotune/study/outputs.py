@@ -1,9 +1,9 @@
-"""The files that a study leaves in its folder."""
+"""Writes the files that a study leaves in its folder."""
 
 from pathlib import Path
 
 from autotune.files import write_atomic
-from autotune.records.best import BEST_FILE, FRONT_FILE, Best, Front, to_yaml
+from autotune.records.best import BEST_FILE, FRONT_FILE, Best, front_of, to_yaml
 from autotune.records.study import Study
 from autotune.report import wording
 from autotune.report.page import render_report
@@ -18,18 +18,7 @@ from autotune.trainers.resume_notes import harm_warnings
 def write_outputs(folder: Path, study: Study) -> None:
     setup, winner = study.setup, study.recommendation.winner
     write_atomic(folder / STUDY_FILE, study.model_dump_json(indent=1))
-    front = Front(
-        job=setup.job,
-        stack=setup.software,
-        ignored_knobs=setup.ignored_knobs,
-        user_arguments=setup.user_arguments,
-        resume=setup.resume,
-        script=setup.script,
-        env=setup.env,
-        points=tuple(study.front),
-        named={name: point for name, point in study.recommendation.named.items() if point.result.ok},
-    )
-    write_atomic(folder / FRONT_FILE, to_yaml(front))
+    write_atomic(folder / FRONT_FILE, to_yaml(front_of(study)))
     answers = []
     if winner:
         best = best_of(study)
@@ -39,13 +28,13 @@ def write_outputs(folder: Path, study: Study) -> None:
             answers.append(TARGETS[setup.target].filename)
             write_export(folder / answers[-1], export(best, setup.target))
     for name in ANSWER_FILES:
-        if name not in answers and (folder / name).exists():  # an earlier search's must not pass for ours
+        if name not in answers and (folder / name).exists():  # it is left from an earlier search
             (folder / name).replace(folder / f"{name}.superseded")
     write_report(folder, study)
 
 
 def best_of(study: Study) -> Best:
-    """The winner, with every warning that must go wherever its config goes."""
+    """Returns the winner, with every warning that must accompany its config."""
     best = Best.of_winner(study)
     return best.but(warnings=(*harm_warnings(best), *best.warnings))
 
@@ -60,6 +49,6 @@ def write_report(folder: Path, study: Study) -> None:
 
 
 def _header(study: Study) -> str:
-    """Whoever opens the file without the report still sees its caveats and its gain."""
+    """Returns best.yaml's opening comment, so that a reader without the report sees its caveats and gain."""
     others = [f"{name}: {wording.describe(point)}" for name, point in wording.other_choices(study).items()]
     return comment([*wording.caveats(study), wording.comparison(study), *others])

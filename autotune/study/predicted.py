@@ -46,14 +46,14 @@ def _worth_showing(setup: Setup, candidates: Candidates, baseline: Config | None
         _thin(candidates, front[memory <= NEAR_LEANEST * candidates.memory.min()], FRONT_POINTS)
     )
     if (exact := candidates.fastest(candidates.fits & candidates.table.full_precision)) is not None:
-        shown.append(exact)  # lower precision has to gain on it
+        shown.append(exact)  # a config that lowers precision is compared with this one
     shown[:0] = front[:1]  # the leanest, which thinning may have dropped
     shown += _beating(candidates, baseline, shown)
     return list(dict.fromkeys(filter(None, [baseline, *map(candidates.table.config, shown)])))
 
 
 def _beating(candidates: Candidates, baseline: Config | None, shown: list[int]) -> list[int]:
-    """A config that keeps a beaten baseline off the front, if none of those shown does."""
+    """Returns a row that beats the baseline in both speed and memory, unless a shown row already does."""
     if baseline is None:
         return []
     own = predict_config(candidates.table.job, baseline, candidates.table.software)
@@ -63,8 +63,11 @@ def _beating(candidates: Candidates, baseline: Config | None, shown: list[int]) 
 
 
 def _thin(candidates: Candidates, front: Rows, most: int) -> list[int]:
-    """At most `most` points, the fastest among them. Each one left out has a kept one that is nearly as
-    fast and nearly as lean, so any budget finds a point close to its own best."""
+    """Returns at most `most` points of the front, including the fastest.
+
+    For each dropped point, a kept one is nearly as fast and nearly as lean. So every budget still finds a
+    point close to its own best.
+    """
     near = FINEST
     while True:
         kept, stands_for = [*front[-1:]], 0.0

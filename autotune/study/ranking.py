@@ -1,4 +1,4 @@
-"""Which config leads, from the trials so far. It keeps no state, so a resumed study finds the same."""
+"""Ranks the configs from the trials so far. It keeps no state, so a resumed study finds the same order."""
 
 import math
 from collections import defaultdict
@@ -15,8 +15,8 @@ from autotune.search.problem import SearchProblem
 from autotune.space.precision import LEAST_GAIN, lowered
 from autotune.study.checks import check_results
 
-MAX_FINALISTS = 3  # the baseline among them
-# After this many, the fault is likelier the set-up's than each config's, and more runs would be wasted.
+MAX_FINALISTS = 3  # including the baseline
+# After this many finalists fail, the set-up is probably at fault, and more runs would be wasted.
 MAX_DISQUALIFIED = 4
 # A config that looked this much slower than the leader, beyond noise, is no finalist.
 FINALIST_MARGIN = 0.10
@@ -35,11 +35,11 @@ class Ranking:
         baseline = problem.baseline([trial for trial in trials if trial.searched])
         self._searched = {trial.config: trial for trial in trials if trial.searched}
         self.repeats: dict[Config, list[Trial]] = defaultdict(list)
-        for trial in trials:  # of any search in the folder, since the job is the same
+        for trial in trials:  # repeats from every search in the folder count, since the job is the same
             if trial.role == "repeat" and trial.conclusive:
                 self.repeats[trial.config].append(trial)
         self._eligible, self._fits, self._baseline_config = problem.eligible, problem.fits, baseline
-        # The config whose save and load a finalist must match. One that does not run sets no standard.
+        # If the baseline runs and can save and load a checkpoint, a finalist must be able to as well.
         ran = baseline in self._searched and self._searched[baseline].result.ok
         self.working_baseline = baseline if ran else None
         self._rank({config: self._with_later_trials(trial) for config, trial in self._searched.items()})
@@ -78,7 +78,7 @@ class Ranking:
         return max(self.contenders, key=lambda point: point.result.speed)
 
     def must_pay(self, config: Config) -> bool:
-        """Whether it lowers precision in a way that the user did not choose."""
+        """Whether the config lowers precision without the user's asking, and so must be clearly faster."""
         return not set(lowered(config)) <= set(self.setup.lowered_by_user)
 
     def _pays(self, point: Point) -> bool:
@@ -90,12 +90,12 @@ class Ranking:
 
     @property
     def disqualified(self) -> list[Point]:
-        """Those that passed their short trial and fell later."""
+        """The points that passed their short trial but failed a repeat or a check."""
         return [p for p in self.points if not p.result.ok and self._searched[p.config].result.ok]
 
     @property
     def falls_back(self) -> bool:
-        """Whether only the baseline is left, since too many others fell and checkpoints were a cause."""
+        """Whether the baseline wins because too many others failed, at least one over a checkpoint."""
         causes = [point.result.failure.cause for point in self.disqualified if point.result.failure]
         return len(causes) >= MAX_DISQUALIFIED and "cannot_resume" in causes and self.baseline in self.fitting
 
@@ -104,8 +104,11 @@ class Ranking:
         return len(self.disqualified) >= MAX_DISQUALIFIED and not self.falls_back
 
     def in_doubt(self) -> list[Config]:
-        """The finalists that need a second repeat, once each has had one. A finalist's place is clear when
-        its short trial and its repeat agree that it is well behind the leader, or that the two are tied."""
+        """Returns the finalists that need a second repeat, once each has had one.
+
+        A finalist needs none if its short trial and its repeat agree that it is clearly slower than the
+        leader, or that the two are tied.
+        """
         first = {point.config: self.repeats[point.config][0].result for point in self.finalists}
         if len(first) < 2:
             return []
@@ -130,7 +133,7 @@ class Ranking:
         ]
 
     def checks(self) -> list[Check]:
-        """The winner's, then those of every config that they disqualified."""
+        """Returns the winner's checks, and then those of every config that a check disqualified."""
         subjects = [self.winner.config] if self.winner else []
         checked = dict.fromkeys(trial.subject for trial in self.trials if trial.subject)
         subjects += [
@@ -142,7 +145,7 @@ class Ranking:
         return check_results(self.setup, self.trials, config, self.working_baseline)
 
     def fresh_speeds(self, config: Config) -> list[float]:
-        """Of its repeats in new processes, as production will have."""
+        """Returns the speeds of the config's repeats in new processes, which is how production runs."""
         results = (trial.result for trial in self.repeats[config])
         return [result.speed for result in results if result.ok and not result.reused_processes]
 
@@ -150,7 +153,7 @@ class Ranking:
         return tuple(trial.result.speed for trial in self.repeats[config] if trial.result.ok)
 
     def _with_later_trials(self, searched: Trial) -> Point:
-        """The short trial's figures, with what any later trial of the config found, in any search."""
+        """Returns the short trial's figures, with any failure or higher peak from later trials."""
         config = searched.config
         runs = [searched.result, *(trial.result for trial in self.repeats[config])]
         failure = next((run.failure for run in runs if run.failure), None)
@@ -162,8 +165,7 @@ class Ranking:
         return Point(config=config, result=result)
 
     def _pooled(self, point: Point, bias: float) -> Point:
-        """Repeats replace the short trial's speed. Other extrapolations are taken to be as far off as the
-        finalists' were."""
+        """Replaces the short trial's speed by the repeats' mean, or corrects it by the finalists' `bias`."""
         result = point.result
         if speeds := self._repeat_speeds(point.config):
             speed = fmean(speeds)
@@ -181,7 +183,7 @@ class Ranking:
         return point.but(result=point.result.but(**figures, **more))
 
     def _tie_margin(self) -> float:
-        """The gap between two means that noise alone exceeds one time in twenty."""
+        """Returns the gap between two mean speeds that noise alone exceeds one time in twenty."""
         if not self.setup.runs_trials:
             return 0.0
         within = [t.result.noise for t in self.trials if t.result.noise is not None and t.role != "check"]
@@ -195,7 +197,7 @@ class Ranking:
         )
 
     def _finalists(self) -> list[Point]:
-        """By the short trials alone, so that the list holds still while its members are repeated."""
+        """Picks the finalists by their short trials alone, so the list is stable while they are repeated."""
 
         def short(point: Point) -> float:
             return self._searched[point.config].result.speed
@@ -208,13 +210,15 @@ class Ranking:
         margin = FINALIST_MARGIN + 2 * (self._searched[ranked[0].config].result.noise or 0)
         near = [p for p in ranked if p is not self.baseline and short(p) >= short(ranked[0]) * (1 - margin)]
         baseline = [point for point in ranked if point is self.baseline]
-        # The fastest at full precision comes next after the fastest of all, which has to gain on it.
+        # Rank the best full-precision config second, so that the leader is compared with it.
         exact = next((point for point in ranked if not self.must_pay(point.config)), None)
-        near = sorted(near, key=lambda point: point is not near[0] and point is not exact)
+        if exact in near[1:]:
+            near.remove(exact)
+            near.insert(1, exact)
         return sorted(near[: MAX_FINALISTS - len(baseline)] + baseline, key=short, reverse=True)
 
     def _winner(self) -> Point | None:
-        """Of those tied with the fastest: the user's own, or else the leanest, and then the simplest."""
+        """Among the configs tied with the fastest, returns the user's own, or else the leanest."""
         if not self.finalists or self.gave_up:
             return None
         floor = self.leader.result.speed * (1 - min(self.noise, MOST_CONCEDED))
@@ -228,7 +232,7 @@ class Ranking:
 
 
 def _scaled(result: Result, step_s: float) -> dict[str, float]:
-    """The parts of the short trial's step, adding up to another step time."""
+    """Returns the parts of the result's step, scaled to add up to `step_s`."""
     return {part: seconds * step_s / sum(result.time_s.values()) for part, seconds in result.time_s.items()}
 
 

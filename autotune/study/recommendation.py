@@ -1,4 +1,4 @@
-"""The answer: the winner, what it gains, the safer choices, and what to beware of."""
+"""Draws a study's conclusion: the winner, its gain, the safer choices and the warnings."""
 
 from collections.abc import Iterator, Sequence
 from statistics import fmean
@@ -18,13 +18,13 @@ from autotune.study.checkpoint import load_warning
 from autotune.study.nothing_fits import advise
 from autotune.study.ranking import MOST_CONCEDED, Ranking, complexity
 
-# A runner-up is safer for needing this much less memory.
+# A runner-up counts as safer if it needs this much less GPU memory, and at most this much more host memory.
 SAFER_MEMORY = 0.05
 MORE_HOST_MEMORY = 0.25
 
 
 def conclude(problem: SearchProblem, trials: Sequence[Trial], stopped_because: str, *, final: bool) -> Study:
-    """Only a `final` study says that nothing fits."""
+    """Returns the study as it stands. Only a `final` study says that nothing fits."""
     ranking = Ranking(problem, trials)
     recommendation = _decide(ranking, problem.candidates, stopped_because)
     recommendation = recommendation.but(by_budget=choices_by_budget(ranking, problem.for_any_budget))
@@ -64,7 +64,7 @@ def _decide(ranking: Ranking, candidates: Candidates, stopped_because: str) -> R
         return recommendation
     floor = ranking.leader.result.speed * (1 - max(ranking.noise, NEGLIGIBLE_GAIN))
     holds = baseline in ranking.fitting and baseline.result.speed >= floor
-    if ranking.setup.baseline_is_users:  # or they would be told to keep one config, and given another
+    if ranking.setup.baseline_is_users:  # otherwise the user would be told to keep theirs, but given another
         holds = winner.config == baseline.config
     # The winner's own figure is from new processes alone, which the baseline did not have.
     means = {finalist.config: fmean(finalist.speeds) for finalist in recommendation.finalists}
@@ -75,11 +75,14 @@ def _decide(ranking: Ranking, candidates: Candidates, stopped_because: str) -> R
 def _margin(setup: Setup, winner: Point) -> Iterator[str]:
     if winner.result.evidence != "predicted":
         return
-    doubt = f"Predicted memory can be {MEMORY_DOUBT:.0%} too low"
+    margin = f"the safety margin of {MEMORY_DOUBT:.0%} under the budget"
     if winner.result.memory * (1 + MEMORY_DOUBT) <= setup.budget.memory_gib * (1 + 1e-9):
-        yield f"{doubt}, so the winner stays that far under the budget."
+        yield (
+            f"The winner keeps {margin}, which is wider than the usual error in predicted memory. "
+            "Any faster config inside that margin was passed over."
+        )
     else:
-        yield f"{doubt}, and the winner has less room than that under the budget."
+        yield f"The winner does not keep {margin}, so it may exceed the budget if the prediction is low."
 
 
 def predicted_point(setup: Setup, config: Config) -> Point:
@@ -92,7 +95,7 @@ def _fastest(points: list[Point]) -> Point | None:
 
 
 def _fastest_untried(ranking: Ranking, candidates: Candidates, allowed: Mask) -> Point | None:
-    """Where no trial has shown such a config: a prediction, less the predictor's error on the winner."""
+    """Returns the fastest allowed untried config, corrected by the predictor's error on the winner."""
     winner = ranking.winner
     assert winner
     predicted = predicted_point(ranking.setup, winner.config).result
@@ -175,10 +178,13 @@ def _warnings(ranking: Ranking) -> Iterator[str]:
     if warning := load_warning(setup, winner.config):
         yield warning
     if ranking.noise > MOST_CONCEDED:
-        yield f"Speeds here are noisy: only a gap above {ranking.noise:.0%} is sure. Is the machine shared?"
+        yield (
+            f"Repeats vary a lot here, so differences under {ranking.noise:.0%} count as ties. "
+            "Is the machine shared?"
+        )
     unpaid = _fastest([point for point in ranking.finalists if point not in ranking.contenders])
     if unpaid and (gain := unpaid.result.speed / winner.result.speed - 1) > 0:
-        yield f"`{unpaid.config}` is {gain:.1%} faster, which is too little to pay for its lower precision."
+        yield f"`{unpaid.config}` is {gain:.1%} faster, which is too little to justify its lower precision."
     lean = [point for point in ranking.fitting if point.result.memory <= winner.result.memory]
     rival = _fastest([point for point in lean if point not in ranking.finalists])
     if ranking.finalist_records() and rival and rival.result.speed > winner.result.speed:

@@ -1,6 +1,6 @@
-"""Whether a checkpoint that the user's config saves resumes under the winner, in the user's own script.
+"""Checks, in the user's own script, that a checkpoint saved under their config resumes under the winner.
 
-One trial saves under the user's config and trains on. Another loads that checkpoint under the winner. Where
+One trial saves under the user's config and trains on. Another loads that checkpoint under the winner. If
 their steps disagree, a third loads it under the user's config, to tell whether the winner is at fault.
 """
 
@@ -9,15 +9,16 @@ from dataclasses import replace
 from typing import Literal
 
 from autotune.knobs.config import Config
-from autotune.records.result import Failure, Result
+from autotune.records.result import Failure, Result, divergence
 from autotune.records.study import Check, Setup, Trial
 from autotune.study.checkpoint import why_no_checkpoint
 from autotune.study.trial_spec import RESUMED_STEPS, TrialSpec
 
 RESUME = "resume of a baseline checkpoint"
-# Both runs start from the same state, so only three steps' rounding parts them. docs/resuming.md has figures.
+# Both runs start from the same state, so they differ only by three steps' rounding. See docs/resuming.md.
 LOSS_TOLERANCE = 0.002
 GRAD_NORM_TOLERANCE = 0.10
+AFTER_LOAD = slice(-RESUMED_STEPS, None)
 
 
 def is_needed(setup: Setup, subject: Config) -> bool:
@@ -27,7 +28,7 @@ def is_needed(setup: Setup, subject: Config) -> bool:
 def why_not_tried(setup: Setup, subject: Config) -> str | None:
     assert setup.resume and setup.resume.checkpoint
     if setup.evidence != "measured":
-        return "It takes trials at the job's full size."
+        return "It needs trials at the job's full size."
     if setup.script is None:
         return "The built-in trainer does not save and load as your trainer does. Use `autotune -- COMMAND`."
     if setup.saved_under is None:
@@ -38,20 +39,20 @@ def why_not_tried(setup: Setup, subject: Config) -> str | None:
 
 
 def planned(setup: Setup, subject: Config) -> list[TrialSpec]:
-    """The trials of a check that passes. The first saves, and the number that the others load is its own."""
+    """Returns the trials of a check that passes. `next_trial` fills in the number of the trial to load."""
     if not is_needed(setup, subject) or why_not_tried(setup, subject):
         return []
     assert setup.saved_under and setup.resume and setup.resume.checkpoint
     format = setup.resume.checkpoint.format
     save = TrialSpec(setup.saved_under, "check", subject=subject, fresh=True, saves=format)
     load = replace(save, config=subject, saves=None, loads=0)
-    # Without the optimizer's state, even the user's own config leaves the steps of the run that saved.
+    # Without the optimizer's state, even the user's own config diverges from the run that saved.
     control = [replace(load, config=setup.saved_under)] if format.endswith("weights") else []
     return [save, load, *control]
 
 
 def next_trial(setup: Setup, trials: Sequence[Trial], subject: Config, first: int) -> TrialSpec | None:
-    """No checkpoint outlives a command, so an unfinished check of trials before `first` starts again."""
+    """Returns the check's next trial. A checkpoint from before trial `first` is gone, and is redone."""
     specs = planned(setup, subject)
     if not specs or _skipped_save(trials, subject) or _verdict(setup, trials, subject):
         return None
@@ -62,7 +63,7 @@ def next_trial(setup: Setup, trials: Sequence[Trial], subject: Config, first: in
 
 
 def _is_other(trial: Trial, saved: Trial) -> bool:
-    """Whether it ran after the save without loading, which removes the checkpoint."""
+    """Whether the trial ran after the save without loading it, which deletes the checkpoint."""
     return trial.number > saved.number and trial.loads != saved.number
 
 
@@ -76,7 +77,7 @@ def result(setup: Setup, trials: Sequence[Trial], subject: Config) -> Check | No
 
 
 def _skipped_save(trials: Sequence[Trial], subject: Config) -> str | None:
-    """Why the ranks would not rehearse a save, such as for lack of disk."""
+    """Returns why the ranks skipped the subject's test save, such as a lack of disk space."""
     rehearsed = [
         t.result.rehearsals for t in trials if t.config == t.subject == subject and t.result.rehearsals
     ]
@@ -86,7 +87,7 @@ def _skipped_save(trials: Sequence[Trial], subject: Config) -> str | None:
 def _trials(
     setup: Setup, trials: Sequence[Trial], subject: Config
 ) -> tuple[Trial | None, Trial | None, Trial | None]:
-    """The latest that saved, and those that loaded that under the subject and under the saving config."""
+    """Returns the latest trial that saved, and those that loaded it as the subject and as the user."""
     assert setup.resume and setup.resume.checkpoint
     own = [trial for trial in trials if trial.subject == subject and trial.conclusive]
     saves = [t for t in own if t.saves == setup.resume.checkpoint.format and t.config == setup.saved_under]
@@ -100,7 +101,7 @@ def _trials(
 def _verdict(
     setup: Setup, trials: Sequence[Trial], subject: Config
 ) -> tuple[Literal["passed", "failed", "not tried"], str] | None:
-    """None while the check lacks a trial."""
+    """Returns the check's status and detail, or None while it still needs a trial."""
     saved, own, control = _trials(setup, trials, subject)
     if saved and saved.result.failure:
         return "not tried", f"Your own config did not save one. {_error(saved.result.failure)}"
@@ -126,28 +127,20 @@ def _verdict(
 
 
 def _error(failure: Failure) -> str:
-    """PyTorch's checkpoint errors hold a whole traceback, which is better read in the log."""
+    """Shortens PyTorch's checkpoint errors, whose tracebacks are better read in the log."""
     message = failure.message.partition(" Traceback (")[0]
     return f"{message} (see {failure.log})" if failure.log else message
-
-
-def _gaps(resumed: Result, expected: Result) -> tuple[float, float]:
-    def gap(ours: Sequence[float], theirs: Sequence[float]) -> float:
-        pairs = zip(ours[-RESUMED_STEPS:], theirs[-RESUMED_STEPS:], strict=True)
-        return max(abs(a - b) for a, b in pairs) / max(*theirs[-RESUMED_STEPS:], 1e-12)
-
-    return gap(resumed.losses, expected.losses), gap(resumed.grad_norms, expected.grad_norms)
 
 
 def _agree(resumed: Result, expected: Result) -> bool:
     if resumed.failure or expected.failure:
         return False
-    loss, norm = _gaps(resumed, expected)
+    loss, norm = divergence(resumed, expected, AFTER_LOAD)
     return loss <= LOSS_TOLERANCE and norm <= GRAD_NORM_TOLERANCE
 
 
 def _compared(resumed: Result, expected: Trial) -> str:
-    loss, norm = _gaps(resumed, expected.result)
+    loss, norm = divergence(resumed, expected.result, AFTER_LOAD)
     return (
         f"It loaded a checkpoint that `{expected.config}` saved. Over the next {RESUMED_STEPS} steps, the "
         f"two differ by up to {loss:.2%} in loss and {norm:.1%} in gradient norm."

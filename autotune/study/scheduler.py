@@ -80,7 +80,7 @@ class Scheduler:
             self.wait()
 
     def wait(self) -> None:
-        """Until a trial ends."""
+        """Blocks until a trial ends, and records it."""
         done: set[Future[Trial]] = set()
         while not done:
             done = wait(self._running, timeout=0.5, return_when=FIRST_COMPLETED).done

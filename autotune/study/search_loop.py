@@ -1,4 +1,4 @@
-"""The search: the baseline, then the sampler's proposals until there is a reason to stop."""
+"""Runs the search: the baseline first, then the sampler's proposals until there is a reason to stop."""
 
 from collections.abc import Callable, Sequence
 from statistics import median
@@ -27,8 +27,11 @@ def search(
     reserve_s: float = 0.0,
     exhaustive: bool = False,
 ) -> str:
-    """Returns why it stopped. `reserve_s` is the part of the time budget to leave for what follows.
-    `exhaustive` goes on, for speed alone, when the sampler sees nothing left to gain."""
+    """Runs the search, and returns why it stopped.
+
+    `reserve_s` is the part of the time budget to leave for confirmation. With `exhaustive`, the search keeps
+    seeking speed even when the sampler sees nothing left to gain.
+    """
 
     def start_next() -> str | None:
         done = [trial for trial in scheduler.trials if trial.searched]

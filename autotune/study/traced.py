@@ -91,7 +91,7 @@ class TracedExecutor(Executor):
 def _traceable(
     request: Request, config: Config, software: Software, standin: Standin
 ) -> tuple[Config, list[str]]:
-    """The nearest config that runs on meta tensors, and what the user should know about it."""
+    """Returns the nearest config that runs on meta tensors, with notes on how it differs."""
     if not software.transformer_engine:
         remedy = standin.why_not or ""
         try:
@@ -100,7 +100,7 @@ def _traceable(
             raise InputError(f"{error} {remedy}") from None
         if config.transformer_impl == "local":
             return local, []
-        scores = ", which keep attention's scores" if request.script else ""
+        scores = ", which store the attention scores" if request.script else ""
         return local, [
             f"The trace ran Megatron's local layers{scores}, and not Transformer Engine's. {remedy}"
         ]
@@ -108,7 +108,9 @@ def _traceable(
     if config.tp_comm_overlap:
         notes.append("tp_comm_overlap has no stand-in, so the trace ran without it.")
     if config.attention_backend == "flash":
-        notes.append("flash-attn has no stand-in, so the trace ran fused attention, which keeps as much.")
+        notes.append(
+            "flash-attn has no stand-in, so the trace ran fused attention, which uses as much memory."
+        )
         config = config.but(attention_backend="fused")
     return config.but(tp_comm_overlap=False), notes
 

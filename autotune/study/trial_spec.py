@@ -25,7 +25,7 @@ CHECK_STEPS = 8
 STEPS_BEFORE_SAVE, RESUMED_STEPS = 4, 3
 # The two step lengths differ by about this much work, so that the slope stands clear of jitter.
 LEAST_CONTRAST_S = 1.0
-MOST_CONTRAST = 8  # micro batches, however quick they are
+MOST_CONTRAST = 8  # the most extra micro batches, however quick they are
 # A repeat times whole steps for about this long.
 REPEAT_S = 30.0
 
@@ -57,7 +57,7 @@ def _group_size(config: Config) -> int:
 
 
 def shortest_step(job: Job, config: Config) -> int:
-    """The fewest micro batches that reach the pipeline's steady state, and with it the peak of memory."""
+    """Returns the fewest micro batches that reach the pipeline's steady state, and so its peak memory."""
     stages = config.pipeline_model_parallel_size
     if config.cuda_graph_impl == "full_iteration" or (config.cuda_graph_impl != "none" and stages > 1):
         return config.micro_batches(job)  # graphs are recorded in the order of a whole step
@@ -69,7 +69,7 @@ def shortest_step(job: Job, config: Config) -> int:
 
 
 def trial_job(setup: Setup, spec: TrialSpec) -> Job:
-    """The job that a trial runs."""
+    """Returns the job that the trial runs."""
     if spec.subject is None:
         return spec.job or setup.job
     job = check_job(setup.job, spec.subject)
@@ -94,7 +94,7 @@ def request_for(setup: Setup, spec: TrialSpec) -> TrialRequest:
         timed_steps=(whole,) * (2 * TIMED_PAIRS - 1),
         give_up_above_s=spec.give_up_above_s,
     )
-    if spec.whole_batch:  # the first step is the worst case, since its micro batches agree most
+    if spec.whole_batch:  # the first step rounds worst, since its micro batches' gradients agree most
         return request.but(seed=0, warmup_steps=(), timed_steps=(whole,), profile=False, measure_memory=False)
     if spec.tests_resume:
         assert setup.resume and setup.resume.checkpoint
@@ -144,8 +144,10 @@ def runs_apart(setup: Setup, config: Config, other: Config) -> bool:
 
 
 def check_job(job: Job, subject: Config) -> Job:
-    """The job with a small global batch that both `subject` and any plain config divide, and without
-    dropout, whose random masks change with the layout."""
+    """Returns the job with a small global batch that both `subject` and any plain config divide.
+
+    Dropout is off, since its random masks change with the layout.
+    """
     batch = subject.data_parallel_size(job) * subject.micro_batch_size * shortest_step(job, subject)
     if job.global_batch_size % job.gpus == 0:
         batch = math.lcm(batch, job.gpus)
@@ -154,7 +156,7 @@ def check_job(job: Job, subject: Config) -> Job:
 
 
 def longest_step_s(request: TrialRequest) -> float:
-    """The predicted seconds of the longest step that the request times."""
+    """Returns the predicted seconds of the longest step that the request times."""
     return predicted_step_s(request, max(request.timed_steps))
 
 

@@ -15,6 +15,7 @@ from autotune import InputError, tune
 from autotune.job.loading import make_job
 from autotune.job.software import Software
 from autotune.knobs.config import Config
+from autotune.models.blocks.attention import Attention
 from autotune.predictor.predict import predict_config
 from autotune.projection.project import project
 from autotune.projection.proxy import proxy_of
@@ -54,7 +55,7 @@ def test_every_proxy_is_a_legal_job_with_the_same_tokens_and_widths_on_a_rank(mo
 
         def on_a_rank(job, config):
             tokens = config.micro_batch_size * job.seq_length / config.context_parallel_size
-            widths = (job.model.query_size, job.model.ffn_hidden_size)
+            widths = (job.model.blocks_of(Attention)[0].query_size, job.model.ffn_hidden_size)
             return tokens, *(width / config.tensor_model_parallel_size for width in widths)
 
         assert on_a_rank(small, own) == on_a_rank(job, config)
