@@ -48,14 +48,11 @@ def tune(options: Options) -> Best:
 
 def predict(model: str | Path | None = None, gpus: int | None = None, **flags: Any) -> dict[str, Any]:
     """Returns what `autotune predict --json` prints for one config. The keywords are that command's flags."""
-    from autotune.predictor.predict import predict_config
     from autotune.report.prediction import prediction_document
     from autotune.request import config_to_predict, resolve
 
     request = resolve(Options(model, gpus, backend="predict", **flags))
-    config = config_to_predict(request)
-    prediction = predict_config(request.job, config, request.software)
-    return json.loads(json.dumps(prediction_document(request, config, prediction)))
+    return json.loads(json.dumps(prediction_document(request, config_to_predict(request))))
 
 
 def plan(

@@ -46,10 +46,8 @@ class Options:
     precision: str | None = _job(
         "NAME", "bf16, fp16, fp8, fp8-delayed, fp8-blockwise, mxfp8 or nvfp4. [bf16]", choices=_PRECISIONS
     )
-    from_file: str | Path | None = _job(
-        "FILE", "Read the job and baseline from Megatron-LM arguments or a log.", name="from"
-    )
-    vocab_size: int | None = _job("N", "Give it if autotune cannot read your tokenizer. [the model's]")
+    from_file: str | Path | None = _job("FILE", "Your run's Megatron-LM arguments or log.", name="from")
+    vocab_size: int | None = _job("N", "If your tokenizer is unreadable. [the model's]")
     memory_budget: str | None = _job("SIZE", "The limit per GPU, like 72GiB or 90%. [90%]")
     host_memory_budget: str | None = _job("SIZE", "The limit per node. [90% of its memory]")
     fix: Mapping[str, Any] | Sequence[str] | None = _job("KNOB=VALUE", "Hold a knob at a value. Repeatable.")
@@ -68,16 +66,16 @@ class Options:
     )
     python: str | Path | None = _job("PATH", "The interpreter that runs trials. [yours, if it has Megatron]")
     measure_on: int | None = _flag("N", "Measure on N GPUs, and project to --gpus.")
-    trials: int | None = _flag("N", "The most search trials; repeats and checks are extra. [16]")
-    time_budget: str | None = _flag("TIME", "The time limit for the whole study, like 30m.")
+    trials: int | None = _flag("N", "The limit on search trials. [16]")
+    time_budget: str | None = _flag("TIME", "The limit for the whole study, like 30m.")
     sampler: str = _flag("NAME", "guided, tpe, nsga2, gp or random.", default="guided")
     confirm: bool = _flag(None, "Repeat the finalists and check the winner.", default=True)
-    checkpoint: bool = _flag(None, "Test that the winner saves and loads a checkpoint.", default=True)
+    checkpoint: bool = _flag(None, "Test that the winner can save and load.", default=True)
     reuse_processes: bool = _flag(None, "Run many trials in one launch.", default=True)
-    startup_timeout: str | None = _job("TIME", "How long a trial or your command may take to start.")
+    startup_timeout: str | None = _job("TIME", "How long a launch may take to start.")
     run_setup: bool = _job(None, "Really run your script's set-up steps.", default=False)
     step_timeout: str | None = _flag("TIME", "How long one step of a trial may take.")
-    seed: int = _flag("N", "Seeds the weights, the data and Optuna's samplers. [0]", default=0)
+    seed: int = _flag("N", "Seeds weights, data and samplers. [0]", default=0)
     out: str | Path | None = _flag("DIR", "The study's folder. The same command continues there.")
     command: Sequence[str] = ()  # the user's own launch command, which follows `--`
 

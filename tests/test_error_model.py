@@ -32,7 +32,7 @@ def test_runs_of_other_jobs_reveal_the_slow_rate_in_any_order():
     runs = [timing(job, Config(tensor_model_parallel_size=size)) for size in (1, 4, 8) for job in jobs]
     fit = RateFit(runs)
     assert fit.factors == pytest.approx(SLOW_LINKS, rel=0.12)
-    assert fit.learned.argmax() == LINKS
+    assert fit.learned[LINKS] > 0.5
     assert abs(fit.errors_left_out()).max() < abs(fit.errors_before).max() / 3
     assert RateFit(runs[::-1]).errors == pytest.approx(fit.errors[::-1], abs=1e-4)
 

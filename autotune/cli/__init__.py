@@ -1,4 +1,4 @@
-"""The command line. Each command imports what it needs when it runs, so that all of them start fast."""
+"""The command line. Only the chosen command's module is imported, so that each command starts fast."""
 
 import errno
 import os

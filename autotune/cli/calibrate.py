@@ -1,20 +1,20 @@
 """`autotune calibrate` writes a GPU-type file that describes the user's own cluster."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
+from autotune.calibration.fit import LEAST_LEARNED, Calibration, calibrate
+from autotune.calibration.runs import TimedRun, is_log, on_gpu, read_log, read_trials
 from autotune.errors import InputError
+from autotune.files import dump_yaml, write_atomic
+from autotune.job.gpus import Gpu, load_gpu
+from autotune.job.loading import check_gpu_count
+from autotune.predictor.rates import RATES
+from autotune.report.wording import printable
+from autotune.trainers.draft import comment
 from autotune.units import format_count, format_gib, format_seconds
-
-if TYPE_CHECKING:
-    from autotune.calibration.fit import Calibration
-    from autotune.calibration.runs import TimedRun
-    from autotune.job.gpus import Gpu
 
 MOST_RUNS, RUNS_SHOWN = 500, 20
 POOR_FIT = 0.15
@@ -38,13 +38,6 @@ def command(sources: tuple[Path, ...], gpu_type: str | None, gpus_per_node: int 
 
     It writes a file that --gpu-type takes. With few runs, the rates stay close to those of --gpu-type.
     """
-    from autotune.calibration.fit import calibrate
-    from autotune.calibration.runs import on_gpu
-    from autotune.files import write_atomic
-    from autotune.job.gpus import load_gpu
-    from autotune.job.loading import check_gpu_count
-    from autotune.report.wording import printable
-
     named, out = load_gpu(gpu_type) if gpu_type else None, out.expanduser()
     if gpus_per_node is not None:
         check_gpu_count(gpus_per_node, "--gpus-per-node")
@@ -63,8 +56,6 @@ def command(sources: tuple[Path, ...], gpu_type: str | None, gpus_per_node: int 
 
 
 def _check_out(out: Path) -> None:
-    from autotune.job.gpus import load_gpu
-
     if out.exists():
         try:
             load_gpu(str(out.absolute()))
@@ -74,9 +65,6 @@ def _check_out(out: Path) -> None:
 
 def _read(sources: Sequence[Path], gpu_type: str | None, gpus_per_node: int | None) -> list[TimedRun]:
     """Reads the runs. A log that cannot be used is named and left out, since most folders have some."""
-    from autotune.calibration.runs import is_log, read_log, read_trials
-    from autotune.report.wording import printable
-
     for path in sources:
         if not path.exists():
             raise InputError(f"{path} does not exist.")
@@ -104,9 +92,6 @@ def _run_lines(runs: Sequence[TimedRun], fit: Calibration) -> Iterator[str]:
 
 
 def _rate_lines(gpu: Gpu, fit: Calibration) -> Iterator[str]:
-    from autotune.calibration.fit import LEAST_LEARNED
-    from autotune.predictor.rates import RATES
-
     yield f"Rates, as a share of {gpu.name}'s:"
     for rate, factor, learned in zip(RATES, fit.rates.factors, fit.rates.learned, strict=True):
         note = "  (these runs barely test it)" if learned < LEAST_LEARNED else ""
@@ -129,9 +114,6 @@ def _error_lines(fit: Calibration) -> Iterator[str]:
 
 def _gpu_file(start: Gpu, fit: Calibration) -> str:
     """Returns the file's text. It states `multicast`, which would otherwise follow from the fitted speed."""
-    from autotune.files import dump_yaml
-    from autotune.trainers.draft import comment
-
     source = f"{start.name}, calibrated. {' '.join(_error_lines(fit))}"
     figures = fit.gpu.but(multicast=start.has_multicast, source=source).model_dump(exclude={"name"})
     rounded = {name: float(f"{v:.5g}") if isinstance(v, float) else v for name, v in figures.items()}

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import click
 
+from autotune.report.access import new_token
+from autotune.report.dashboard import OPTUNA_PATH, dashboard_server
+
 
 @click.command(epilog="From your laptop: ssh -L 8080:localhost:8080 THE-NODE, then open the printed address.")
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 @click.option("--port", type=click.IntRange(0, 65535), default=8080, help="0 picks a free port. [8080]")
 def command(folder: Path, port: int) -> None:
     """Serves the live report of the study in DIR on loopback, with a link to optuna-dashboard."""
-    from autotune.report.access import new_token
-    from autotune.report.dashboard import OPTUNA_PATH, dashboard_server
-
     token = new_token()
     with dashboard_server(folder, port, token) as server, suppress(KeyboardInterrupt):
         address = f"http://127.0.0.1:{server.server_port}"

@@ -1,17 +1,24 @@
 """`autotune doctor` shows what this machine can run, and how to install the rest."""
 
-from __future__ import annotations
-
 import shutil
 import sys
 import textwrap
 from collections import Counter
-from typing import TYPE_CHECKING
 
 import click
 
-if TYPE_CHECKING:
-    from autotune.cluster.node_info import Node
+from autotune.cluster.interpreter import choose_interpreter
+from autotune.cluster.node_info import Node, problems, survey, trainer_problem
+from autotune.cluster.packages import te_install_command
+from autotune.cluster.resources import MUON_REMEDY, Resources, runs_muon
+from autotune.cluster.slurm import current_allocation
+from autotune.job.gpus import match_gpu
+from autotune.job.loading import load_model, make_job
+from autotune.job.software import Software
+from autotune.knobs.config import KNOBS
+from autotune.space.legal import legal_configs
+from autotune.space.space import load_space
+from autotune.units import format_gib
 
 _LABEL_WIDTH = 21
 
@@ -23,10 +30,6 @@ def command(python: str | None) -> None:
 
     Inside a Slurm allocation it asks every node. The exit status is 1 if something keeps trials from running.
     """
-    from autotune.cluster.interpreter import choose_interpreter
-    from autotune.cluster.node_info import problems, survey, trainer_problem
-    from autotune.cluster.slurm import current_allocation
-
     allocation, asked = current_allocation(), ("auto", choose_interpreter(python), True)
     nodes = allocation.survey(*asked) if allocation else [survey(*asked)]
     _hardware(nodes)
@@ -52,9 +55,6 @@ def command(python: str | None) -> None:
 
 
 def _hardware(nodes: list[Node]) -> None:
-    from autotune.job.gpus import match_gpu
-    from autotune.units import format_gib
-
     kinds = Counter((device.name, round(device.memory_gib, 1)) for node in nodes for device in node.devices)
     for (name, memory), count in kinds.items():
         gpu = match_gpu(name, memory)
@@ -88,14 +88,6 @@ def _software(node: Node) -> None:
 
 def _knobs(node: Node) -> None:
     """Lists the knobs that this software can run, by applying their rules to a small Llama job."""
-    from autotune.cluster.packages import te_install_command
-    from autotune.cluster.resources import MUON_REMEDY, Resources, runs_muon
-    from autotune.job.loading import load_model, make_job
-    from autotune.job.software import Software
-    from autotune.knobs.config import KNOBS
-    from autotune.space.legal import legal_configs
-    from autotune.space.space import load_space
-
     job = make_job(load_model("llama3-8b"), 4, global_batch_size=4)
     job = job.but(model=job.model.but(num_layers=4))
     working = {name: version for name, version in node.versions.items() if name not in node.broken}

@@ -1,22 +1,23 @@
 """`autotune plan` predicts how many GPUs of which type a run needs, and its days and cost."""
 
-from __future__ import annotations
-
 import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from autotune.cli.options import study_flags
 from autotune.errors import InputError, NothingFitsError
+from autotune.files import write_atomic
 from autotune.options import Options
+from autotune.planning.plan import Forecast, Option, make_plan
+from autotune.predictor.error_bands import COVERAGE, error_bands
+from autotune.report.wording import printable
 from autotune.units import format_gib
-
-if TYPE_CHECKING:
-    from autotune.planning.plan import Forecast, Option
 
 MUCH_HOST_GIB = 128
 EPILOG = """\b
@@ -45,26 +46,12 @@ Examples:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 @click.option("--report", metavar="FILE", help="Also write a page that charts cost against days.")
 @click.pass_obj
-def command(
-    launch: tuple[str, ...],
-    as_json: bool,
-    report: str | None,
-    sizes: tuple[int, ...],
-    gpu_types: tuple[str, ...],
-    tokens: str | None,
-    prices: tuple[str, ...],
-    deadline: str | None,
-    **flags: Any,
-) -> None:
+def command(launch: tuple[str, ...], as_json: bool, report: str | None, **flags: Any) -> None:
     """Predicts the fewest GPUs that fit, and each count's best config, days and cost. Needs no GPU."""
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-    from autotune.planning.plan import make_plan
-    from autotune.report.wording import printable
-
+    asked = {name: flags.pop(name) for name in ("sizes", "gpu_types", "tokens", "prices", "deadline")}
     page = Path(report).expanduser() if report else None
-    if page and not tokens:
+    if page and not asked["tokens"]:
         raise InputError("--report charts cost against days, so it needs --tokens.")
     if page and (page.is_dir() or not page.parent.is_dir()):
         raise InputError(f"--report {report} must name a file in a folder that exists.")
@@ -75,11 +62,7 @@ def command(
         task = bar.add_task("reading the job", total=1)
         plan = make_plan(
             Options(backend="predict", command=launch, **flags),
-            sizes=sizes,
-            gpu_types=gpu_types,
-            tokens=tokens,
-            prices=prices,
-            deadline=deadline,
+            **asked,
             on_progress=lambda doing, share: bar.update(task, description=printable(doing), completed=share),
         )
     for note in plan.request.warnings:
@@ -88,7 +71,6 @@ def command(
     if not plan.options:
         raise NothingFitsError("No config fits on any of these GPUs.")
     if page:
-        from autotune.files import write_atomic
         from autotune.report.plan_page import render_plan
 
         write_atomic(page, render_plan(plan))
@@ -96,8 +78,6 @@ def command(
 
 
 def _lines(plan: Forecast) -> Iterator[str]:
-    from autotune.predictor.error_bands import COVERAGE, error_bands
-
     job = plan.request.job
     active = f", {job.model.active_parameters:,} of them active" if job.model.moe else ""
     yield (

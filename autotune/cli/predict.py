@@ -1,22 +1,23 @@
 """`autotune predict` says whether one config fits, and how fast it runs."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from autotune.cli.options import GroupedCommand, study_flags
+from autotune.knobs.config import Config
 from autotune.options import Options
+from autotune.predictor.assumptions import assumptions, likely_range
+from autotune.predictor.predict import predict_config
+from autotune.predictor.prediction import Prediction
+from autotune.report.prediction import prediction_document
+from autotune.request import config_to_predict, resolve
+from autotune.search.request import Request
+from autotune.space.rules import refused_now
 from autotune.units import format_gib, format_seconds
-
-if TYPE_CHECKING:
-    from autotune.knobs.config import Config
-    from autotune.predictor.prediction import Prediction
-    from autotune.search.request import Request
 
 BAR_WIDTH = 30
 SMALLEST_SHARE = 0.005  # Smaller parts are added up and shown as one.
@@ -33,29 +34,19 @@ def command(launch: tuple[str, ...], as_json: bool, trace: bool, **job_flags: An
     Knobs that --fix and --from leave open take Megatron-LM's defaults, with micro batch 1 and the distributed
     optimizer. The exit status is 0 whether or not the config fits.
     """
-    from autotune.predictor.predict import predict_config
-    from autotune.report.prediction import prediction_document
-    from autotune.request import config_to_predict, resolve
-    from autotune.space.rules import refused_now
-
     request = resolve(Options(backend="predict", command=launch, **job_flags))
     config = config_to_predict(request)
-    prediction = predict_config(request.job, config, request.software)
     for note in (*request.notes(**request.fixed), *refused_now(request.job, request.software, config)):
         click.echo(note, err=True)
     if trace:
-        from autotune.cli.trace import show_trace
-
-        show_trace(request, config, prediction_document(request, config, prediction) if as_json else None)
+        _show_trace(request, config, as_json)
     elif as_json:
-        click.echo(json.dumps(prediction_document(request, config, prediction), indent=2))
+        click.echo(json.dumps(prediction_document(request, config), indent=2))
     else:
-        click.echo("\n".join(_lines(request, config, prediction)))
+        click.echo("\n".join(_lines(request, config, predict_config(request.job, config, request.software))))
 
 
 def _lines(request: Request, config: Config, prediction: Prediction) -> Iterator[str]:
-    from autotune.predictor.assumptions import assumptions, likely_range
-
     job, stages = request.job, prediction.stage_allocated_gib
     active = f", {job.model.active_parameters:,} of them active" if job.model.moe else ""
     more = (
@@ -85,23 +76,58 @@ def _lines(request: Request, config: Config, prediction: Prediction) -> Iterator
     yield ""
     yield from likely_range(job, prediction.result())
     yield from assumptions(job, config)
-    yield from _fit(request, prediction)
-
-
-def _fit(request: Request, prediction: Prediction) -> Iterator[str]:
-    budget, card = request.budget, request.job.gpu.memory_gib
-    headroom = budget.memory_gib - prediction.peak_memory_gib
-    limit = f"the budget of {format_gib(budget.memory_gib)} (the GPU has {format_gib(card)})"
-    host_over = prediction.host_memory_gib - (budget.host_memory_gib or math.inf)
-    if headroom < 0:
-        yield _bold(f"Does not fit: {format_gib(-headroom)} over {limit}.", "red")
-    elif host_over > 0:
-        yield _bold(f"Does not fit: {format_gib(host_over)} over the host memory budget.", "red")
-    else:
-        yield _bold(f"Fits, with {format_gib(headroom)} of headroom under {limit}.", "green")
+    headroom = request.budget.memory_gib - prediction.peak_memory_gib
+    host_over = prediction.host_memory_gib - (request.budget.host_memory_gib or math.inf)
+    yield _verdict(request, headroom, host_over)
     yield f"It needs about {format_gib(prediction.host_memory_gib)} of host memory per node."
     if headroom < 0 or host_over > 0:
         yield "To search for a config that fits, run `autotune --backend predict` with the same job flags."
+
+
+def _show_trace(request: Request, config: Config, as_json: bool) -> None:
+    """In JSON, the trace replaces the prediction's memory figures."""
+    from autotune.study.traced import TracedExecutor
+    from autotune.study.trial_spec import TrialSpec
+
+    job, budget = request.job, request.budget
+    trace = TracedExecutor(request).evaluate(0, TrialSpec(config, "search"))
+    prediction = predict_config(job, config, request.software)
+    allocated = max(trace.traced_stages.values())
+    overhead, headroom = trace.memory - allocated, budget.memory_gib - trace.memory
+    for note in trace.notes:
+        click.echo(note, err=True)
+    if as_json:
+        figures = {
+            "evidence": trace.evidence,
+            "peak_allocated_gib": allocated,
+            "peak_memory_gib": trace.memory,
+            "traced_stage_allocated_gib": trace.traced_stages,
+            "traced_offloaded_gib": trace.offloaded_gib,
+            "predicted_peak_allocated_gib": prediction.peak_allocated_gib,
+            "headroom_gib": headroom,
+            "fits": headroom >= 0,
+        }
+        click.echo(json.dumps(prediction_document(request, config) | figures, indent=2))
+        return
+    click.echo(f"Job     {job}\nConfig  {config}, data-parallel size {config.data_parallel_size(job):,}\n")
+    click.secho(f"Traced peak memory: {format_gib(allocated)} allocated per GPU", bold=True)
+    for stage, gib in trace.traced_stages.items():
+        click.echo(f"  stage {stage:<4}{format_gib(gib):>12}")
+    if trace.offloaded_gib:
+        click.echo(f"Offloaded to host memory: {format_gib(trace.offloaded_gib)} per GPU")
+    click.echo(f"The formulas predict {format_gib(prediction.peak_allocated_gib)}.")
+    click.echo(f"The allocator, CUDA and NCCL are predicted to add {format_gib(overhead)}.\n")
+    click.echo(_verdict(request, headroom))
+
+
+def _verdict(request: Request, headroom: float, host_over: float = 0.0) -> str:
+    budget, card = request.budget, request.job.gpu.memory_gib
+    limit = f"the budget of {format_gib(budget.memory_gib)} (the GPU has {format_gib(card)})"
+    if headroom < 0:
+        return _bold(f"Does not fit: {format_gib(-headroom)} over {limit}.", "red")
+    if host_over > 0:
+        return _bold(f"Does not fit: {format_gib(host_over)} over the host memory budget.", "red")
+    return _bold(f"Fits, with {format_gib(headroom)} of headroom under {limit}.", "green")
 
 
 def _bars(parts: dict[str, float], spell: Callable[[float], str]) -> Iterator[str]:

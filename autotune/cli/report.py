@@ -4,6 +4,9 @@ from pathlib import Path
 
 import click
 
+from autotune.storage.study_dir import REPORT_FILE, load_study
+from autotune.study.outputs import write_report
+
 
 @click.command()
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
@@ -12,8 +15,5 @@ def command(folder: Path) -> None:
 
     The report is one file that opens offline, wherever it is copied.
     """
-    from autotune.storage.study_dir import REPORT_FILE, load_study
-    from autotune.study.outputs import write_report
-
     write_report(folder, load_study(folder))
     click.echo(folder / REPORT_FILE)

@@ -9,7 +9,17 @@ from tempfile import TemporaryDirectory
 import click
 
 from autotune.cli.options import choice
+from autotune.cluster.interpreter import choose_interpreter
+from autotune.cluster.nvml import visible_devices
+from autotune.cluster.selection import select_resources
+from autotune.cluster.slurm import current_allocation
 from autotune.errors import AutotuneError, InputError, unknown_name
+from autotune.files import write_atomic
+from autotune.knobs.config import KNOBS
+from autotune.report.terminal import Terminal
+from autotune.selftest import summary
+from autotune.selftest.cases import cases
+from autotune.selftest.run import SelfTest
 
 
 @click.command()
@@ -34,17 +44,6 @@ def command(
     It checks that each knob has its intended effect and does not change the loss.
     Its file holds no secrets, so it can go with a bug report. The exit status is 1 if any knob fails.
     """
-    from autotune.cluster.interpreter import choose_interpreter
-    from autotune.cluster.nvml import visible_devices
-    from autotune.cluster.selection import select_resources
-    from autotune.cluster.slurm import current_allocation
-    from autotune.files import write_atomic
-    from autotune.knobs.config import KNOBS
-    from autotune.report.terminal import Terminal
-    from autotune.selftest import summary
-    from autotune.selftest.cases import cases
-    from autotune.selftest.run import SelfTest
-
     searched = [name for name, knob in KNOBS.items() if not knob.held]
     if unknown := [name for name in knobs if name not in searched]:
         raise unknown_name("searched knob", unknown[0], searched)

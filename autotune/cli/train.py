@@ -1,20 +1,28 @@
 """`autotune train` runs a tuned config, to show that its figures hold."""
 
-from __future__ import annotations
-
 import json
 import math
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from autotune.cli.options import choice
+from autotune.cluster.interpreter import choose_interpreter
+from autotune.cluster.selection import select_resources
 from autotune.errors import AutotuneError, InputError
-
-if TYPE_CHECKING:
-    from autotune.job.job import Job
+from autotune.job.job import Job
+from autotune.job.software import plain_torch
+from autotune.launch.program import builtin_program
+from autotune.launch.rank_group import run_ranks
+from autotune.models.details import UNRECORDED
+from autotune.records.best import load_best
+from autotune.records.protocol import TrialRequest
+from autotune.space.rules import check_config
+from autotune.trainers.builtin.adapter import check_trainable, check_whole_model, trainable_config
+from autotune.trainers.builtin.settings import add_users_settings
+from autotune.trainers.rank_plan import rank_plan
+from autotune.units import GIB, format_gib
 
 # The weights, gradients and Adam's state need this much in all, however they are sharded.
 LEAST_BYTES_PER_PARAMETER = 16
@@ -50,20 +58,7 @@ def command(
 
     It starts from random weights and saves nothing.
     """
-    from autotune.cluster.interpreter import choose_interpreter
-    from autotune.cluster.selection import select_resources
-    from autotune.job.software import plain_torch
-    from autotune.launch.program import builtin_program
-    from autotune.launch.rank_group import run_ranks
-    from autotune.models.details import UNRECORDED
-    from autotune.records.best import load_best
-    from autotune.records.protocol import TrialRequest
-    from autotune.space.rules import check_config
-    from autotune.trainers.builtin.adapter import check_trainable, check_whole_model, trainable_config
-    from autotune.trainers.builtin.settings import add_users_settings
-    from autotune.trainers.rank_plan import rank_plan
     from autotune.trials.builtin.train import Run
-    from autotune.units import GIB, format_gib
 
     if lr is not None and not 0 < lr < math.inf:
         raise InputError(f"--lr must be a number above zero, not {lr}.")

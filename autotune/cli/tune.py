@@ -50,16 +50,7 @@ slurm_options = stacked(
 @slurm_options
 @click.version_option(package_name="megatron-autotune")
 @click.pass_obj
-def command(
-    launch: tuple[str, ...],
-    dry_run: bool,
-    slurm: bool,
-    slurm_account: str | None,
-    slurm_partition: str | None,
-    slurm_time: str | None,
-    slurm_option: tuple[str, ...],
-    **flags: Any,
-) -> None:
+def command(launch: tuple[str, ...], dry_run: bool, slurm: bool, **flags: Any) -> None:
     """Finds the fastest Megatron-Core config that fits, and writes best.yaml."""
     from autotune.cli import briefing, submit
     from autotune.report.terminal import Terminal, TrialLines
@@ -67,10 +58,10 @@ def command(
     from autotune.study.plan import plan_study
     from autotune.study.run import require_winner, run_study
 
-    options, batch = (
-        Options(command=launch, **flags),
-        submit.BatchJob(slurm_account, slurm_partition, slurm_time, slurm_option),
+    batch = submit.BatchJob(
+        *(flags.pop(f"slurm_{name}") for name in ("account", "partition", "time", "option"))
     )
+    options = Options(command=launch, **flags)
     if any(batch) and not slurm:
         raise InputError("The --slurm-* options need --slurm.")
     terminal = Terminal()

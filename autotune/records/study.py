@@ -2,12 +2,13 @@
 
 from typing import Any, Literal
 
+import numpy as np
 from pydantic import Field, model_validator
 
 from autotune.job.job import Job
 from autotune.knobs.checkpoints import CheckpointFormat
 from autotune.knobs.config import Config
-from autotune.records.pareto import pareto_front
+from autotune.records.pareto import front_rows
 from autotune.records.result import Budget, Point, Result, StoredConfig, first_config, with_later_knobs
 from autotune.records.resume import Resume
 from autotune.records.script import Script
@@ -209,7 +210,9 @@ class Study(Record):
             # A point that seems both faster and leaner than the winner is within noise, or is unconfirmed.
             speed, memory = winner.result.speed, winner.result.memory
             points = [winner, *(p for p in points if p.result.speed < speed or p.result.memory > memory)]
-        return pareto_front(points)
+        speeds = np.array([point.result.speed for point in points])
+        memories = np.array([point.result.memory for point in points])
+        return [points[row] for row in front_rows(speeds, memories)]
 
     @property
     def front_numbers(self) -> dict[Config, int]:

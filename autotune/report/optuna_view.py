@@ -21,6 +21,7 @@ from optuna.trial import FrozenTrial, TrialState
 from autotune.files import write_atomic
 from autotune.job.job import Job
 from autotune.knobs.config import Config
+from autotune.knobs.table import ConfigTable
 from autotune.records.result import Point
 from autotune.records.study import Study, Trial
 from autotune.report import wording
@@ -42,9 +43,12 @@ def storage_of(study: Study, folder: Path, running: Sequence[RunningTrial]) -> I
     )
     finished, active = {t.number: t for t in study.trials}, {t.number: t for t in running}
     journal = _journal_trials(folder / journal_file(setup))
+    # A study.json that was copied without its journal still shows the knobs on which its trials differ.
+    configs = [trial.config for trial in study.trials] or [Config()]
+    varied = params.searched_knobs(ConfigTable.of(setup.job, setup.software, configs))
     written = datetime.fromtimestamp((folder / STUDY_FILE).stat().st_mtime)
     for number in range(max([*finished, *active], default=-1) + 1):
-        start, end, knobs = None, None, {}
+        start, end, knobs = None, None, varied
         if logged := journal.get(number):
             start, end, knobs = logged.datetime_start, logged.datetime_complete, logged.distributions
         if trial := finished.get(number):

@@ -5,12 +5,13 @@ from typing import Any
 from autotune.knobs.config import Config
 from autotune.predictor.assumptions import routing_imbalance
 from autotune.predictor.error_bands import COVERAGE, likely_ranges
-from autotune.predictor.prediction import Prediction
+from autotune.predictor.predict import predict_config
 from autotune.search.request import Request
 
 
-def prediction_document(request: Request, config: Config, prediction: Prediction) -> dict[str, Any]:
+def prediction_document(request: Request, config: Config) -> dict[str, Any]:
     job, budget = request.job, request.budget
+    prediction = predict_config(job, config, request.software)
     ranges = likely_ranges(job, prediction.step_time_s, prediction.peak_memory_gib)
     return {
         "format": 1,

@@ -20,7 +20,7 @@ from autotune.knobs.config import KNOBS
 from autotune.knobs.knob import Knob
 from autotune.knobs.table import ConfigTable
 from autotune.records.result import Result
-from autotune.search.failures import FAILURE_RATE, chance_of_running
+from autotune.search.failures import PRIOR_FAILED, PRIOR_RAN, chance_of_running
 from autotune.search.posterior import Features, Groups, Measured, Posterior, Prior, Spread, posterior
 from autotune.space.candidates import Candidates
 
@@ -234,7 +234,7 @@ class Learner:
         """
         card = np.log(self.candidates.table.job.gpu.memory_gib / self.candidates.memory[list(results)])
         too_large = ndtr((errors - card[:, None]) / FRAGMENTATION)
-        spurious = random.beta(FAILURE_RATE.failed, FAILURE_RATE.ran + measured, errors.shape[1])
+        spurious = random.beta(PRIOR_FAILED, PRIOR_RAN + measured, errors.shape[1])
         total = np.zeros(errors.shape[1])
         for result, chance in zip(results.values(), too_large, strict=True):
             if result.ok:

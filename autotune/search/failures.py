@@ -1,7 +1,6 @@
 """Estimates each candidate's chance of running, apart from whether it fits on the GPU."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 
@@ -9,14 +8,8 @@ from autotune.knobs.arrays import Floats, Mask
 from autotune.records.result import Result
 from autotune.space.candidates import Candidates
 
-
-class Counts(NamedTuple):
-    failed: float
-    ran: float
-
-
-# The prior rate of random failures, as if this many trials had already run.
-FAILURE_RATE = Counts(failed=0.7, ran=5)
+# The prior rate of random failures, as if this many trials had already failed and run.
+PRIOR_FAILED, PRIOR_RAN = 0.7, 5
 # The odds that a knob's value never works on this machine, before any trial has had it.
 BROKEN_ODDS = 0.05
 # This is not zero, so that one misread failure cannot hide the rest of a small space for good.
@@ -56,8 +49,8 @@ def _free_of_broken_values(candidates: Candidates, results: Mapping[int, Result]
         for row, result in results.items()
         if result.failure and not result.ran_out_of_memory
     ]
-    patternless = FAILURE_RATE.failed + suspects.count([])
-    rate = patternless / (patternless + FAILURE_RATE.ran + len(working))
+    patternless = PRIOR_FAILED + suspects.count([])
+    rate = patternless / (patternless + PRIOR_RAN + len(working))
     odds: dict[tuple[int, int], float] = {}
     for values in suspects:
         otherwise = 1 - (1 - rate) / (1 + BROKEN_ODDS) ** (len(values) - 1)

@@ -109,7 +109,7 @@ def test_a_predicted_winner_keeps_a_margin_unless_nothing_else_fits(flagship, ru
     least = read(tmp_path / "wide/pareto.yaml")["points"][0]["result"]["peak_memory_gib"]
     status, output = run(*SMALL, "--memory-budget", f"{least * 1.01:.3f}GiB", "--out", "tight")
     assert status == 0
-    assert "has less room than that" in output
+    assert "does not keep the safety margin" in output
 
 
 def test_nothing_fits_says_by_how_much_and_what_would_help(run, tmp_path):
