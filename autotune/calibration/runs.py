@@ -1,4 +1,4 @@
-"""Timed runs, from studies, selftest files and Megatron-LM logs."""
+"""Reads timed runs from studies, selftest files and Megatron-LM logs."""
 
 import json
 import math
@@ -23,14 +23,14 @@ from autotune.schema import Record
 from autotune.storage.study_dir import MAX_STUDY_BYTES, STUDY_FILE, load_study
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class TimedRun:
     source: str
     job: Job
     config: Config
     software: Software
     step_time_s: float
-    besides_gib: float | None = None  # the device's peak, less the allocated one
+    besides_gib: float | None = None  # the device's peak memory minus PyTorch's allocated peak
 
 
 class _Selftest(Record):
@@ -43,11 +43,13 @@ def is_log(path: Path) -> bool:
 
 
 def read_trials(path: Path) -> list[TimedRun]:
-    """Of a study's folder, its study.json, or a selftest's file."""
+    """Returns the timed runs in a study's folder, its study.json, or a selftest's file."""
     if path.is_dir() or path.name == STUDY_FILE:
         study = load_study(path if path.is_dir() else path.parent)
         if study.setup.script and study.setup.script.unmodelled:
-            raise InputError("The predictor does not know all of this study's model.")
+            raise InputError(
+                "This study's model has parts that autotune cannot predict, so it cannot calibrate from it."
+            )
         trials = [
             trial.but(job=trial.job or study.setup.job) for trial in (*study.projections, *study.trials)
         ]
@@ -75,24 +77,11 @@ def _of_trials(source: str, trials: Iterable[Trial], software: Software) -> list
     for trial in trials:
         ran = trial.proxy or trial
         result = ran.result
-        if (
-            trial.job
-            and trial.role != "check"
-            and result.evidence == "measured"
-            and result.ok
-            and result.step_time_s
-        ):
-            peaks = (result.peak_memory_gib, result.peak_allocated_gib)
-            runs.append(
-                TimedRun(
-                    source=source,
-                    job=trial.job,
-                    config=ran.config,
-                    software=software,
-                    step_time_s=result.step_time_s,
-                    besides_gib=peaks[0] - peaks[1] if peaks[0] and peaks[1] else None,
-                )
-            )
+        is_timed = trial.role != "check" and result.evidence == "measured" and result.ok
+        if is_timed and trial.job and result.step_time_s:
+            device, allocated = result.peak_memory_gib, result.peak_allocated_gib
+            besides_gib = device - allocated if device and allocated else None
+            runs.append(TimedRun(source, trial.job, ran.config, software, result.step_time_s, besides_gib))
     return runs
 
 
@@ -101,22 +90,18 @@ def read_log(path: Path, gpu_type: str, gpus_per_node: int | None) -> TimedRun:
     request = resolve(options)
     step_s = steady_step_s(read_lines(path), request.job.global_batch_size)
     config = config_to_predict(request)
-    return TimedRun(
-        source=str(path), job=request.job, config=config, software=request.software, step_time_s=step_s
-    )
+    return TimedRun(str(path), request.job, config, request.software, step_s)
 
 
 def on_gpu(runs: Iterable[TimedRun], gpu: Gpu) -> list[TimedRun]:
-    """Each distinct run once, with that type's figures. A run from another kind of GPU is an error."""
+    """Pools repeats of each run, and gives them this GPU type's figures. Refuses a run from another GPU."""
     same = defaultdict(list)
     for run in runs:
         own = run.job.gpu
-        if (own.bf16_tflops, own.compute_capability) != (
-            gpu.bf16_tflops,
-            gpu.compute_capability,
-        ) or not math.isclose(own.memory_gib, gpu.memory_gib, rel_tol=0.1):
+        same_chip = (own.bf16_tflops, own.compute_capability) == (gpu.bf16_tflops, gpu.compute_capability)
+        if not (same_chip and math.isclose(own.memory_gib, gpu.memory_gib, rel_tol=0.1)):
             raise InputError(
-                f"{run.source} was measured on {own.name}, not on {gpu.name}. Calibrate each type apart."
+                f"{run.source} was measured on {own.name}, not on {gpu.name}. Calibrate each type separately."
             )
         job = run.job.but(gpu=gpu, gpu_type=gpu.name, model=run.job.model.but(name="model"))
         same[job, run.config, run.software].append(run)

@@ -12,5 +12,5 @@ Rows = NDArray[np.intp]
 
 
 def default_bucket_size(replicas: Any) -> Any:
-    """What Megatron's DDP makes of a null `bucket_size`. Takes one count of replicas or an array of them."""
+    """Returns the size that Megatron's DDP uses for a null `bucket_size`. `replicas` may be an array."""
     return np.maximum(40_000_000, 1_000_000 * replicas)

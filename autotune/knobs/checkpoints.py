@@ -1,4 +1,4 @@
-"""The formats of a checkpoint, and the sets of them in which a knob declares that it may change.
+"""Checkpoint formats, and the sets of them that a knob names as still resuming after it changes.
 
 tests/knobs/test_resuming.py saves and resumes on real ranks for each declaration.
 """

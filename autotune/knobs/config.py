@@ -31,7 +31,7 @@ class Config(
     ExpertKnobs,
     ParallelismKnobs,
 ):
-    """The defaults are Megatron-LM's, but with the distributed optimizer and without the data loader's mask.
+    """The defaults are Megatron-LM's, except that the distributed optimizer is on and the loader's mask off.
 
     A dataclass lists its last base's fields first, so the parallel sizes lead.
     """
@@ -50,11 +50,11 @@ class Config(
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Config:
-        """From users' spellings of names and values. Knobs left out take their defaults."""
+        """Reads users' spellings of names and values. Knobs that are left out take their defaults."""
         return cls(**{k: KNOBS[k].parse(v) for k, v in known_keys(dict(values), KNOBS, "knob").items()})
 
     def to_dict(self) -> dict[str, Any]:
-        """Every knob, as plain data."""
+        """Returns every knob as plain data."""
         return {
             name: list(value) if isinstance(value, tuple) else value for name, value in vars(self).items()
         }
@@ -63,7 +63,7 @@ class Config(
         return dataclasses.replace(self, **changes)
 
     def changes(self, other: Config | None = None) -> dict[str, Any]:
-        """The knobs that differ from `other`, or from their defaults."""
+        """Returns the knobs that differ from `other`, or from their defaults."""
         base = vars(other or Config())
         return {name: value for name, value in vars(self).items() if value != base[name]}
 
@@ -72,7 +72,7 @@ class Config(
         return job.gpus // (model_parallel * self.context_parallel_size)
 
     def micro_batches(self, job: Job) -> int:
-        """Micro batches in one step at the job's global batch."""
+        """Returns the number of micro batches in one step."""
         return job.global_batch_size // (self.micro_batch_size * self.data_parallel_size(job))
 
     @property
@@ -81,11 +81,11 @@ class Config(
         return self.overlap_p2p_comm and self.virtual_pipeline_model_parallel_size is not None
 
     def env(self, job: Job) -> dict[str, str]:
-        """The environment that this config needs, in trials and in production."""
+        """Returns the environment that this config needs, in trials and in production."""
         return {name: value for knob in KNOBS.values() for name, value in knob.env(self, job).items()}
 
     def precision_warnings(self, job: Job) -> list[str]:
-        """A sentence for each knob that lowers the precision of training."""
+        """Returns a warning for each knob that lowers the precision of training."""
         changed = (KNOBS[name] for name in self.changes())
         return [knob.warning.format(job=job) for knob in changed if knob.numerics == "lower precision"]
 
@@ -95,7 +95,7 @@ class Config(
 
     @property
     def unvalidated(self) -> list[str]:
-        """The knobs that it sets, whose predicted effect no published run bears out."""
+        """The knobs that this config sets, and whose predicted effect has not been validated on GPUs."""
         return [name for name in self.changes() if not KNOBS[name].validated]
 
     @property
@@ -104,7 +104,7 @@ class Config(
         return {name: value for name, value in self.changes().items() if KNOBS[name].held}
 
     def __str__(self) -> str:
-        """A short label, like `tp2 mbs4 sp recompute:block:12 bf16-grads`."""
+        """Returns a short label, like `tp2 mbs4 sp recompute:block:12 bf16-grads`."""
         words = [
             KNOBS[name].label.format(spell_value(value))
             for name, value in vars(self).items()
@@ -120,7 +120,7 @@ KNOBS: dict[str, Knob] = {
 
 
 def knobs_in(*groups: KnobGroup) -> list[Knob]:
-    """The knobs of these groups, or of all, in the order in which their rules apply."""
+    """Returns the knobs of these groups, or of all groups, in the order in which their rules apply."""
     return [knob for group in groups or get_args(KnobGroup) for knob in KNOBS.values() if knob.group == group]
 
 

@@ -55,19 +55,22 @@ def pads(t: ConfigTable) -> bool:
 
 
 def drops_tokens(job: Job) -> bool:
-    """An expert's capacity is a share of the tokens that one rank's router sees at once."""
+    """Says whether experts can drop tokens. A capacity is a share of the tokens that one router sees."""
     moe = job.model.moe
     factor = moe and moe.moe_expert_capacity_factor
     return bool(moe and factor and factor * moe.moe_router_topk < moe.num_moe_experts)
 
 
 def _own_optimizer(t: ConfigTable) -> Counts:
-    """Spread experts have one (2). So, in later releases, do those with their own tensor size (1)."""
+    """Returns 2 if expert parallelism gives the experts their own optimizer, and 0 if they have none.
+
+    It returns 1 if only their tensor-parallel size differs, which gives them one in later releases.
+    """
     return np.where(t.ep > 1, 2, (t.expert_tp != t.tp) & (t.model.moe is not None))
 
 
 def _many_queues(config: Config, job: Job) -> dict[str, str]:
-    """The two streams run at once only with several queues. Tensor and context parallelism want one."""
+    """The overlap needs several CUDA connections, but tensor and context parallelism prefer one."""
     alone = config.tensor_model_parallel_size == config.context_parallel_size == 1
     wanted = config.overlap_moe_expert_parallel_comm and (alone or job.gpu.compute_capability >= 10)
     return {"CUDA_DEVICE_MAX_CONNECTIONS": "32"} if wanted else {}
@@ -79,7 +82,7 @@ class ExpertKnobs:
         1,
         kind="count",
         values=lambda job: [n for n in divisors(_experts(job)) if job.gpus % n == 0],
-        trades="Spreads the experts over GPUs, for an exchange of tokens in every layer.",
+        trades="Spreads the experts over GPUs. That saves memory, but every layer then exchanges tokens.",
         group="layout",
         label="ep{}",
         resumes=RESHARDED | {"fsdp_dtensor"},
@@ -94,7 +97,8 @@ class ExpertKnobs:
         values=lambda job: (None, *tensor_sizes(job)),
         # More expert parallelism saves as much memory, with less traffic, until the experts run out.
         first_round=lambda t: (t.expert_tp == 1) | ((t.ep == _experts(t.job)) & (t.expert_tp == t.tp)),
-        trades="Splits each expert over GPUs, which all get its tokens. Null is the tensor-parallel size.",
+        trades="Splits each expert over GPUs, each of which gets all of that expert's tokens. Null means "
+        "the tensor-parallel size.",
         group="layout",
         label="etp{}",
         resumes=RESHARDED,
@@ -108,7 +112,8 @@ class ExpertKnobs:
         needs=_EXPERTS,
         rules=(
             Rule(
-                "The pipeline, expert and expert-tensor sizes multiplied must divide the {job.gpus} GPUs.",
+                "The product of the pipeline, expert and expert-tensor sizes must divide the {job.gpus} "
+                "GPUs.",
                 lambda t: t.job.gpus % (t.pp * t.ep * t.expert_tp) != 0,
             ),
             Rule(
@@ -135,7 +140,7 @@ class ExpertKnobs:
     )
     moe_grouped_gemm: bool = _usually_on(
         "moe_grouped_gemm",
-        trades="Runs the products of a rank's experts in one call, in place of a loop over them.",
+        trades="Runs the matrix multiplies of all a rank's experts in one call, instead of a loop.",
         label="grouped-gemm",
         resumes=RESHARDED,
         rules=(_needs_transformer_engine("moe_grouped_gemm"),),
@@ -171,7 +176,8 @@ class ExpertKnobs:
         "allgather",
         ("allgather", "alltoall", "flex"),
         first_round=_is_usual_dispatcher,
-        trades="Every rank gets all tokens, or a copy for each of its experts, or each token once (`flex`).",
+        trades="Chooses how tokens reach their experts. `allgather` sends all tokens to every rank, "
+        "`alltoall` sends a copy for each chosen expert, and `flex` sends a token to each rank only once.",
         label="dispatch:{}",
         resumes=EVERY_FORMAT,
         lean="auto",
@@ -194,8 +200,8 @@ class ExpertKnobs:
         values=lambda job: ("deepep", "hybridep"),
         first_round=lambda t: t.equals(BACKEND, "hybridep" if t.job.gpu.nvlink_domain else "deepep"),
         enabled_by=(DISPATCHER,),
-        trades="HybridEP permutes the tokens as it moves them, and uses NVLink between nodes "
-        "where there is any.",
+        trades="Chooses the flex dispatcher's library. HybridEP permutes the tokens as it moves them, and "
+        "can use NVLink between nodes.",
         label=":{}",
         resumes=EVERY_FORMAT,
         speed_only=True,
@@ -208,7 +214,7 @@ class ExpertKnobs:
                 ),
             ),
             Rule(
-                "HybridEP needs a GPU from Hopper on.",
+                "HybridEP needs a Hopper or newer GPU.",
                 lambda t: t.equals(BACKEND, "hybridep") & (t.job.gpu.compute_capability < 9),
             ),
         ),
@@ -218,8 +224,8 @@ class ExpertKnobs:
         False,
         held=True,
         enabled_by=(DISPATCHER,),
-        trades="Rounds each expert's tokens up in the routing map, which saves a copy before "
-        "quantized products.",
+        trades="Pads each expert's token count in the routing map, which saves a copy before fp8 or fp4 "
+        "matrix multiplies.",
         label="router-padding",
         resumes=EVERY_FORMAT,
         needs=Need(
@@ -232,7 +238,7 @@ class ExpertKnobs:
         False,
         held=True,
         enabled_by=("moe_grouped_gemm",),
-        trades="Runs the experts' activation and casts inside their products.",
+        trades="Fuses the experts' activation and casts into their matrix multiplies.",
         label="op-fuser",
         needs=Need("moe_grouped_gemm", lambda t: t["moe_grouped_gemm"]),
         **_PASSES,
@@ -243,7 +249,8 @@ class ExpertKnobs:
         held=True,
         values=lambda job: (None, 1.2, 1.5),
         enabled_by=(DISPATCHER, BACKEND),
-        trades="Gives a rank buffers for this multiple of its even share of tokens, so the host never waits.",
+        trades="Sizes each rank's token buffers at this multiple of an even share, so that the CPU never "
+        "waits for a token count.",
         label="rank-capacity:{}",
         in_training_loop=True,
         resumes=EVERY_FORMAT,
@@ -259,7 +266,8 @@ class ExpertKnobs:
     moe_paged_stash: bool = flag(
         False,
         held=True,
-        trades="Keeps only the part of those buffers that tokens filled.",
+        trades="Saves for the backward pass only the filled part of the buffers that "
+        "moe_expert_rank_capacity_factor sizes.",
         label="paged-stash",
         in_training_loop=True,
         resumes=EVERY_FORMAT,
@@ -268,7 +276,7 @@ class ExpertKnobs:
     )
     overlap_moe_expert_parallel_comm: bool = flag(
         False,
-        trades="Hides each micro batch's exchanges behind the other pass of its neighbour.",
+        trades="Overlaps one micro batch's token exchanges with the compute of another.",
         label="ep-overlap",
         resumes=EVERY_FORMAT,
         speed_only=True,
@@ -281,7 +289,7 @@ class ExpertKnobs:
         rules=(
             _needs_transformer_engine(OVERLAP),
             Rule(
-                f"{OVERLAP} takes at most one layer of multi-token prediction.",
+                f"{OVERLAP} allows at most one layer of multi-token prediction.",
                 lambda t: t[OVERLAP] & (t.model.mtp_num_layers > 1),
             ),
         ),
@@ -291,7 +299,7 @@ class ExpertKnobs:
     delay_wgrad_compute: bool = flag(
         False,
         enabled_by=(OVERLAP,),
-        trades="Puts off the weights' gradients, so that they too can hide an exchange.",
+        trades="Delays the weight gradients, so that they too can overlap a token exchange.",
         label="delay-wgrad",
         resumes=EVERY_FORMAT,
         speed_only=True,
@@ -301,7 +309,7 @@ class ExpertKnobs:
     )
     moe_shared_expert_overlap: bool = flag(
         False,
-        trades="Runs the shared experts while the tokens travel.",
+        trades="Runs the shared experts during the token exchange.",
         label="shared-overlap",
         resumes=EVERY_FORMAT,
         validated=False,

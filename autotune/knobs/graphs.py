@@ -20,7 +20,7 @@ IMPL, MODULES = "cuda_graph_impl", "cuda_graph_modules"
 
 
 def _module_choices(job: Job) -> list[tuple[str, ...] | None]:
-    """The experts themselves get a different number of tokens each time, so no graph can hold them."""
+    """The experts get a different number of tokens each time, so no graph can hold them."""
     router = ("moe_preprocess", "moe_router")
     return [("attn", *router), router] if job.model.moe else [None]
 
@@ -45,7 +45,7 @@ def _has_attention_biases(t: ConfigTable) -> bool:
 
 
 def _unregistered_buffers(config: Config, job: Job) -> dict[str, str]:
-    """Megatron-LM insists on this where the allocator has expandable segments."""
+    """Megatron-LM requires this variable if the allocator uses expandable segments."""
     return {"NCCL_GRAPH_REGISTER": "0"} if config.cuda_graph_impl == "transformer_engine" else {}
 
 
@@ -61,9 +61,10 @@ class GraphKnobs:
     cuda_graph_impl: str = word(
         "none",
         ("none", "transformer_engine", "local", "full_iteration"),
-        # A graph of the whole iteration takes away the check for NaNs, which is the user's to give up.
+        # A graph of the whole iteration turns off the check for NaNs, so only the user may choose it.
         values=lambda job: ("none", "transformer_engine"),
-        trades="Records each layer's kernels, or the whole iteration's, for memory that stays allocated.",
+        trades="Records the kernels of each layer, or of the whole iteration, as CUDA graphs. That saves "
+        "launch time, but a graph's memory stays allocated.",
         numerics="same",
         group="passes",
         holders=("transformer",),
@@ -92,8 +93,7 @@ class GraphKnobs:
                 ),
             ),
             Rule(
-                "Graphs under Megatron-FSDP, or of Megatron's local layers, take settings "
-                "that are not tuned.",
+                "autotune does not tune CUDA graphs with Megatron-FSDP or with Megatron's local layers.",
                 lambda t: (
                     ~t.equals(IMPL, "none")
                     & (t["use_megatron_fsdp"] | ~t.runs(lambda k: k.transformer_engine))
@@ -101,7 +101,7 @@ class GraphKnobs:
                 twin={IMPL: "none"},
             ),
             Rule(
-                "Only Transformer Engine's graphs take fine-grained offload with no further settings.",
+                "autotune combines fine-grained offload only with cuda_graph_impl=transformer_engine.",
                 lambda t: t[FINE_GRAINED] & (t.equals(IMPL, "local") | t.equals(IMPL, "full_iteration")),
                 twin={IMPL: "none"},
             ),
@@ -114,7 +114,7 @@ class GraphKnobs:
         choices=("attn", "mlp", "moe", "moe_router", "moe_preprocess"),
         values=_module_choices,
         enabled_by=(IMPL,),
-        trades="The parts of a layer that its graph holds. Null is the whole layer.",
+        trades="The parts of a layer that its graph records. Null means the whole layer.",
         numerics="same",
         group="passes",
         holders=("transformer",),
@@ -124,11 +124,13 @@ class GraphKnobs:
         needs=Need("graphs of layers", _by_layer),
         rules=(
             Rule(
-                "A graph of moe needs the experts' inputs padded to capacity, and no moe_router beside it.",
+                "A graph of moe needs the experts' inputs padded to capacity, and cannot be listed with "
+                "moe_router.",
                 lambda t: _named(t, "moe") & (_named(t, "moe_router") | (not pads(t))),
             ),
             Rule(
-                "A graph of moe_router needs a mixture of experts, and one of moe_preprocess needs that one.",
+                "A graph of moe_router needs a mixture of experts. A graph of moe_preprocess needs "
+                "moe_router too.",
                 lambda t: (
                     (_named(t, "moe_router") & (t.model.moe is None))
                     | (_named(t, "moe_preprocess") & ~_named(t, "moe_router") & ~t.equals(IMPL, "local"))
@@ -139,8 +141,8 @@ class GraphKnobs:
                 lambda t: _named(t, "mlp") & bool(t.model.moe and not t.model.blocks_of(Mlp)),
             ),
             Rule(
-                "With a capacity and no padding, the alltoall dispatcher's moe_preprocess "
-                "cannot be recorded.",
+                "A graph cannot record the alltoall dispatcher's moe_preprocess if the experts have a "
+                "capacity but no padding.",
                 lambda t: (
                     _named(t, "moe_preprocess")
                     & t.equals(DISPATCHER, "alltoall")
@@ -165,8 +167,8 @@ class GraphKnobs:
                 lambda t: _named(t, "moe") & t[FINE_GRAINED],
             ),
             Rule(
-                "A graph delays its weights' gradients only with gradient accumulation fusion, "
-                "and without biases.",
+                "With CUDA graphs, delay_wgrad_compute needs gradient accumulation fusion, and attention "
+                "without biases.",
                 lambda t: (
                     t["delay_wgrad_compute"]
                     & ~t.equals(MODULES, None)

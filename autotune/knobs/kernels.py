@@ -1,4 +1,4 @@
-"""The knobs that choose which code runs."""
+"""The knobs that choose which kernels run."""
 
 from __future__ import annotations
 
@@ -48,9 +48,9 @@ class KernelKnobs:
     transformer_impl: str | None = word(
         None,
         ("transformer_engine", "local"),
-        trades="Whose layers run. Null is Transformer Engine's where it is installed, and otherwise "
-        "Megatron's local ones with PyTorch's fused attention. `local` keeps the attention scores, as in "
-        "Megatron-LM.",
+        trades="Chooses the layers' code. Null means Transformer Engine if it is installed, and otherwise "
+        "Megatron's local layers with PyTorch's fused attention. `local` stores the attention scores, as "
+        "it does in Megatron-LM.",
         label="impl:{}",
         rules=(
             *_needs_transformer_engine("transformer_impl", "transformer_engine"),
@@ -67,13 +67,14 @@ class KernelKnobs:
     attention_backend: str = word(
         "auto",
         ("auto", "fused", "flash", "unfused", "local"),
-        trades="cuDNN's kernel (`fused`) and flash-attn never keep the s x s scores. The other two do.",
+        trades="`fused` (cuDNN) and `flash` never store the attention scores, whose size is the square of "
+        "the sequence length. `unfused` and `local` do.",
         label="attention:{}",
         resumes=EVERY_FORMAT,
         rules=(
             *_needs_transformer_engine("attention_backend", "flash"),
             Rule(
-                "attention_backend=flash needs a GPU: flash-attn has no stand-in.",
+                "attention_backend=flash needs a GPU: flash-attn has no stand-in for CPU ranks.",
                 lambda t: t.equals("attention_backend", "flash") & t.software.standin_kernels,
             ),
         ),
@@ -81,7 +82,7 @@ class KernelKnobs:
     )
     deterministic_mode: bool = flag(
         False,
-        trades="Gives the same bits on every run, with slower attention.",
+        trades="Gives bit-identical results on every run, with slower attention.",
         label="deterministic",
         resumes=EVERY_FORMAT,
         env=lambda config, job: _DETERMINISTIC_ENV if config.deterministic_mode else {},
@@ -99,7 +100,7 @@ class KernelKnobs:
                 twin={_FUSED_LOSS: False},
             ),
             Rule(
-                "On CPU ranks nothing is compiled, so the fused loss is the plain one.",
+                "On CPU ranks nothing is compiled, so the fused loss is the same as the plain one.",
                 lambda t: t[_FUSED_LOSS] & (t.software.device == "cpu"),
                 twin={_FUSED_LOSS: False},
             ),
@@ -110,7 +111,7 @@ class KernelKnobs:
     cross_entropy_fusion_impl: str = word(
         "native",
         ("native", "te"),
-        trades="The compiled loss keeps a copy of the softmax, and Transformer Engine's works in place.",
+        trades="`native` stores a copy of the softmax. `te`, Transformer Engine's loss, works in place.",
         label=":{}",
         resumes=EVERY_FORMAT,
         enabled_by=(_FUSED_LOSS,),
@@ -120,7 +121,8 @@ class KernelKnobs:
     )
     gradient_accumulation_fusion: bool | None = flag(
         None,
-        trades="Adds weight gradients straight into their buffer. Null is on, with Apex's extension.",
+        trades="Adds weight gradients straight into their buffer. Null means on if Apex's extension is "
+        "installed.",
         label="accumulation-fusion:{}",
         resumes=EVERY_FORMAT,
         rules=(
@@ -136,7 +138,7 @@ class KernelKnobs:
     )
     apply_rope_fusion: bool | None = flag(
         None,
-        trades="Rotates queries and keys in one kernel. Null is on, where Transformer Engine is installed.",
+        trades="Applies rotary positions in one kernel. Null means on if Transformer Engine is installed.",
         label="rope-fusion:{}",
         resumes=EVERY_FORMAT,
         needs=Need("rotary positions", lambda t: t.model.rotary),
@@ -151,14 +153,16 @@ class KernelKnobs:
     )
     bias_dropout_fusion: bool | None = flag(
         None,
-        trades="Adds the bias and the residual in dropout's kernel. Null is on, with Transformer Engine.",
+        trades="Adds the bias and the residual inside the dropout kernel. Null means on if Transformer "
+        "Engine is installed.",
         label="bias-dropout-fusion:{}",
         resumes=EVERY_FORMAT,
         **_KERNEL,
     )
     masked_softmax_fusion: bool | None = flag(
         None,
-        trades="Masks and scales local attention's scores inside the softmax. Null is on, in a container.",
+        trades="Masks and scales local attention's scores inside the softmax kernel. Null means on if "
+        "Transformer Engine is installed.",
         label="softmax-fusion:{}",
         resumes=EVERY_FORMAT,
         rules=_needs_transformer_engine("masked_softmax_fusion", True),
@@ -166,21 +170,23 @@ class KernelKnobs:
     )
     attention_softmax_in_fp32: bool = flag(
         False,
-        trades="Without masked_softmax_fusion, local attention keeps its probabilities in fp32.",
+        trades="Makes local attention store its probabilities in fp32, unless masked_softmax_fusion is on.",
         label="fp32-softmax",
         resumes=EVERY_FORMAT,
         **_KERNEL,
     )
     apply_query_key_layer_scaling: bool = flag(
         False,
-        trades="Keeps fp16 scores in range by dividing by the layer's number. It implies an fp32 softmax.",
+        trades="Keeps fp16 attention scores in range by dividing them by the layer's number. It implies an "
+        "fp32 softmax.",
         label="layer-scaling",
         env=_layer_scaling_env,
         **_KERNEL,
     )
     calculate_per_token_loss: bool = flag(
         False,
-        trades="Weighs every token of a step alike, for one more pass over the gradients.",
+        trades="Gives every token of a step the same weight in the loss. It costs one more pass over the "
+        "gradients.",
         label="per-token-loss",
         resumes=EVERY_FORMAT,
         **_KERNEL,
@@ -188,7 +194,7 @@ class KernelKnobs:
 
 
 def kernels_of(knobs: KernelKnobs, job: Job, software: Software) -> Kernels:
-    """The code that these knobs get from this software."""
+    """Returns the kernels that these knobs select from this software."""
 
     def on(value: bool | None, installed: bool = software.transformer_engine) -> bool:
         return installed if value is None else value

@@ -1,4 +1,4 @@
-"""What a knob's declaration consists of."""
+"""The types that a knob is declared with."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from autotune.knobs.config import Config
     from autotune.knobs.table import ConfigTable
 
-# A question asked of every row of a table at once. A plain bool answers for all rows.
+# A test of every config in a table at once. A plain bool answers for all rows.
 RowTest = Callable[["ConfigTable"], NDArray[np.bool_] | bool]
 RowValues = Callable[["ConfigTable"], NDArray[Any]]
 # What a knob acts on. The passes and the optimizer step are predicted apart, so a knob that acts on both
@@ -29,22 +29,23 @@ MAX_COUNT = 2**40
 
 @dataclass(frozen=True)
 class Rule:
-    """Rules out the rows where `broken` holds. It may read the kernels, the layout, and the knobs of its own
-    group up to its own."""
+    """Rules out the configs for which `broken` is true.
+
+    It may read the knobs of the kernels and the layout, and those of its own group up to its own knob.
+    """
 
     reason: str  # one sentence; `{job.…}` is filled in
     broken: RowTest
-    # Set where the row is legal but no better than one with these values. It is then left out
-    # only of a space that holds them too.
+    # If set, the config is legal, but no better than the one with these values. A search skips it only if its
+    # space has that other config too.
     twin: Mapping[str, Any] | None = None
-    # Set where earlier releases of Megatron ran it. A user's run is predicted as it is, but no search lists
-    # it.
+    # Earlier Megatron releases ran such configs. A user's own is still predicted, but no search proposes one.
     ran_before: bool = False
 
 
 @dataclass(frozen=True)
 class Need:
-    """Where `met` is false the knob has nothing to act on, and stays at its default."""
+    """A condition without which the knob has no effect, and so stays at its default."""
 
     what: str
     met: RowTest
@@ -52,21 +53,21 @@ class Need:
 
 @dataclass(frozen=True)
 class SavedShape:
-    """Something that follows from a knob and those before it, and that a checkpoint cannot change."""
+    """A property of the saved state that depends on a knob, and that must not change on resuming."""
 
     what: str
     of: RowValues
-    formats: Formats = EVERY_FORMAT  # those that store it
+    formats: Formats = EVERY_FORMAT  # the formats that store it
 
 
 @dataclass(frozen=True, kw_only=True)
 class Knob:
-    """Everything that is particular to one setting, but for its cost, which is in the predictor."""
+    """Declares everything about one setting except its cost, which is in the predictor."""
 
     default: Any
     kind: Literal["flag", "count", "counts", "word", "words", "number", "text"]
     values: Callable[[Job], Sequence[Any]]  # what `auto` stands for in a search space
-    trades: str
+    trades: str  # what it gains and what it costs, for docs/knobs.md
     numerics: Literal["same", "rounding", "lower precision"]
     group: KnobGroup
     # The Megatron-Core config classes that have a field of this name.
@@ -79,36 +80,36 @@ class Knob:
     choices: tuple[str, ...] = ()
     needs: Need | None = None
     rules: tuple[Rule, ...] = ()
-    null_means: Any = None  # what Megatron makes of null where the need is met
-    # In place of `values`, for a knob whose one good value follows from the knobs before it.
+    null_means: Any = None  # the value that Megatron uses for null when the knob is in effect
+    # Replaces `values` for a knob whose one good value follows from the knobs before it.
     balanced: RowValues | None = None
-    env: Callable[[Config, Job], Mapping[str, str]] = lambda config, job: {}  # that it needs to run
+    env: Callable[[Config, Job], Mapping[str, str]] = lambda config, job: {}  # the variables that it needs
     # Its side effects: the other Megatron settings that go with it, given a config and a precision's name.
     implies: Callable[[Config, str], Mapping[str, Any]] = lambda config, precision: {}
     quantized_only: bool = False  # it exists only in fp8 and fp4 jobs
     in_training_loop: bool = False  # the trainer's own loop has to implement it
     # It moves no weight and changes no layer's code, so it is searched even if the model has unknown layers.
     safe_for_any_model: bool = False
-    within_layer: bool = True  # false if it changes nothing of what one layer costs for one micro batch
+    within_layer: bool = True  # false if it does not change one layer's cost for one micro batch
     speed_only: bool = False  # it saves no memory, so a trainer that lacks it can run the config without it
-    validated: bool = True  # false if no published run bears out its predicted effect
+    validated: bool = True  # false if its predicted effect has not been checked against a GPU run
 
-    # A knob that has this is searched in a second round, on the best configs of the first. It picks the rows
-    # that the first round lists, from those with each legal value. See `space.refining`.
+    # If set, the knob is searched in a second round, on the best configs of the first. The first round has
+    # only the values that pass this test. See `space.refining`.
     first_round: RowTest | None = None
-    enabled_by: tuple[str, ...] = ()  # the second-round knobs that it comes into play with
+    enabled_by: tuple[str, ...] = ()  # the second-round knobs that turn it on
 
     lean: tuple[Any, ...] | Literal["auto"] = ()  # its values in a search for the least memory
-    partitions_work: bool = False  # the predictor's errors follow such knobs most
-    feature: RowValues | None = None  # its value as the sampler sees it, where a doubling is not one unit
+    partitions_work: bool = False  # it splits the work over GPUs, so prediction errors depend on it
+    feature: RowValues | None = None  # its value as the sampler sees it, if that is not its logarithm
     # The formats in which a checkpoint that was saved with one value resumes with another. In any other,
     # the knob keeps the value of the run that saved the checkpoint.
     resumes: Formats = frozenset()
-    saved_shape: SavedShape | None = None  # which must stay the same even in those formats
-    # What Megatron makes of a config's value on this many GPUs, where that depends on their number.
+    saved_shape: SavedShape | None = None  # what must stay the same even in those formats
+    # Gives the value that Megatron uses on a number of GPUs, for a knob whose null depends on that number.
     for_gpus: Callable[[Config, int], Any] | None = None
     groups_tokens: bool = False  # it changes which tokens a router sees at once
-    normal_form: Callable[[str], str] = str  # of a text. It raises `InputError` for a bad one
+    normal_form: Callable[[str], str] = str  # normalises a text value, or raises `InputError`
     warning: str = ""  # what a value that lowers precision does; `{job.…}` is filled in
 
     @property
@@ -123,7 +124,7 @@ class Knob:
         )
 
     def parse(self, value: Any) -> Any:
-        """The value that a user's spelling stands for."""
+        """Returns the value that a user's spelling stands for."""
         word = str(value).strip().lower()
         if word in ("none", "null", "~"):
             return self.default
@@ -172,7 +173,7 @@ def knob(default: Any, **declaration: Any) -> Any:
 
 
 def flag(default: bool | None, **declaration: Any) -> Any:
-    """A default of None stands for "on, where its kernel is installed"."""
+    """Declares a switch. A default of None means on wherever its kernel is installed."""
     values = (None, False) if default is None else (False, True)
     return knob(default, kind="flag", values=lambda job: values, **declaration)
 
@@ -192,7 +193,7 @@ def divisors(number: int) -> list[int]:
 
 
 def spell_value(value: Any) -> str:
-    """A value as `--fix` takes it."""
+    """Returns the value as `--fix` takes it."""
     if isinstance(value, tuple):
         return ",".join(map(str, value))
     if isinstance(value, str):

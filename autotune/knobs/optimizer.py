@@ -14,9 +14,11 @@ from autotune.knobs.knob import Need, Rule, divisors, flag, knob
 if TYPE_CHECKING:
     from autotune.knobs.config import Config
 
+_REDUCTION: dict[str, Any] = {"numerics": "rounding", "group": "optimizer", "holders": ("ddp",)}
+
 
 def _bucket_size_on(config: Config, gpus: int) -> int | None:
-    """Megatron's default grows with the replicas. Without overlap there is a single bucket."""
+    """Megatron's default bucket grows with the number of replicas. Without overlap there is only one."""
     replicas = gpus // (config.tensor_model_parallel_size * config.pipeline_model_parallel_size)
     return config.bucket_size or (int(default_bucket_size(replicas)) if config.overlap_grad_reduce else None)
 
@@ -37,7 +39,7 @@ def _idle_without_replicas(name: str, default: bool) -> Rule:
 
 def _settled_by_fsdp(name: str, value: Any) -> Rule:
     return Rule(
-        f"Megatron-FSDP settles {name} itself.",
+        f"Megatron-FSDP sets {name} itself.",
         lambda t: t.shards_weights & ~t.equals(name, value),
         twin={name: value},
     )
@@ -47,7 +49,7 @@ def _settled_by_fsdp(name: str, value: Any) -> Rule:
 class OptimizerKnobs:
     use_distributed_optimizer: bool = flag(
         True,
-        trades="Shards the optimizer's state over the data-parallel ranks, at the same traffic.",
+        trades="Shards the optimizer's state over the data-parallel ranks, with no extra traffic.",
         numerics="rounding",
         group="optimizer",
         holders=("ddp", "optimizer"),
@@ -71,7 +73,8 @@ class OptimizerKnobs:
     )
     grad_reduce_in_fp32: bool = flag(
         True,
-        trades="Off, gradients are accumulated and reduced in bf16: half the buffer and half the traffic.",
+        trades="When it is off, gradients are accumulated and reduced in bf16, which halves their memory "
+        "and their traffic.",
         numerics="lower precision",
         group="optimizer",
         holders=("ddp",),
@@ -84,10 +87,7 @@ class OptimizerKnobs:
     )
     overlap_grad_reduce: bool = flag(
         False,
-        trades="Hides the gradient reduction behind the last backward pass.",
-        numerics="rounding",
-        group="optimizer",
-        holders=("ddp",),
+        trades="Overlaps the gradient reduction with the last backward pass.",
         label="grad-overlap",
         safe_for_any_model=True,
         resumes=ANY_BUCKETS,
@@ -95,10 +95,11 @@ class OptimizerKnobs:
             _idle_without_replicas("overlap_grad_reduce", False),
             _settled_by_fsdp("overlap_grad_reduce", True),
         ),
+        **_REDUCTION,
     )
     overlap_param_gather: bool = flag(
         False,
-        trades="Hides the gather of updated weights behind the next forward pass.",
+        trades="Overlaps the gather of updated weights with the next forward pass.",
         numerics="same",
         group="optimizer",
         holders=("ddp", "optimizer"),
@@ -118,10 +119,8 @@ class OptimizerKnobs:
         None,
         kind="count",
         values=lambda job: (None, 10_000_000, 160_000_000),
-        trades="Elements in a gradient bucket: small ones start early, large ones use the link better.",
-        numerics="rounding",
-        group="optimizer",
-        holders=("ddp",),
+        trades="The number of elements in a gradient bucket. Small buckets start reducing sooner, and "
+        "large ones use the network better.",
         label="bucket:{}",
         safe_for_any_model=True,
         resumes=ANY_BUCKETS,
@@ -145,13 +144,11 @@ class OptimizerKnobs:
             ),
             _settled_by_fsdp("bucket_size", None),
         ),
+        **_REDUCTION,
     )
     average_in_collective: bool = flag(
         False,
         trades="Averages gradients inside the collective, which saves one pass over them.",
-        numerics="rounding",
-        group="optimizer",
-        holders=("ddp",),
         label="average",
         safe_for_any_model=True,
         resumes=EVERY_FORMAT,
@@ -163,12 +160,14 @@ class OptimizerKnobs:
                 lambda t: t["average_in_collective"] & t["calculate_per_token_loss"],
             ),
         ),
+        **_REDUCTION,
     )
     muon_ns_batch_size: int = knob(
         1,
         kind="count",
         values=lambda job: [n for n in (1, 2, 4, 8, 16, 32) if n <= job.model.num_layers],
-        trades="Orthogonalises this many same-shape matrices at once: fewer kernels, larger temporaries.",
+        trades="Muon orthogonalises this many matrices of one shape at once. That takes fewer kernels, but "
+        "more temporary memory.",
         numerics="rounding",
         group="optimizer",
         holders=("optimizer",),
@@ -183,9 +182,6 @@ class OptimizerKnobs:
         held=True,
         values=lambda job: [n for n in divisors(job.gpus) if n <= max(job.nodes, 2)],
         trades="Keeps this many copies of the optimizer's state, so that each is sharded over fewer ranks.",
-        numerics="rounding",
-        group="optimizer",
-        holders=("ddp",),
         label="instances:{}",
         resumes=KNOWN_FORMATS - {"fsdp_dtensor"},
         needs=Need(
@@ -194,11 +190,12 @@ class OptimizerKnobs:
         ),
         rules=(
             Rule(
-                "num_distributed_optimizer_instances must divide the data-parallel "
-                "replicas, the experts' too.",
+                "num_distributed_optimizer_instances must divide the number of data-parallel replicas, "
+                "both of the experts and of the other weights.",
                 lambda t: (
                     np.gcd(t.replicas, t.expert_replicas) % t["num_distributed_optimizer_instances"] != 0
                 ),
             ),
         ),
+        **_REDUCTION,
     )

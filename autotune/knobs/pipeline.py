@@ -25,32 +25,48 @@ GROUP_SIZE = "microbatch_group_size_per_vp_stage"
 _PIPELINE = Need("pipeline_model_parallel_size above 1", lambda t: t.pp > 1)
 _NO_LAYOUT = Need(f"{_PIPELINE.what} and no {LAYOUT}", lambda t: (t.pp > 1) & t.equals(LAYOUT, None))
 _INTERLEAVING = Need("virtual_pipeline_model_parallel_size above 1", lambda t: t.vpp > 1)
+_SPLIT: dict[str, Any] = {
+    "numerics": "rounding",
+    "group": "layout",
+    "holders": ("transformer",),
+    "resumes": RESHARDED,
+    "lean": "auto",
+    "within_layer": False,
+}
+_SCHEDULE: dict[str, Any] = {
+    "held": True,
+    "group": "passes",
+    "holders": ("transformer",),
+    "resumes": EVERY_FORMAT,
+}
 
 
 def _counted_ends(t: ConfigTable) -> Counts:
-    """Where the stages do not divide the layers: whether counting the loss (1), or the loss and the
-    embedding (2), as layers gives equal model chunks, none of them empty."""
+    """Returns how many ends must count as layers for the model chunks to be equal and none empty.
+
+    1 is the loss, and 2 is the loss and the embedding. It is 0 if none is needed, or if neither helps.
+    """
     layers, chunks = t.model.num_layers, t.pp * t.vpp
     evens_out = [((layers + ends) % chunks == 0) & (layers + ends >= 2 * chunks) for ends in (1, 2)]
     return np.where(layers % t.pp == 0, 0, np.select(evens_out, [1, 2], 0))
 
 
 def _end_layers(t: ConfigTable) -> Counts:
-    """Failing that, the layers left for the two end stages once the middle ones are filled; 0 if too few."""
+    """Returns the layers left for the two end stages, or 0 if a simpler split works or too few are left."""
     layers = t.model.num_layers
     left = layers - (t.pp - 2) * -(-layers // t.pp)
     return np.where((layers % t.pp != 0) & (_counted_ends(t) == 0) & (left >= 2), left, 0)
 
 
 def _balanced_layouts(t: ConfigTable) -> NDArray[np.str_]:
-    """With "" for none."""
+    """Returns each config's balanced layout, or an empty string if it has none."""
     first, group = t.groups(("pipeline_model_parallel_size", "virtual_pipeline_model_parallel_size"))
     sizes = zip(t.pp[first].tolist(), t.vpp[first].tolist(), strict=True)
     return np.array([balanced_layout(t.model, t.job.seq_length, pp, vpp) or "" for pp, vpp in sizes])[group]
 
 
 def _is_simplest_split(t: ConfigTable) -> Mask:
-    """A layout only for a mixture of experts whose layers split in no simpler way."""
+    """The first round gives a layout only to a mixture of experts whose layers split in no simpler way."""
     even = (t.model.num_layers % (t.pp * t.vpp) == 0) | (_counted_ends(t) > 0)
     return t.equals(LAYOUT, None) == (even | (t.model.moe is None))
 
@@ -60,23 +76,21 @@ def _in_layout(t: ConfigTable, count: Callable[[tuple[str, ...]], int]) -> Count
 
 
 def _misplaces_prediction(t: ConfigTable) -> Mask:
-    """It must be in a stage's last chunk."""
+    """Multi-token prediction must be complete, and in the last chunk of a stage."""
     chunks_after = _in_layout(t, lambda chunks: "|".join(chunks).partition("m")[2].count("|"))
     depths = _in_layout(t, lambda chunks: "".join(chunks).count("m"))
     return (depths != t.model.mtp_num_layers) | (chunks_after >= t.pp)
 
 
 def _split(default: bool | None, **declaration: Any) -> Any:
-    kind = "count" if default is None else "flag"
-    shared: dict[str, Any] = {
-        "numerics": "rounding",
-        "group": "layout",
-        "holders": ("transformer",),
-        "needs": _NO_LAYOUT,
-    }
-    shared |= {"within_layer": False, "enabled_by": (LAYOUT,)}
     return knob(
-        default, kind=kind, values=lambda job: (), lean="auto", resumes=RESHARDED, **shared, **declaration
+        default,
+        kind="count" if default is None else "flag",
+        values=lambda job: (),
+        enabled_by=(LAYOUT,),
+        needs=_NO_LAYOUT,
+        **_SPLIT,
+        **declaration,
     )
 
 
@@ -100,15 +114,9 @@ class PipelineKnobs:
         values=lambda job: (None,),
         balanced=_balanced_layouts,
         first_round=_is_simplest_split,
-        trades="Gives each model chunk its own layers, so that the stage with the loss is no "
-        "slower than the rest.",
-        numerics="rounding",
-        group="layout",
-        holders=("transformer",),
+        trades="Lists the layers of each model chunk, so that the stage with the loss is no slower than "
+        "the others.",
         label="layout:{}",
-        resumes=RESHARDED,
-        lean="auto",
-        within_layer=False,
         needs=Need(f"{_PIPELINE.what} and a GPT-style model", lambda t: (t.pp > 1) & (not t.model.masked_lm)),
         rules=(
             Rule(
@@ -128,16 +136,17 @@ class PipelineKnobs:
                 lambda t: ~t.equals(LAYOUT, None) & _misplaces_prediction(t),
             ),
         ),
+        **_SPLIT,
     )
     account_for_embedding_in_pipeline_split: bool = _split(
         False,
-        trades="Counts the embedding as a layer, so that the first stage has one layer less.",
+        trades="Counts the embedding as a layer, so that the first stage has one layer fewer.",
         label="split:embedding",
         balanced=lambda t: _counted_ends(t) == 2,
     )
     account_for_loss_in_pipeline_split: bool = _split(
         False,
-        trades="Counts the loss as a layer, so that the last stage has one layer less.",
+        trades="Counts the loss as a layer, so that the last stage has one layer fewer.",
         label="split:loss",
         balanced=lambda t: _counted_ends(t) > 0,
     )
@@ -173,14 +182,11 @@ class PipelineKnobs:
     microbatch_group_size_per_vp_stage: int | None = knob(
         None,
         kind="count",
-        held=True,
         values=lambda job: (None, 4, 8, 16),
-        trades="Micro batches that pass through one model chunk in a row: more hold more activations.",
+        trades="The number of micro batches that pass through one model chunk in a row. A larger group "
+        "holds more activations.",
         numerics="rounding",
-        group="passes",
-        holders=("transformer",),
         label="group:{}",
-        resumes=EVERY_FORMAT,
         needs=_INTERLEAVING,
         rules=(
             Rule(
@@ -192,55 +198,46 @@ class PipelineKnobs:
                 lambda t: (t[GROUP_SIZE] > 0) & _bad_group_size(t),
             ),
         ),
+        **_SCHEDULE,
     )
     overlap_p2p_comm: bool = flag(
         True,
-        held=True,
-        trades="Hides the interleaved schedule's sends behind its passes.",
+        trades="Overlaps the interleaved schedule's sends with compute.",
         numerics="same",
-        group="passes",
-        holders=("transformer",),
         label="no-p2p-overlap",
-        resumes=EVERY_FORMAT,
         needs=Need(
-            "interleaving over more than two stages to be turned off", lambda t: (t.vpp > 1) & (t.pp > 2)
+            "interleaving over more than two stages before it can be turned off",
+            lambda t: (t.vpp > 1) & (t.pp > 2),
         ),
+        **_SCHEDULE,
     )
     overlap_p2p_comm_warmup_flush: bool = flag(
         False,
-        held=True,
-        trades="Hides the sends while the pipeline fills and drains, too.",
+        trades="Also overlaps the sends while the pipeline fills and drains.",
         numerics="same",
-        group="passes",
-        holders=("transformer",),
         label="flush-overlap",
-        resumes=EVERY_FORMAT,
         needs=Need("interleaving and overlap_p2p_comm", lambda t: (t.vpp > 1) & t["overlap_p2p_comm"]),
+        **_SCHEDULE,
     )
     defer_embedding_wgrad_compute: bool = flag(
         False,
-        held=True,
-        trades="Computes the output layer's weight gradient while the pipeline drains, and keeps its inputs.",
+        trades="Delays the output layer's weight gradient until the pipeline drains. Its inputs stay in "
+        "memory until then.",
         numerics="rounding",
-        group="passes",
-        holders=("transformer",),
         label="defer-wgrad",
-        resumes=EVERY_FORMAT,
         needs=Need(
             "a pipeline, a GPT-style model and gradient accumulation fusion",
             lambda t: (t.pp > 1) & t.runs(lambda k: k.accumulation_fusion) & (not t.model.masked_lm),
         ),
+        **_SCHEDULE,
     )
     wgrad_deferral_limit: int = knob(
         0,
         kind="count",
-        held=True,
         values=lambda job: (0, 2, 8),
-        trades="The most micro batches whose weight gradient is deferred; 0 is all.",
+        trades="The largest number of micro batches whose weight gradient is delayed. 0 means all of them.",
         numerics="rounding",
-        group="passes",
-        holders=("transformer",),
         label=":{}",
-        resumes=EVERY_FORMAT,
         needs=Need("defer_embedding_wgrad_compute", lambda t: t["defer_embedding_wgrad_compute"]),
+        **_SCHEDULE,
     )

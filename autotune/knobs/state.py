@@ -1,4 +1,4 @@
-"""The knobs that shrink the model's state: sharding it, narrowing it, and moving it to the host."""
+"""The knobs that shrink the model's state, by sharding it, storing fewer bits, or moving it to the host."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ FSDP, STRATEGY = "use_megatron_fsdp", "data_parallel_sharding_strategy"
 PRECISION_AWARE, OFFLOAD = "use_precision_aware_optimizer", "optimizer_cpu_offload"
 FRACTION = "optimizer_offload_fraction"
 
+_SHARDING: dict[str, Any] = {"numerics": "rounding", "group": "layout", "holders": ("ddp",)}
 _OPTIMIZER: dict[str, Any] = {"group": "optimizer", "holders": ("optimizer",)}
 _SHARDED_ADAM = Need(
     "Adam, use_distributed_optimizer and Transformer Engine",
@@ -27,7 +28,7 @@ _OFFLOAD_RESUMES = WEIGHTS_ONLY - {"torch weights"}
 
 
 def _several_queues(config: Config, job: Job) -> dict[str, str]:
-    """Megatron-LM refuses FSDP with the single queue that tensor parallelism would like."""
+    """Megatron-LM refuses FSDP with the single CUDA connection that tensor parallelism prefers."""
     return {"CUDA_DEVICE_MAX_CONNECTIONS": "32"} if config.use_megatron_fsdp else {}
 
 
@@ -47,10 +48,7 @@ def _quantized_gather(name: str, bits: int, **declaration: Any) -> Any:
         False,
         quantized_only=True,
         first_round=lambda t: t[name],
-        trades=f"Keeps the layers' weights, and gathers them, in fp{bits} alone, with no bf16 copy.",
-        numerics="rounding",
-        group="layout",
-        holders=("ddp",),
+        trades=f"Stores and gathers the layers' weights in fp{bits} only, with no bf16 copy.",
         label=f"fp{bits}-params",
         within_layer=False,
         needs=Need(
@@ -58,11 +56,12 @@ def _quantized_gather(name: str, bits: int, **declaration: Any) -> Any:
         ),
         rules=(
             Rule(
-                f"Batched Muon is not tuned with {name}.",
+                f"autotune does not tune Muon together with {name}.",
                 lambda t: t[name] & (t.job.optimizer == "muon"),
                 twin={name: False},
             ),
         ),
+        **_SHARDING,
         **declaration,
     )
 
@@ -87,11 +86,8 @@ def _state_dtype(name: str, choices: tuple[str, ...], what: str) -> Any:
 class StateKnobs:
     use_megatron_fsdp: bool = flag(
         False,
-        trades="Shards weights and gradients too over the data-parallel ranks, for traffic "
-        "in every micro batch.",
-        numerics="rounding",
-        group="layout",
-        holders=("ddp",),
+        trades="Also shards weights and gradients over the data-parallel ranks. That saves memory, but "
+        "adds traffic to every micro batch.",
         label="fsdp",
         env=_several_queues,
         implies=_with_fsdp,
@@ -102,34 +98,34 @@ class StateKnobs:
         needs=Need("--optimizer adam", lambda t: t.job.optimizer == "adam"),
         rules=(
             Rule(
-                "Megatron-FSDP takes the place of a pipeline, and needs several data-parallel replicas.",
+                "Megatron-FSDP is used instead of a pipeline, and needs several data-parallel replicas.",
                 lambda t: t[FSDP] & ((t.pp > 1) | (t.replicas == 1)),
                 twin={FSDP: False},
             ),
             Rule(
-                "Under Megatron-FSDP with gradient accumulation fusion, multi-token prediction's gradient "
-                "of the output layer overwrites the main loss's.",
+                "Under Megatron-FSDP with gradient accumulation fusion, multi-token prediction overwrites "
+                "the main loss's gradient of the output layer.",
                 lambda t: t[FSDP] & t.runs(lambda k: k.accumulation_fusion) & (t.model.mtp_num_layers > 0),
                 twin={FSDP: False},
             ),
             Rule(
-                "Megatron-FSDP is not tuned in fp16, or without Transformer Engine.",
+                "autotune does not tune Megatron-FSDP in fp16, or without Transformer Engine.",
                 lambda t: t[FSDP] & (t.job.precision == "fp16" or not t.software.transformer_engine),
                 twin={FSDP: False},
             ),
         ),
+        **_SHARDING,
     )
     data_parallel_sharding_strategy: str = word(
         "optim_grads_params",
         ("optim_grads_params", "optim_grads", "optim", "no_shard"),
         held=True,
-        trades="What FSDP shards: the optimizer's state, the gradients too, or the weights as well.",
-        numerics="rounding",
-        group="layout",
-        holders=("ddp",),
+        trades="Chooses what FSDP shards: only the optimizer's state, the gradients too, or the weights as "
+        "well.",
         label=":{}",
         within_layer=False,
         needs=Need(FSDP, lambda t: t[FSDP]),
+        **_SHARDING,
     )
     fp8_param_gather: bool = _quantized_gather("fp8_param_gather", 8, implies=_with_fp8_gather)
     fp4_param_gather: bool = _quantized_gather(
@@ -137,8 +133,8 @@ class StateKnobs:
     )
     use_precision_aware_optimizer: bool = flag(
         False,
-        trades="Stores only the 16 bits that bf16 weights lack of their fp32 masters, and "
-        "never widens gradients.",
+        trades="Saves memory by storing only the low 16 bits of each fp32 master weight, and by keeping no "
+        "fp32 copy of bf16 gradients.",
         numerics="rounding",
         label="precision-aware",
         # It stores 16-bit remainders where master weights would be, and either loads as the other.
@@ -146,8 +142,8 @@ class StateKnobs:
         needs=_SHARDED_ADAM,
         rules=(
             Rule(
-                "Under delayed scaling with fp8_param_gather, only the rank that owns a weight learns its "
-                "new scale from the precision-aware optimizer.",
+                "With delayed scaling and fp8_param_gather, the precision-aware optimizer updates a "
+                "weight's scale only on the rank that owns the weight.",
                 lambda t: (
                     t[PRECISION_AWARE]
                     & t["fp8_param_gather"]
@@ -166,7 +162,7 @@ class StateKnobs:
     optimizer_cpu_offload: bool = flag(
         False,
         enabled_by=(PRECISION_AWARE,),
-        trades="Keeps the optimizer's state on the host, whose cores then make the update.",
+        trades="Keeps the optimizer's state in host memory, and runs the update on the CPU.",
         numerics="rounding",
         label="optimizer-offload",
         resumes=_OFFLOAD_RESUMES,
@@ -174,12 +170,12 @@ class StateKnobs:
         needs=_SHARDED_ADAM,
         rules=(
             Rule(
-                "Optimizer offload takes fp8_param_gather only under delayed scaling.",
+                "Optimizer offload works with fp8_param_gather only under delayed scaling.",
                 lambda t: t[OFFLOAD] & t["fp8_param_gather"] & (t.job.recipe != "delayed"),
             ),
             Rule(
-                f"Megatron-LM offloads the optimizer only with {PRECISION_AWARE}, which saves "
-                "more, and not under FSDP.",
+                f"Optimizer offload needs {PRECISION_AWARE}, and cannot be combined with FSDP or "
+                "fp4_param_gather.",
                 lambda t: t[OFFLOAD] & (~t[PRECISION_AWARE] | t[FSDP] | t["fp4_param_gather"]),
                 twin={OFFLOAD: False},
             ),
@@ -191,7 +187,7 @@ class StateKnobs:
         1.0,
         kind="number",
         values=lambda job: (1.0, 0.75, 0.5, 0.25),
-        trades="The share of the state that goes to the host.",
+        trades="The fraction of the optimizer's state that is kept on the host.",
         numerics="rounding",
         label=":{}",
         resumes=_OFFLOAD_RESUMES,
@@ -203,7 +199,7 @@ class StateKnobs:
     overlap_cpu_optimizer_d2h_h2d: bool = flag(
         False,
         first_round=lambda t: t["overlap_cpu_optimizer_d2h_h2d"],
-        trades="Copies each tensor to the host and back while the cores update another.",
+        trades="Copies one tensor to the host and back while the CPU updates another.",
         numerics="same",
         label="copy-overlap",
         resumes=_OFFLOAD_RESUMES,

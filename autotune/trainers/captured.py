@@ -1,4 +1,4 @@
-"""What the probe reports from a launch command. It holds the user's secrets, so it is never stored."""
+"""The probe's report on a launch command. It holds the user's secrets, so it is never stored."""
 
 import os
 from collections.abc import Sequence
@@ -18,25 +18,25 @@ class SkippedStep(Record):
 class Captured(Record):
     trainer: str  # a name in the registry
     python: str
-    arguments: tuple[str, ...]  # Python's own: its options, the script, and the script's
+    arguments: tuple[str, ...]  # Python's options, the script, and the script's arguments
     cwd: str
-    env: dict[str, str | None]  # what the command set, or unset (None), on the way
+    env: dict[str, str | None]  # the variables that the command set, or unset (None)
     gpus: int | None
     gpus_per_node: int | None
     script: str
     megatron_folder: str
     megatron_version: str
-    own_layers: dict[str, str]  # each class's file
+    own_layers: dict[str, str]  # the user's own module classes, each with its file
 
     values: dict[str, Any]  # the arguments as the user's Megatron parsed them
-    typed: tuple[str, ...] = ()  # as it got them
-    flags: tuple[str, ...] = ()  # all that its parser knows
-    own_flags: tuple[str, ...] = ()  # those that the script added
-    vocab_size: int | None = None  # of the tokenizer
+    typed: tuple[str, ...] = ()  # the command line that it parsed
+    flags: tuple[str, ...] = ()  # every flag that its parser knows
+    own_flags: tuple[str, ...] = ()  # the flags that the script added to the parser
+    vocab_size: int | None = None  # from the tokenizer
     tokenizer_error: str = ""
     srun_options: tuple[str, ...] = ()
 
-    skipped: tuple[SkippedStep, ...] = ()  # before the launcher
+    skipped: tuple[SkippedStep, ...] = ()  # the steps before the launcher that did not run
     notes: tuple[str, ...] = ()  # what the user is told about those steps, and about other launches
     lacks: tuple[str, ...] = ()  # a sentence for each thing that a trial would need from a skipped step
 

@@ -1,4 +1,4 @@
-"""What every trainer's export is made of."""
+"""The parts that every trainer's export is made of."""
 
 import re
 import shlex
@@ -16,8 +16,8 @@ from autotune.units import format_gib
 class Export(NamedTuple):
     text: str
     warnings: tuple[str, ...] = ()
-    diff: str = ""  # against the user's own arguments, where the study had them
-    companions: tuple[Path, ...] = ()  # the files of ours that it needs beside it
+    diff: str = ""  # from the user's own arguments, if the study had them
+    companions: tuple[Path, ...] = ()  # autotune's files that must be copied beside it
 
 
 class Draft(NamedTuple):
@@ -42,7 +42,7 @@ def nested(keys: dict[str, Any]) -> dict[str, Any]:
 
 
 def environment(best: Best) -> dict[str, str]:
-    """What best.yaml lists, and what its config needs should someone have edited it."""
+    """Returns the variables that best.yaml lists, and those that its config needs if someone edited it."""
     for name in best.env:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             raise InputError(f"env: {name!r} is not the name of an environment variable.")
@@ -60,7 +60,7 @@ def shell_exports(best: Best) -> list[str]:
 
 
 def shell_array(name: str, groups: Mapping[str, Sequence[Words]]) -> str:
-    """A Bash array with a flag a line, under a comment for each group."""
+    """Returns a Bash array with one flag per line, under a comment for each group."""
     lines = []
     for title, flags in groups.items():
         if flags:
@@ -69,7 +69,7 @@ def shell_array(name: str, groups: Mapping[str, Sequence[Words]]) -> str:
 
 
 def provenance(best: Best) -> list[str]:
-    """The job, the config and the evidence, in sentences."""
+    """Describes the job, the config and the evidence."""
     result = best.result
     figures = []
     if result.tokens_per_s_per_gpu is not None:
@@ -83,12 +83,12 @@ def provenance(best: Best) -> list[str]:
         source = f"Measured on {result.device or result.backend}"
         if result.backend == "cpu":
             source += " (CPU ranks, not GPUs)"
-    evidence = f"{source}: {', '.join(figures)}." if figures else "It has no figures."
+    evidence = f"{source}: {', '.join(figures)}." if figures else ("It has no speed or memory figures.")
     return [f"Job: {best.job}.", f"Config: {best.config}", evidence]
 
 
 def comment(sentences: Iterable[str]) -> str:
-    """Comment lines for shell, YAML or Python, which no character in a user's text can break out of."""
+    """Returns comment lines for shell, YAML or Python. No character in a user's text can end the comment."""
     lines = []
     for sentence in sentences:
         plain = "".join(character if character.isprintable() else " " for character in sentence)

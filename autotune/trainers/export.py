@@ -1,4 +1,4 @@
-"""The trainers, and a tuned config as a file for one of them."""
+"""Writes a tuned config as a file for a trainer, and reads such a file back."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -18,7 +18,7 @@ from autotune.trainers.resume_notes import as_launched, harm_warnings, holding_n
 
 
 def target_rules(target: str, job: Job) -> ExtraRules:
-    """Rules that keep a search to what the trainer can spell."""
+    """Returns rules that keep a search to the knobs that the trainer can set."""
     trainer = _trainer(target, job)
     return {
         name: [knob.only_default(f"{trainer.title} has no setting for {name}.")]
@@ -28,14 +28,14 @@ def target_rules(target: str, job: Job) -> ExtraRules:
 
 
 def export(best: Best, target: str, *, caveats: Iterable[str] = ()) -> Export:
-    """`best` in the trainer's spelling. `caveats` join the warnings, which the text repeats as comments."""
+    """Returns `best` as the trainer's file. Warnings, `caveats` among them, are also comments in its text."""
     _trainer(target, best.job)
     check_config(best.job, best.software, best.config)
     return export_legal(best, target, caveats)
 
 
 def export_legal(best: Best, target: str, caveats: Iterable[str]) -> Export:
-    """For a config that a study has just found legal, since checking it takes longer than the rest."""
+    """Exports a config that a study has just found legal, since checking it takes longer than the rest."""
     trainer = _trainer(target, best.job)
     lacking = {
         name: value for name, value in best.config.changes().items() if not trainer.supports(KNOBS[name])
@@ -45,7 +45,7 @@ def export_legal(best: Best, target: str, caveats: Iterable[str]) -> Export:
     )
     if not all(KNOBS[name].held or KNOBS[name].speed_only for name in lacking):
         raise InputError(f"{no_setting}. Tune with --target {target} to search only what it can run.")
-    # A file of settings spells out knobs that trials went without, where a diff leaves their flags alone.
+    # A file with every knob would otherwise overwrite the user's values that trials ran without.
     draft = trainer.render(best.but(config=as_launched(best)) if trainer.writes_every_knob else best)
     own = dict.fromkeys([*harm_warnings(best), *best.warnings])
     warnings = [*caveats, *own, *_evidence_warnings(best), *draft.warnings]
@@ -59,7 +59,7 @@ def export_legal(best: Best, target: str, caveats: Iterable[str]) -> Export:
 
 
 def script_changes(best: Best, exported: Export) -> str:
-    """The flags to change in the user's own script, and the variables to set there."""
+    """Returns the flags to change in the user's own script, and the variables to set there."""
     if not (variables := shell_exports(best)):
         return exported.diff
     return "\n  ".join([f"{exported.diff}\n\nThe environment that goes with it:", *variables])
@@ -68,12 +68,12 @@ def script_changes(best: Best, exported: Export) -> str:
 def write_export(file: Path, exported: Export) -> None:
     write_atomic(file, exported.text)
     for companion in exported.companions:
-        if not (copy := file.with_name(companion.name)).exists():  # or the user may have edited it
+        if not (copy := file.with_name(companion.name)).exists():  # the user may have edited an earlier copy
             write_atomic(copy, read_text(companion))
 
 
 def read_baseline(path: Path, job: Job) -> Config:
-    """The config in an export, a best.yaml, or a file of knobs."""
+    """Returns the config in an export, a best.yaml, or a file of knobs."""
     text = "" if path.is_dir() else read_text(path)
     for trainer in TRAINERS.values():
         if text.startswith(comment([_first_line(trainer)])):
@@ -98,7 +98,7 @@ def _evidence_warnings(best: Best) -> Iterator[str]:
     if best.result.backend == "cpu":
         yield "This config was tuned on CPU ranks, which says nothing about its speed on GPUs."
         if best.software.standin_kernels:
-            yield "Transformer Engine's kernels were stand-ins there."
+            yield ("Those trials ran plain PyTorch stand-ins in place of Transformer Engine's kernels.")
     elif (
         not best.software.transformer_engine
         and not kernels_of(best.config, best.job, best.software).keeps_scores

@@ -1,4 +1,4 @@
-"""A trial's request as the plain data that its ranks read, since they cannot import the driver's types."""
+"""Turns a trial's request into plain data for its ranks, which cannot import the driver's types."""
 
 import json
 from dataclasses import asdict
@@ -13,6 +13,12 @@ from autotune.trainers.values.knobs import concerns, megatron_values
 from autotune.trials.files import DATA_CACHE_FOLDER, PLAN_FILE
 from autotune.trials.plan import RankPlan
 
+# The request's fields that the plan repeats unchanged.
+_AS_REQUESTED = {
+    *("seed", "meta_rank", "warmup_steps", "timed_steps", "give_up_above_s", "measure_memory", "profile"),
+    *("rehearse", "why_no_checkpoint", "save_after", "load_from", "stay"),
+}
+
 
 def rank_plan(request: TrialRequest, data_cache: Path | None = None) -> RankPlan:
     job, config, software = request.job, request.config, request.software
@@ -26,35 +32,24 @@ def rank_plan(request: TrialRequest, data_cache: Path | None = None) -> RankPlan
             if not KNOBS[name].held and concerns(KNOBS[name], job)
         }
     return RankPlan(
+        **request.model_dump(mode="json", include=_AS_REQUESTED),
         device="meta" if request.meta else software.device,
         ranks=job.gpus,
-        meta_rank=request.meta_rank,
         transformer_engine=software.transformer_engine,
         fused_attention=kernels_of(config, job, software).attention != "math",
         env=config.env(job),
-        seed=request.seed,
         knobs=config.to_dict(),
         expected=expected,
         holders={name: list(KNOBS[name].holders) for name in expected},
         seq_length=job.seq_length,
         micro_batches=config.micro_batches(job),
-        warmup_steps=list(request.warmup_steps),
-        timed_steps=list(request.timed_steps),
-        give_up_above_s=request.give_up_above_s,
-        measure_memory=request.measure_memory,
-        profile=request.profile,
-        rehearse=request.rehearse,
-        why_no_checkpoint=request.why_no_checkpoint,
-        save_after=request.save_after,
-        load_from=request.load_from,
-        stay=request.stay,
         parameters=job.model.parameters,
         trainer=adapter.trial_settings(request, data_cache),
     )
 
 
 def write_request(folder: Path, request: TrialRequest, data_cache: Path | None = None) -> None:
-    """The request is the record, and the plan follows from it."""
+    """Writes the request, which `autotune rerun` reads, and the plan that the ranks read."""
     folder.mkdir(parents=True, exist_ok=True)
     write_atomic(folder / REQUEST_FILE, request.model_dump_json(indent=1))
     plan = rank_plan(request, data_cache or folder / DATA_CACHE_FOLDER)

@@ -1,4 +1,4 @@
-"""Which checkpoint the user's run would load. One is assumed unless we can see that there is none."""
+"""Finds the checkpoint that the user's run would load. One is assumed unless we can see there is none."""
 
 import mmap
 import re
@@ -23,7 +23,7 @@ _TRACKER = "latest_checkpointed_iteration.txt"
 _NO_CHECKPOINT = re.compile(
     r"(?!latest_).*\.(log|out|err|txt|md|sh|sbatch)|tensorboard.*|wandb|logs?|events\..*"
 )
-# These steps write no checkpoint, or only where their arguments say. "writing" stands for a redirect.
+# These programs write only where their arguments say. "writing" stands for a redirect.
 _PLAIN_STEPS = (
     *("mkdir", "rm", "rmdir", "echo", "tee", "writing", "touch", "chmod", "cp", "mv", "ln", "sed", "find"),
     *("module", "ml", "conda", "pip", "pip3", "uv", "wandb", "nvidia-smi", "scontrol", "mktemp"),
@@ -115,7 +115,7 @@ def _format_of_settings(given: Values, config: Config) -> CheckpointFormat:
 
 
 def _visible(folder: str, view: View) -> Path | None:
-    """The folder on this machine, unless the run may mean another by that name."""
+    """Returns the folder on this machine, unless the run may mean a different folder by that name."""
     if view.blind or _NOT_A_LOCAL_PATH.search(folder):
         return None
     path = Path(folder)
@@ -139,7 +139,7 @@ def _is_empty(entry: Path) -> bool:
 
 
 def _would_be_made(path: Path, cwd: Path) -> bool:
-    """Whether a missing folder is one that the run has yet to make, and not on a disk that we lack."""
+    """Says whether a missing folder is one that the run will create, and not one on a disk that we lack."""
     if any(each.is_symlink() and not each.exists() for each in (path, *path.parents)):
         return False
     path = path.resolve()
@@ -164,7 +164,7 @@ def _may_fill(step: str, path: Path) -> bool:
 
 
 def _format_on_disk(folder: str, given: Values, view: View) -> CheckpointFormat | None:
-    """The format of the checkpoint that Megatron would pick, if its files tell. No pickle is loaded."""
+    """Returns the format of the checkpoint that Megatron would load, if its files show it."""
     path = _visible(folder, view)
     if path is None or any(_may_fill(step, path) for step in view.skipped):
         return None

@@ -1,4 +1,4 @@
-"""What the terminal, the report and every export say about the user's checkpoint."""
+"""The notes and warnings about the user's checkpoint, for the terminal, the report and every export."""
 
 from collections.abc import Iterator, Mapping
 
@@ -19,18 +19,18 @@ from autotune.trainers.values.others import LAYOUT_FLAGS
 
 
 def holding_notes(answer: Setup | Best) -> list[str]:
-    """What was held and why, what that costs, and how to free it."""
+    """Says which knobs were held and why, what that costs, and how to free them."""
     resume, given = answer.resume, Arguments(answer.user_arguments)
     if resume is None:
         return []
     notes = list(_for_checkpoint(resume, resume.checkpoint)) if resume.checkpoint else []
     if resume.checkpoint is None and ("--load" in given or "--save" in given):
         notes.append(
-            "No checkpoint has to resume, so no knob is held for one. Use the answer from your run's first "
-            "step: it may not resume a checkpoint that other settings have saved."
+            "No checkpoint has to resume, so no knob is held for one. Use the answer from your run's "
+            "first step: it may not resume a checkpoint that was saved with other settings."
         )
     if resume.checkpoint and (kept := ", ".join(flag for flag in LAYOUT_FLAGS if flag in given)):
-        notes.append(f"Your checkpoint depends on {kept}, so that stays in the export after all.")
+        notes.append(f"The export keeps {kept}, because your checkpoint depends on it.")
     if resume.held_for_routing:
         notes.append(
             "Your experts drop the tokens beyond their capacity. So that the same tokens are dropped, these "
@@ -82,7 +82,7 @@ def as_launched(best: Best) -> Config:
 
 
 def harm_warnings(best: Best) -> list[str]:
-    """What this config would do to the user's run. Only --fix or an earlier release gives such a config."""
+    """Warns if the config would harm the user's run. Only --fix or an earlier release gives such a config."""
     return [*_broken_resume(best), *_other_tokens_dropped(best)]
 
 

@@ -1,4 +1,4 @@
-"""What a trial changes in a user's script: the knobs, the run's length, and where it writes."""
+"""What a trial changes in any user's script: the run's length, its schedule, and where it writes."""
 
 import math
 from pathlib import Path
@@ -11,7 +11,7 @@ from autotune.trainers.values.job import INITIAL_LOSS_SCALE, learning_rate
 NEVER = 10**9  # as an interval
 # One length for most trials, so that they share the data set's indices. The probe ends each sooner.
 TRAIN_ITERS = 20
-# By their names in Megatron-LM's parsed arguments or Bridge's configs. A trainer that lacks one skips it.
+# Trials unset the first list and turn off the second. A trainer skips the names that it does not have.
 _UNSET = (
     *("save", "load", "pretrained_checkpoint", "save_retain_interval", "ckpt_step", "ckpt_convert_format"),
     *("non_persistent_save_interval", "non_persistent_ckpt_type", "ckpt_pg_tensors_cache_path"),
@@ -37,7 +37,7 @@ _OFF = (
 )
 # A loss must move from the first step, so that a config which trains wrongly shows it.
 _CONSTANT_RATE = {"lr_decay_style": "constant", "lr_warmup_iters": 0, "lr_warmup_samples": 0, "min_lr": 0.0}
-# Megatron-LM turns these kernels on unasked, and they need a GPU.
+# Megatron-LM turns these kernels on by default, and they need a GPU.
 _WITHOUT_KERNELS = {
     "gradient_accumulation_fusion": False,
     "masked_softmax_fusion": False,
@@ -49,7 +49,7 @@ _ON_META = {"num_workers": 0, "use_gloo_process_groups": False, "enable_gloo_pro
 
 
 def script_settings(request: TrialRequest, data_cache: Path | None) -> dict[str, Any]:
-    """For `trials/script/megatron_lm.py` or `bridge.py`."""
+    """Returns the settings that every trainer's module in `trials/script/` applies."""
     job, model = request.job, request.job.model
     assert request.script
     steps = len(request.warmup_steps) + len(request.timed_steps)
@@ -88,7 +88,7 @@ def script_settings(request: TrialRequest, data_cache: Path | None) -> dict[str,
         # With the layout held, the script's own initialisation is the same in every trial.
         # A checkpoint brings its own weights, and must have the padding that production would give it.
         "seed_weights": request.same_weights and not (request.script.unmodelled or request.checkpoint_format),
-        # Padding is in the softmax, so every layout gets that of the widest tensor group.
+        # The vocabulary's padding changes the loss, so every layout pads as the widest tensor group would.
         "padded_vocab_size": model.padded_vocab_size(math.gcd(job.gpus, model.num_attention_heads)),
     }
 

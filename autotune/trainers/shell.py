@@ -48,7 +48,7 @@ class Word(NamedTuple):
 
 
 class Assignment(NamedTuple):
-    """`NAME=(words)` or `NAME="words"`; `+=` appends."""
+    """An assignment such as `NAME=(words)`, `NAME="words"` or `NAME+=(words)`."""
 
     name: str
     words: list[Word]
@@ -81,12 +81,12 @@ def statements(text: str) -> list[Statement]:
 
 
 def looks_unexpanded(word: str) -> bool:
-    """Whether the word holds a variable, a command or a file pattern that a shell would fill in."""
+    """Says whether the word holds a variable, a command or a file pattern that a shell would fill in."""
     return bool(re.search(_EXPANSION, word, re.VERBOSE) or _FILE_PATTERN.search(word))
 
 
 def split(word: Word) -> list[Word]:
-    """The words in a quoted string that holds several, as an unquoted `$STRING` gives them."""
+    """Splits a quoted string into words, as an unquoted `$STRING` would."""
     return [token for token in _tokens(word.text) if isinstance(token, Word)]
 
 
@@ -111,7 +111,7 @@ def _string_assignment(words: list[Word], conditional: bool) -> Assignment | Non
 
 
 def _tokens(text: str) -> list[Word | str]:
-    """Words, and as plain strings the operators between commands. Redirections are left out."""
+    """Returns the words, with the operators between commands as plain strings. Leaves out redirections."""
     tokens: list[Word | str] = []
     is_file_name = False
     if max(map(len, text.split()), default=0) > MAX_WORD:

@@ -50,7 +50,10 @@ def interpret(source: Source, trainer: str, name: str, gpus: int | None) -> User
         raise InputError(f"{'--micro-batch-size' if 'seq_length' in values else '--seq-length'} is missing.")
     if optimizer_of(values) == "muon" and not config.use_distributed_optimizer:
         config = config.but(use_distributed_optimizer=True)
-        warnings.append("The baseline runs with --use-distributed-optimizer, which batched Muon needs.")
+        warnings.append(
+            "The baseline runs with --use-distributed-optimizer, which batched Muon needs. Your run has it "
+            "off."
+        )
     batch = _global_batch(values, config, source.gpus or gpus)
     words = _rebuilt_arguments(source, model, config, batch) if source.typed is None else source.typed
     given = parse(words)
@@ -104,17 +107,21 @@ def _rebuilt_arguments(source: Source, model: Model, config: Config, batch: int)
 def _job_warnings(source: Source, gpus: int | None) -> Iterator[str]:
     if has_unbatched_muon(source.values):
         yield (
-            "Your Muon flags stay, since batched Muon would change the update. Predictions and the built-in "
-            "trainer use --muon-tp-mode layer_sharded, so your optimizer step may take another time."
+            "Your Muon flags stay, because batched Muon would change the update. Predictions and the "
+            "built-in trainer use --muon-tp-mode layer_sharded, so your optimizer step may be faster or "
+            "slower than theirs."
         )
     if batches := others.scheduled_batches(source.values):
         yield (
-            f"It is tuned at the schedule's last batch of {batches[-1]}, among configs that divide every one."
+            f"Your global batch follows a schedule. autotune tunes for its last batch of {batches[-1]}, and "
+            "tries only configs that can run every batch in it."
         )
     if (tuned_for := source.facts.get("gpu_type")) and not _shipped_gpu(tuned_for):
-        yield f"It was tuned for {tuned_for!r}, a GPU type of your own, whose file --gpu-type takes."
+        yield (
+            f"This file was tuned for {tuned_for!r}, a GPU type of your own. Pass its file with --gpu-type."
+        )
     if gpus and source.gpus and gpus != source.gpus:
-        yield f"The run had {source.gpus} GPUs. It is tuned for {gpus}, at the same global batch."
+        yield (f"The run had {source.gpus} GPUs. It is tuned for {gpus}, with the same global batch.")
 
 
 def _node_size(source: Source, gpus: int | None) -> int | None:

@@ -31,7 +31,7 @@ def load(trainer: Training, folder: Path) -> None:
     else:
         state = dist_checkpointing.load(_sharded_state(trainer, is_loading=True), str(folder))
     for index, chunk in enumerate(trainer.chunks):
-        # Delayed fp8 scaling pickles its history, which Transformer Engine will not read back unasked.
+        # Delayed fp8 scaling pickles its history, which Transformer Engine does not load by default.
         weights = {key: value for key, value in state[f"model{index}"].items() if "_extra_state" not in key}
         chunk.load_state_dict(weights, strict=False)
     if not RESHARDABLE:

@@ -1,4 +1,4 @@
-"""The driver's settings as Megatron-Core's three config objects."""
+"""Builds Megatron-Core's three config objects from the driver's settings."""
 
 import dataclasses
 from importlib.metadata import version
@@ -27,15 +27,13 @@ _ACTIVATIONS = {
 
 
 class MegatronConfigs(NamedTuple):
-    """The fields are named as in `Knob.holders`."""
-
     transformer: TransformerConfig
     ddp: DistributedDataParallelConfig
     optimizer: OptimizerConfig
 
 
 def megatron_configs(settings: dict[str, Any]) -> MegatronConfigs:
-    """From what `autotune.trainers.builtin.settings` gives."""
+    """Takes the settings that `autotune.trainers.builtin.settings` makes."""
 
     def build(holder: Any, fields: dict[str, Any]) -> Any:
         # An older Megatron may lack a knob. That matters only if the knob is in use, and then it raises.
@@ -63,7 +61,7 @@ def megatron_configs(settings: dict[str, Any]) -> MegatronConfigs:
 
 
 def has_transformer_engine() -> bool:
-    """Its Python package may be installed without its kernels, as the `simulate` extra does."""
+    """Transformer Engine's Python package may be installed without its kernels."""
     return transformer_engine.HAVE_TE
 
 
@@ -72,7 +70,7 @@ def field_names(holder: Any) -> set[str]:
 
 
 def _decoded(name: str, value: Any) -> Any:
-    """JSON has only the names of these."""
+    """Turns a name from JSON back into the dtype, function or enum member that it stands for."""
     if name.endswith("_dtype") and name != "moe_router_dtype":
         return DTYPES[value]
     if name == "window_size" and value:

@@ -8,7 +8,7 @@ from ..esm2.esm2_data import NO_LABEL, Source, Tokens, choose_masked, generator
 
 
 def synthetic(model: Any, seq_length: int, seed: int) -> Source:
-    """Tokens worth learning: their frequencies follow Zipf's law, and half repeat the one before."""
+    """Makes learnable tokens: their frequencies follow Zipf's law, and half repeat the one before."""
     mask_token = model.vocab_size - 1  # as in ESM-2
     places = np.arange(seq_length + 1)
 

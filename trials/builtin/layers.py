@@ -35,7 +35,7 @@ def layer_spec(model: Any, kernels: Any, config: TransformerConfig, has_experts:
 
 
 def chunk_specs(model: Any, kernels: Any, config: TransformerConfig, vp_stage: int | None) -> dict[str, Any]:
-    """As the models' constructors take them: the chunk's layers, and any multi-token prediction."""
+    """Returns the model constructor's arguments for this chunk's layers and any multi-token prediction."""
     pattern = config.moe_layer_freq if config.num_moe_experts else [0] * config.num_layers
     if isinstance(pattern, int):
         pattern = [layer % pattern == 0 for layer in range(config.num_layers)]
@@ -58,7 +58,7 @@ def chunk_specs(model: Any, kernels: Any, config: TransformerConfig, vp_stage: i
 
 
 class FusedAttention(torch.nn.Module):
-    """In place of Megatron's local attention, which keeps the s x s scores, unless a config asks for that."""
+    """Replaces Megatron's local attention, which stores the s x s scores, unless a config asks for that."""
 
     def __init__(
         self,

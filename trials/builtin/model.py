@@ -22,14 +22,14 @@ from .weights import seed_weights
 
 class _LocalBertModel(BertModel):
     def _sanity_check_attention_and_get_attn_mask_dimension(self) -> str:
-        """Megatron takes any attention but its own for Transformer Engine's, and asks for its version."""
+        """Megatron assumes that any attention but its own is Transformer Engine's, and checks its version."""
         return "b11s"
 
 
 def build_chunks(
     model: Any, seq_length: int, kernels: Any, config: TransformerConfig, device: torch.device, seed: int
 ) -> list[Any]:
-    """One module for each virtual pipeline stage."""
+    """Returns one module for each virtual pipeline stage."""
     chunks = []
     interleaved = config.virtual_pipeline_model_parallel_size
     for vp_stage in range(interleaved) if interleaved else [None]:

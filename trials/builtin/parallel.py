@@ -52,7 +52,7 @@ def _allocate_overlap_buffers(config: Any, seq_length: int, hidden_size: int, fp
 
 
 def own_positions(seq_length: int) -> Tokens:
-    """The places in a sequence that this rank holds.
+    """Returns the positions in a sequence that this rank holds.
 
     Context parallelism gives a rank one piece from each end, which evens out causal attention's work.
     """

@@ -23,7 +23,7 @@ ROW = "{:6}  {:8.4f}  {:9.3f}  {:12,.0f}  {:>11}"
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    """What the command line passes besides the plan: the run's length, and best.yaml's figures."""
+    """The run's length and best.yaml's figures, which the command line passes besides the plan."""
 
     steps: int
     global_batch_size: int

@@ -94,7 +94,7 @@ class Trainer(Training):
         return self.timed(phase, micro_batches, run, read)
 
     def evaluate(self, micro_batches: int) -> float:
-        """The loss on the next step's samples, with no update."""
+        """Returns the loss on the next step's samples, with no update."""
         batches, labelled = self._load(micro_batches)
         for chunk in self.chunks:
             chunk.eval()
@@ -112,7 +112,7 @@ class Trainer(Training):
         checkpoint.load(self, folder)
 
     def _load(self, micro_batches: int) -> tuple[list[Tokens], float]:
-        """This rank's micro batches, and the number of labelled tokens in the whole step."""
+        """Returns this rank's micro batches, and the number of labelled tokens in the whole step."""
         size, replicas = self.config.micro_batch_size, parallel_state.get_data_parallel_world_size()
         places = np.arange(micro_batches * replicas * size).reshape(micro_batches, replicas, size)
         batches = [
@@ -165,7 +165,7 @@ class Trainer(Training):
         )
 
     def _causal_mask(self) -> torch.Tensor | None:
-        """As Megatron-LM's data loader passes it: one for each sample, true where a key is hidden."""
+        """Returns the mask that Megatron-LM's data loader passes: one per sample, true at hidden keys."""
         if not self.config.create_attention_mask_in_dataloader:
             return None
         keys = torch.arange(self.seq_length, device=self.device)

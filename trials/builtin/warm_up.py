@@ -13,7 +13,7 @@ from megatron.core.transformer import TransformerConfig
 
 
 def warm_up_kernels(config: TransformerConfig, seq_length: int, samples: int, device: torch.device) -> None:
-    """A kernel is compiled for its inputs' shapes, so these are a layer's own. It draws random numbers."""
+    """Uses a real layer's shapes, since a kernel is compiled for its shapes. It draws random numbers."""
     ranks, positions = config.tensor_model_parallel_size, seq_length // config.context_parallel_size
 
     def activations(positions: int, width: int) -> torch.Tensor:

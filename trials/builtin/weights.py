@@ -32,8 +32,7 @@ def seed_weights(chunk: Any, model: Any, seed: int) -> None:
 
 
 def _with_global_expert(name: str, config: Any) -> str:
-    """One name for an expert's weight, whichever rank holds it and whether or not its products are
-    grouped."""
+    """Returns the same name for an expert's weight on any rank, with or without grouped GEMM."""
     sequential, grouped = (
         r"local_experts\.(?P<number>\d+)\.(?P<layer>\w+)\.weight",
         r"(?P<layer>\w+)\.weight(?P<number>\d+)",

@@ -52,5 +52,5 @@ def hook(module: Any, capture: Capture) -> None:
 
 
 def allow_no_cuda(module: Any) -> None:
-    """Up to 0.17, it asks for a GPU before it parses the arguments."""
+    """Up to 0.17, Megatron-LM asks for a GPU before it parses the arguments."""
     module.initialize_megatron = functools.partial(module.initialize_megatron, allow_no_cuda=True)

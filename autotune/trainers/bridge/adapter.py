@@ -115,7 +115,7 @@ class Bridge(KeyedAdapter):
         if config.grad_reduce_in_fp32 or not config.use_precision_aware_optimizer:
             keys["optimizer.main_grads_dtype"] = torch_dtype("fp32")
         if best.user_arguments and not same_overlap_shapes(given, job, config):
-            keys["comm_overlap.tp_comm_overlap_cfg"] = None  # the recipe's was made for other products
+            keys["comm_overlap.tp_comm_overlap_cfg"] = None  # the recipe's was made for other shapes
         keys = for_recipe(keys, best, given)
         keys["model.gradient_accumulation_fusion"] = best.kernels.accumulation_fusion
         # OmegaConf would evaluate a `${…}`.
@@ -160,6 +160,7 @@ class Bridge(KeyedAdapter):
                     f"+ {keys[0]}: {spell_value(value)}",
                 ]
         merge = (
-            f"Bridge keeps some settings in several places, so merge {self.filename}, as its header shows."
+            "Bridge keeps some settings in several places, so do not edit them by hand. Merge "
+            f"{self.filename}, as its header shows."
         )
         return "\n".join([*lines, merge]) if lines else "No setting changes."

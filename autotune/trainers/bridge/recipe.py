@@ -1,7 +1,7 @@
-"""The two objects of a Bridge recipe that overwrite other settings: its precision, and its overlap.
+"""Handles the two objects of a Bridge recipe that overwrite other settings: precision and overlap.
 
-An override must change the knobs in them and nothing else. Bridge merges a mapping into an object field by
-field. But a mapping replaces a preset's name or a null, so that all of the preset's fields would be lost.
+An override must change only the knobs in them. Bridge merges a mapping into an object field by field. But
+if the recipe has a preset's name or a null there, the mapping replaces it and the preset's fields are lost.
 """
 
 import json
@@ -15,7 +15,7 @@ from autotune.trainers.values.job import precision_of, precision_values
 
 _PRECISION = "megatron.bridge.training.mixed_precision.MixedPrecisionConfig"
 _OVERLAP = "megatron.bridge.training.comm_overlap.CommOverlapConfig"
-# Where the precision object would copy these fields, in a recipe that has none.
+# The sections that the precision object copies each field to. A recipe without one needs them set directly.
 _COPIES = {
     "fp8_param": ("model",),
     "fp4_param": ("model",),
@@ -28,7 +28,7 @@ def for_recipe(keys: dict[str, Any], best: Best, given: Values) -> dict[str, Any
     job, recipe = best.job, _recipe(best.job)
     if recipe is None:
         # A plain 16-bit preset has no fields besides ours, so it may be built anew. A quantized one has.
-        # Without a `_target_`, Bridge stops where the user has not first turned its name into an object.
+        # Leaving out `_target_` makes Bridge fail unless the user first turned the name into an object.
         target = {} if job.recipe else {"_target_": _PRECISION}
         return (
             _under("mixed_precision", target | _precision(job, given))
@@ -47,7 +47,7 @@ def for_recipe(keys: dict[str, Any], best: Best, given: Values) -> dict[str, Any
 
 
 def merge_lines(job: Job) -> list[str]:
-    """The Python that applies the export, for its header."""
+    """Returns the Python that applies the export, for the export's header."""
     imports = ["  from megatron.bridge.training.utils.omegaconf_utils import process_config_with_overrides"]
     merge = '  config = process_config_with_overrides(config, config_filepath="bridge.yaml")'
     if _recipe(job) is not None:
@@ -68,7 +68,7 @@ def merge_lines(job: Job) -> list[str]:
 
 
 def _recipe(job: Job) -> dict[str, Any] | None:
-    """None unless the study began from the user's Bridge script or config."""
+    """Returns the recipe's stored parts, or None if the study did not begin from a Bridge run."""
     # OmegaConf would evaluate a `${…}`.
     text = job.model.details.recipe
     return json.loads(text.replace("${", r"\\${")) if text else None

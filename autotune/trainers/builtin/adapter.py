@@ -1,4 +1,4 @@
-"""The trainer in `trials/`, which runs a study's trials and `autotune train`. Its file is a best.yaml."""
+"""The built-in trainer's adapter, and the checks of what it can run. Its file is a best.yaml."""
 
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,7 @@ def check_trainable(job: Job, software: Software) -> None:
     lacking = model.own_layer_spec or other_blocks(model, BLOCKS)
     if not software.transformer_engine:
         if job.recipe:
-            lacking = f"products in {job.precision_name} without Transformer Engine"
+            lacking = f"{job.precision_name} matrix multiplies without Transformer Engine"
         elif values.get("window_size") or values.get("softmax_type", "vanilla") != "vanilla":
             lacking = "sliding windows or attention sinks without Transformer Engine"
     if lacking:
@@ -42,7 +42,7 @@ def check_trainable(job: Job, software: Software) -> None:
 
 
 def check_whole_model(job: Job) -> None:
-    """Trials only measure, and may go without a setting that costs nothing. Training may not."""
+    """Refuses to train a model with a missing setting. Trials only measure, so they can do without it."""
     if missing := job.model.own_layer_spec or job.model.unexpressed:
         raise InputError(
             f"Megatron-Core's own layers and configs cannot express {job.model.name}'s {missing}, "
@@ -51,7 +51,7 @@ def check_whole_model(job: Job) -> None:
 
 
 def trainable_config(job: Job, software: Software, config: Config) -> tuple[Config, dict[str, str]]:
-    """Without the second-round knobs that cannot run here, and for each the reason."""
+    """Returns the config without the knobs that cannot run here, and the reason for each of those."""
     lacking = {name: why for name, why in UNSUPPORTED_KNOBS.items() if name in config.changes()}
     config = config.but(**{name: KNOBS[name].default for name in lacking})
     config, released = release_held(job, software, config, fixed=config.held, resettable="second round")

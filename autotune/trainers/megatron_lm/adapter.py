@@ -1,4 +1,4 @@
-"""Megatron-LM: flags and their environment. Its `--yaml-cfg` replaces every flag, so it is no use here."""
+"""Megatron-LM, which is set through flags. Its `--yaml-cfg` replaces every flag, so it is not used."""
 
 import json
 from pathlib import Path
@@ -101,8 +101,8 @@ class MegatronLm(Adapter):
             warnings.append(MUON_NEEDS)
         if best.stack.device == "cuda" and not best.kernels.fused and best.kernels.attention != "unfused":
             warnings.append(
-                "Run it with Transformer Engine. Under --transformer-impl local, Megatron-LM keeps the whole "
-                "attention matrix, which the trials did not."
+                "Run it with Transformer Engine. Under --transformer-impl local, Megatron-LM stores the "
+                "whole attention matrix, which needs more memory than the trials did."
             )
         facts = {name: getattr(job.model, name) for name in UNSPELLED} | {"gpu_type": job.gpu_type}
         if job.model.family == "esm2":
@@ -164,7 +164,7 @@ def _groups(best: Best) -> dict[str, list[Words]]:
         "Job": spell_all(batch | precision_values(job.precision_name) | optimizer),
         "Tuned": [],
     }
-    # Megatron-LM turns these two on unasked, and then fails without Apex and Transformer Engine.
+    # Megatron-LM turns these two on by default, and then fails without Apex and Transformer Engine.
     if not best.software.gradient_accumulation_fusion:
         config = config.but(gradient_accumulation_fusion=False)
     if not best.software.transformer_engine:

@@ -12,12 +12,12 @@ from autotune.trainers.arguments import Arguments, flag_name, is_flag, joined
 from autotune.trainers.shell import Assignment, Word, split, statements
 from autotune.trainers.values.flags import key_of, parse
 from autotune.trainers.values.free_flags import is_free
-from autotune.trainers.values.others import passed_over
+from autotune.trainers.values.others import listed, passed_over
 from autotune.trainers.values.settings import KINDS
 from autotune.trainers.values.source import Source
 
 MAX_WORDS = 100_000
-FACTS = "# autotune: "  # starts a line of JSON in our own export, with what no flag says
+FACTS = "# autotune: "  # starts a line of JSON in our own export, with the facts that no flag holds
 _LAUNCH_ESM2 = """if [[ ${BASH_SOURCE[0]:-} == "$0" ]]; then
   torchrun "${TORCHRUN_ARGS[@]}" "$(dirname "$0")/pretrain_esm2.py" "${MEGATRON_ARGS[@]}" "$@"
 fi
@@ -40,7 +40,7 @@ FlagLists = dict[str, list[Word]]  # the script's arrays and strings of flags, b
 
 
 def launch_esm2(token_dropout: bool) -> str:
-    """Ends our own export of an ESM-2. Only its script knows the flag, so that is not among Megatron's."""
+    """Returns the end of an ESM-2 export. --token-dropout goes here, since only that script knows it."""
     return _LAUNCH_ESM2.replace('"$@"', '--token-dropout "$@"') if token_dropout else _LAUNCH_ESM2
 
 
@@ -77,7 +77,7 @@ def read_command(text: str) -> Source:
 
 
 def _check_words(words: list[Word]) -> Iterator[str]:
-    """A variable may be the one value of a flag that costs nothing. Anywhere else it could hold flags."""
+    """Allows a variable only as the value of a flag that costs nothing. Elsewhere it could hide flags."""
     kept: list[str] = []
     refused: list[str] = []
     for before, word in zip([Word(""), *words], words, strict=False):
@@ -89,29 +89,27 @@ def _check_words(words: list[Word]) -> Iterator[str]:
         (kept if is_free(flag_name((flag,))) else refused).extend(names)
     if refused:
         raise InputError(
-            f"The arguments hold unexpanded shell variables or patterns: {_listed(refused)}. {_INSTEAD}"
+            f"The arguments hold unexpanded shell variables or patterns: {listed(refused, 5)}. {_INSTEAD}"
         )
     if kept:
-        yield f"The export will hold {_listed(kept)} as plain text, so apply its diff to your own script."
-
-
-def _listed(names: list[str]) -> str:
-    names = list(dict.fromkeys(names))
-    return ", ".join(names if len(names) <= 5 else [*names[:5], "..."])
+        yield (
+            f"autotune cannot expand {listed(kept, 5)}, so the export will hold that as plain text. Apply "
+            "its diff to your own script."
+        )
 
 
 def _size(launcher: Arguments, flag: str) -> int | None:
-    """None for what only the launcher can resolve: `gpu`, a range of nodes, a variable."""
+    """Returns None for what only the launcher can resolve: `gpu`, a range of nodes, or a variable."""
     value = (launcher.by_name.get(flag) or ("",))[0]
     return int(value) if re.fullmatch(r"[1-9][0-9]{0,6}", value) else None
 
 
 def _command(text: str) -> list[Word]:
-    """The words of the command that launches training, or all the flags if there is no such command."""
+    """Returns the command that launches training, or all the flags if there is no such command."""
     if not re.search(r"--(hidden.size|(encoder.)?num.layers)", text, re.IGNORECASE):
         raise _no_arguments(text)  # perhaps a log, whose prose would not parse as shell
-    if re.match(r"\s*\[\s*['\"]", text) and isinstance(listed := parse_yaml(text, "The list"), list):
-        return [Word(str(word)) for word in listed]
+    if re.match(r"\s*\[\s*['\"]", text) and isinstance(items := parse_yaml(text, "The list"), list):
+        return [Word(str(word)) for word in items]
     lists: FlagLists = {}
     commands: list[list[Word]] = []
     bare: list[Word] = []  # flags on lines of their own
@@ -127,7 +125,9 @@ def _command(text: str) -> list[Word]:
         elif first != "echo":
             if bare:
                 shown = redact_argument(first)[:40]
-                raise InputError(f"The line that starts with {shown!r} stands among the flags, but is none.")
+                raise InputError(
+                    f"The line that starts with {shown!r} stands among the flags, but is not a flag."
+                )
             commands.append(list(_expand(statement, lists)))
     launches = [command for command in commands if _names_model(command) or _runs_script(command, bare)]
     distinct = {tuple(_around_script(command)[2]): command for command in launches}
@@ -135,7 +135,7 @@ def _command(text: str) -> list[Word]:
         raise InputError(f"It launches {len(distinct)} different runs. Keep the one to tune.")
     if distinct:
         return [*distinct.popitem()[1], *bare]
-    words = [word for listed in lists.values() for word in listed] + bare
+    words = [word for items in lists.values() for word in items] + bare
     if not _names_model(words):
         raise _no_arguments(text)
     return words
@@ -185,12 +185,12 @@ def _names_model(words: list[Word]) -> bool:
 
 
 def _runs_script(command: list[Word], bare: list[Word]) -> bool:
-    """Whether this is a launcher's line whose flags follow on lines of their own, without continuations."""
+    """Says whether this is a launcher's line whose flags follow on their own lines, without backslashes."""
     return _names_model(bare) and bool(_around_script(command)[1])
 
 
 def _around_script(command: list[Word]) -> tuple[list[Word], str, list[Word]]:
-    """The launcher's words, the training script's name and Megatron's words."""
+    """Splits a command into the launcher's words, the training script's name and Megatron's words."""
     texts = [word.text for word in command]
     end = next((i for i, word in enumerate(command) if _names_model([word])), len(command))
     scripts = [i for i in range(end) if texts[i].endswith(".py")]

@@ -9,18 +9,19 @@ import click
 from autotune.errors import InputError
 from autotune.trainers.values.flags import from_fields, spell_all
 from autotune.trainers.values.listed import unknown_values
+from autotune.trainers.values.others import listed
 from autotune.trainers.values.source import Source
 
 _START = re.compile(r"-{8} arguments -{8}")
 _END = re.compile(r"-{8} end of arguments -{8}")
-# Whatever the launcher put in front, a name, dots and a value. No name that we read is too long for dots.
+# An entry is a name, dots and a value, after any prefix. Every name that we read is short enough for dots.
 _ENTRY = re.compile(r"(?<![\w.])([A-Za-z_]\w*) \.+(?: (.*))?$", re.MULTILINE)
 _BERT = re.compile(r"building BERT model|pretrain_bert\.py")
 # An enumeration's member prints as `AttnBackend.flash` or `<CudaGraphModule.attn: 2>`.
 _MEMBER = re.compile(r"<\w+\.(\w+): [^>]*>|^(?:AttnBackend|Fp[48]Recipe)\.(\w+)$")
 _CONSTANTS = {"True": True, "False": False, "None": None, "[]": None}
 _VOCABULARY = re.compile(r"padded vocab \(size: (\d+)\)")
-_APPENDED_VOCABULARY = re.compile(r"^--vocab-size[ =]+(\d+)\s*$", re.MULTILINE)  # by its user
+_APPENDED_VOCABULARY = re.compile(r"^--vocab-size[ =]+(\d+)\s*$", re.MULTILINE)  # a user may append this line
 _ADDS_TO_DUMP = re.compile("padded vocab|--vocab-size|building BERT|pretrain_bert")
 _TASK_LABEL = re.compile(r" *\d+: ")
 MAX_DUMP_LINES = 100_000  # with other ranks' lines among them
@@ -66,13 +67,14 @@ def _value(printed: str) -> Any:
 
 def _notes(dumps: int, unknown: list[str]) -> tuple[str, ...]:
     note = (
-        "A log shows derived values and not what was typed, so the export will hold only the model, the "
-        "batch, the knobs, the optimizer's numbers and the checkpoint flags. Apply its diff to your script."
+        "A log shows Megatron's final settings, not what was typed. So the export has only the model, the "
+        "batch, the knobs, the optimizer's numbers and the checkpoint flags. Apply its diff to your own "
+        "script."
     )
     if unknown:
         note += (
-            " The export also passes on these settings, which may change the model, and which autotune "
-            f"neither knows nor prices: {', '.join(unknown[:20])}{', ...' if unknown[20:] else ''}."
+            " The export also passes on these settings, which autotune neither knows nor predicts, and "
+            f"which may change the model: {listed(unknown)}."
         )
     return (f"The log has {dumps} argument dumps. The last one was read.", note) if dumps > 1 else (note,)
 
@@ -93,7 +95,7 @@ def _whole_lines(lines: list[str]) -> list[str]:
     """Joins the lines that `srun -l -u` tore, and drops other tasks'. The first is the dump's heading."""
     labelled = _TASK_LABEL.match(lines[0])
     label = labelled[0] if labelled else ""
-    start = re.split("-{8}", lines[0].removeprefix(label))[0] + "  "  # of each entry
+    start = re.split("-{8}", lines[0].removeprefix(label))[0] + "  "  # how each entry starts
     whole = [""]
     for line in (line.removeprefix(label) for line in lines[1:] if line.startswith(label)):
         last, is_entry = whole[-1], _ENTRY.search(whole[-1])

@@ -46,7 +46,7 @@ _ASSIGNMENT = re.compile(
 
 
 class Nemo2(KeyedAdapter):
-    """Paths start at the recipe, but for `comm_overlap`, which is its overlap callback."""
+    """Its paths start at the recipe, except for `comm_overlap`, which is the recipe's overlap callback."""
 
     name, title, filename = "nemo2", "NeMo 2", "nemo2_overrides.py"
     places = {"transformer": "model.config", "ddp": "trainer.strategy.ddp", "optimizer": "optim.config"}
@@ -70,7 +70,7 @@ class Nemo2(KeyedAdapter):
         return "this export overrides a bf16 recipe." if job.precision != "bf16" else None
 
     def parse(self, text: str) -> dict[str, Any]:
-        """Knobs take their values as text, so no Python has to be evaluated."""
+        """Returns the values as text, which knobs can parse, so that no Python has to be evaluated."""
         return {path: (member or value).strip('"') for path, member, value in _ASSIGNMENT.findall(text)}
 
     def render(self, best: Best) -> Draft:

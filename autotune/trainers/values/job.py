@@ -50,10 +50,9 @@ def has_unbatched_muon(values: Values) -> bool:
 def learning_rate(model: Model) -> float:
     """Returns a rate for trials, which moves the loss from the first step and needs no warm-up.
 
-    Adam's first updates move every weight by the whole rate, and their effects add up over width and depth.
-    They add up most under masking, where every predicted place has the same input.
-    A large model needs more than that rule gives, or its updates round away in the bf16 weights: the share
-    of weights that do change falls with the rate, so the effect goes with its square.
+    Adam's first updates move every weight by the whole rate, so the safe rate falls with width and depth.
+    It is lower under masking, where every predicted position has the same input. But in a large model such
+    small updates would round away in the bf16 weights, so the rate has a floor that falls more slowly.
     """
     size = model.hidden_size * model.num_layers
     return min(1e-3, max((0.1 if model.masked_lm else 0.25) / size, (1e-6 / size) ** 0.5))

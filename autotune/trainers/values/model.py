@@ -101,7 +101,11 @@ def read_model(source: Source, name: str) -> tuple[Model, list[str]]:
     twin = next((m for m in map(_unscaled_preset, PRESETS) if _outline(m) == _outline(model)), None)
     size, warnings = read_vocabulary(source, twin.vocab_size if twin else None)
     if family == "gpt" and not (source.script or source.facts or tokenizer.startswith("GPT")):
-        warnings.insert(0, "Read as a GPT. For a BERT or an ESM-2, start the file with `pretrain_bert.py`.")
+        warnings.insert(
+            0,
+            "Read as a GPT, because the file names no script. For a BERT or an ESM-2, start the file with "
+            "`pretrain_bert.py`.",
+        )
     facts = {key: source.facts[key] for key in UNSPELLED if key in source.facts}
     if model.learned_positions:
         facts.pop("max_position_embeddings", None)

@@ -1,4 +1,4 @@
-"""Megatron-LM settings that are neither part of a job nor a knob, and what becomes of them."""
+"""Settings that are neither part of the job nor a knob. Each is refused, ignored, dropped or obeyed."""
 
 import difflib
 import re
@@ -119,14 +119,20 @@ def describe(found: list[Unmodelled]) -> list[str]:
 def caveats(values: Values, typed: Values) -> Iterator[str]:
     """Yields warnings. `typed` has the run's values without those that Megatron derived."""
     if used := in_use(values, UNPRICED):
-        yield f"Predictions and trials ignore {', '.join(used)}, so your run's memory and speed may differ."
+        yield (
+            f"Predictions and trials ignore {', '.join(used)}, so your run's memory and speed may differ "
+            "from theirs."
+        )
     if values.get("deepspeed"):
         yield (
-            "DeepSpeed's JSON config is not read, and ZeRO stage 1 is taken for the distributed optimizer. "
-            "The export is for Megatron-LM."
+            "autotune does not read DeepSpeed's JSON config, and treats ZeRO stage 1 as the distributed "
+            "optimizer. The export is for Megatron-LM."
         )
     if left_out := dropped(typed):
-        yield f"The baseline runs without {', '.join(left_out)}, and so does the export."
+        yield (
+            f"The baseline and the export run without {', '.join(left_out)}, which suits only one layout or "
+            "would override the tuned one."
+        )
 
 
 def passed_over(arguments: Arguments) -> Iterator[str]:
@@ -142,9 +148,14 @@ def passed_over(arguments: Arguments) -> Iterator[str]:
             unread.append(name)
     if unread:
         yield (
-            f"Kept, but neither priced nor tried: {', '.join(unread[:20])}{', ...' if unread[20:] else ''}. "
-            "If that changes the model or its sharding, tune with `autotune -- COMMAND`."
+            f"These flags stay in the export, but predictions and trials ignore them: {listed(unread)}. If "
+            "they change the model or its sharding, tune with `autotune -- COMMAND`."
         )
+
+
+def listed(names: Iterable[str], most: int = 20) -> str:
+    distinct = list(dict.fromkeys(names))
+    return ", ".join(distinct if len(distinct) <= most else [*distinct[:most], "..."])
 
 
 def scheduled_batches(values: Values) -> list[int]:

@@ -1,4 +1,4 @@
-"""The size of a run's vocabulary. Megatron takes it from the tokenizer, and mostly ignores --vocab-size."""
+"""Finds a run's vocabulary size. Megatron takes it from the tokenizer, and mostly ignores --vocab-size."""
 
 import os
 from contextlib import suppress
@@ -36,9 +36,11 @@ def read_vocabulary(source: Source, of_preset: int | None) -> tuple[int, list[st
     default = None if tokenizer else _USUAL.get(_DEFAULT_TOKENIZERS.get(Path(source.script).name, ""))
     size = usual or flagged or of_preset or default
     if size is None:
-        raise InputError(f"Only the tokenizer knows the vocabulary's size, and it is not here. {_ADVICE}.")
+        raise InputError(
+            f"The vocabulary's size comes from the tokenizer, whose files are not here. {_ADVICE}."
+        )
     ignored = f" Megatron ignores your --vocab-size {flagged} under {tokenizer}." if flagged else ""
-    return size, [f"Assumed a vocabulary of {size:,}.{ignored} {_ADVICE} if the tokenizer has another."]
+    return size, [f"Assumed a vocabulary of {size:,}.{ignored} {_ADVICE} if yours differs."]
 
 
 def _on_disk(values: Values) -> int | None:
