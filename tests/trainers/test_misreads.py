@@ -96,7 +96,7 @@ def test_what_cannot_be_read_is_refused_by_name(tmp_path, flags, words):
 def test_a_flag_that_nothing_reads_is_named_and_an_ordinary_one_is_not(tmp_path):
     ordinary = "--lr 1 --min-lr 0 --save a --no-load-rng --data-path b --log-interval 1 --seed 3 "
     (said,) = read(tmp_path, SIZED + ordinary + "--parallel-attn --sandwich-norm 2").warnings
-    assert "nor tried: --parallel-attn, --sandwich-norm." in said
+    assert "ignore them: --parallel-attn, --sandwich-norm." in said
 
 
 @pytest.mark.parametrize(("nodes", "gpus"), [("", 12), ("--nnodes $SLURM_NNODES", 12), ("--nnodes 2", 8)])
