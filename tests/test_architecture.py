@@ -93,10 +93,17 @@ def test_a_benchmark_finds_what_it_imports(name):
     assert Path(import_module(name).__file__).parent == ROOT / "benchmarks"
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def test_the_manual_s_links_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")):
-        for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / link).exists(), (page.name, link)
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")):
+        for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
+            target = page.parent / (link or page.name)
+            assert target.exists(), (page.name, link)
+            assert not anchor or anchor in anchors(target), (page.name, link, anchor)
 
 
 def test_a_wheel_holds_every_file_of_the_source():

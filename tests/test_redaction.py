@@ -8,7 +8,7 @@ import subprocess
 from urllib.parse import quote
 
 import pytest
-from support import autotune
+from support import in_process
 
 from autotune.cluster.settings import performance_settings
 from autotune.redaction import REDACTED, Redactor, redact_argument
@@ -140,7 +140,7 @@ SECRET_FLAGS = (
 def test_no_file_or_output_of_a_study_holds_a_secret_of_its_arguments(tmp_path):
     (tmp_path / "run.sh").write_text(f"{RUN} {SECRET_FLAGS}")
     said = [
-        autotune(*command.split(), cwd=tmp_path)
+        in_process(*command.split(), cwd=tmp_path)
         for command in (
             "--from run.sh --backend predict --space memory --out st",
             "export st --to megatron-lm",
@@ -163,5 +163,5 @@ def test_no_file_or_output_of_a_study_holds_a_secret_of_its_arguments(tmp_path):
 )
 def test_a_refusal_does_not_quote_a_secret(tmp_path, flags):
     (tmp_path / "run.sh").write_text(f"{RUN} {flags}")
-    done = autotune("predict", "--from", tmp_path / "run.sh")
+    done = in_process("predict", "--from", tmp_path / "run.sh")
     assert (done.returncode, "https://REDACTED@" in done.stderr, "hunter" in done.stderr) == (2, True, False)

@@ -2,7 +2,7 @@
 
 import pytest
 from export_cases import ESM, PREDICTED, USER_FLAGS, best_of
-from support import autotune
+from support import in_process
 
 from autotune.cli import main
 from autotune.knobs.config import Config
@@ -41,7 +41,7 @@ def run(capsys):
 def test_the_export_is_alone_on_stdout(tmp_path):
     best = best_of(user_arguments=tuple(USER_FLAGS.split()), grad_reduce_in_fp32=False)
     (tmp_path / "best.yaml").write_text(to_yaml(best))
-    done = autotune("export", tmp_path / "best.yaml", "--to", "Megatron-LM")
+    done = in_process("export", tmp_path / "best.yaml", "--to", "Megatron-LM")
     assert (done.returncode, done.stdout) == (0, export(best, "megatron-lm").text)
     assert "+ --grad-reduce-in-bf16" in done.stderr and "Warning: Gradients" in done.stderr
 

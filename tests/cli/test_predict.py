@@ -5,14 +5,14 @@ import subprocess
 import sys
 
 import pytest
-from support import TINY_ESM, autotune
+from support import TINY_ESM, in_process
 
 FLAGSHIP = ("predict", "--model", "esm2-15b", "--gpus", 8)
 SPLIT = ("--fix", "tensor_model_parallel_size=2", "--fix", "pipeline_model_parallel_size=2")
 
 
 def document(*arguments):
-    run = autotune(*arguments, "--json")
+    run = in_process(*arguments, "--json")
     assert run.returncode == 0, run.stderr
     return json.loads(run.stdout)
 
@@ -34,7 +34,7 @@ def test_json_gives_the_defaults_verdict():
     ],
 )
 def test_the_breakdown_ends_in_a_verdict(budget, answer_line):
-    run = autotune(*FLAGSHIP, *SPLIT, *budget)
+    run = in_process(*FLAGSHIP, *SPLIT, *budget)
     assert run.returncode == 0, run.stderr
     for words in ("Predicted peak memory", "optimizer state", "stage 1", "matrix products", answer_line):
         assert words in run.stdout
@@ -42,7 +42,7 @@ def test_the_breakdown_ends_in_a_verdict(budget, answer_line):
 
 
 def test_an_illegal_config_is_refused_with_its_reason():
-    run = autotune(*FLAGSHIP, "--fix", "context_parallel_size=2")
+    run = in_process(*FLAGSHIP, "--fix", "context_parallel_size=2")
     assert (run.returncode, run.stdout) == (2, "")
     assert "padding mask" in run.stderr and "Traceback" not in run.stderr
 
@@ -61,7 +61,7 @@ def test_a_users_run_is_the_config_and_fixes_change_it(tmp_path):
 def test_a_models_name_stays_text(tmp_path):
     path = tmp_path / "[bold]esm.json"
     path.write_text(json.dumps(TINY_ESM))
-    assert "[bold]esm" in autotune("predict", "--model", path, "--gpus", 1, "--seq-length", 64).stdout
+    assert "[bold]esm" in in_process("predict", "--model", path, "--gpus", 1, "--seq-length", 64).stdout
 
 
 def test_it_imports_no_slow_library():
@@ -73,7 +73,9 @@ def test_it_imports_no_slow_library():
 
 def test_a_prediction_for_a_gpu_has_an_error_band_that_is_wider_in_fp8():
     def band(*flags):
-        answer = json.loads(autotune("predict", "--model", "llama3-1b", "--gpus", 8, "--json", *flags).stdout)
+        answer = json.loads(
+            in_process("predict", "--model", "llama3-1b", "--gpus", 8, "--json", *flags).stdout
+        )
         bands = answer["error_band"]
         for name in ("step_time_s", "tokens_per_s_per_gpu", "peak_memory_gib") if bands else ():
             assert bands[name][0] < answer[name] < bands[name][1]

@@ -2,9 +2,12 @@
 
 import subprocess
 import sys
+from contextlib import chdir, redirect_stderr, redirect_stdout
+from io import StringIO
 
 import pytest
 
+from autotune.cli import main
 from autotune.job.job import Job
 from autotune.models.model import Model
 from autotune.models.presets import LLAMA
@@ -26,8 +29,16 @@ needs_te_standin = pytest.mark.skipif(bool(te.why_unavailable()), reason="needs 
 
 
 def autotune(*arguments, **options):
-    """Runs the real command."""
+    """Runs the command in a process of its own, for tests that start ranks or need their own environment."""
     return subprocess.run([*AUTOTUNE, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def in_process(*arguments, cwd="."):
+    """Runs the command in this process, which saves a start-up. The result looks like a process's."""
+    out, err = StringIO(), StringIO()
+    with chdir(cwd), redirect_stdout(out), redirect_stderr(err), pytest.raises(SystemExit) as end:
+        main([str(argument) for argument in arguments])
+    return subprocess.CompletedProcess(arguments, end.value.code, out.getvalue(), err.getvalue())
 
 
 def tiny_job(gpus=2, seq_length=64, global_batch_size=8, optimizer="adam", **shape):

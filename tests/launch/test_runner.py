@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 from slurm_cluster import wait_until
-from support import autotune
+from support import in_process
 from trial_driver import DRIVER, cpu_runner, run_trial, tiny_request
 
 from autotune.cluster.selection import select_resources
@@ -205,7 +205,7 @@ def test_a_gpu_that_is_being_freed_is_waited_for(tmp_path, plant, fake_gpus):
 
 
 def test_a_rerun_of_a_folder_without_a_request_says_so(tmp_path):
-    rerun = autotune("rerun", tmp_path)
+    rerun = in_process("rerun", tmp_path)
     assert rerun.returncode == 2
     assert rerun.stderr.startswith("Error: Cannot read") and "request.json" in rerun.stderr
 

@@ -8,7 +8,7 @@ import pytest
 import yaml
 from export_cases import best_of, read, sourced
 from model_cases import DEEPSEEK, ESM, GPT2, GPT_OSS, LENGTH, LLAMA, LLAMA3, MIXTRAL, SHAPE, YARN, job_of
-from support import autotune
+from support import in_process
 
 from autotune.api import megatron_configs
 from autotune.cluster.resources import Resources
@@ -179,7 +179,7 @@ def test_the_command_refuses_at_once_for_a_target_and_for_training(tmp_path):
     (tmp_path / "best.yaml").write_text(to_yaml(best_of(job)))
     tune = ("--model", "small.json", "--gpus", 2, "--backend", "predict", "--target", "megatron-lm")
     for words in (tune, ("train", "best.yaml", "--backend", "cpu")):
-        done = autotune(*words, cwd=tmp_path)
+        done = in_process(*words, cwd=tmp_path)
         assert (done.returncode, "residual_gain=0.5" in done.stderr) == (2, True), done.stderr
     assert not list(tmp_path.glob("autotune-*"))
 
@@ -244,7 +244,7 @@ def test_the_esm_script_is_given_token_dropout_as_the_config_says(tmp_path, drop
 
 def test_a_prediction_names_what_it_leaves_out(tmp_path):
     job_of(tmp_path, LLAMA | {"residual_gain": 0.5})
-    done = autotune("predict", "--model", "small.json", "--gpus", 2, cwd=tmp_path)
+    done = in_process("predict", "--model", "small.json", "--gpus", 2, cwd=tmp_path)
     assert (done.returncode, "residual_gain=0.5" in done.stdout + done.stderr) == (0, True)
 
 

@@ -6,7 +6,7 @@ import accuracy
 import pytest
 from click.testing import CliRunner
 from published import read_runs, run_inputs
-from support import autotune
+from support import in_process
 from sweeps import any_run_inputs
 
 ARGS = """--num-layers 24 --hidden-size 2048 --num-attention-heads 16 --seq-length 2048
@@ -74,7 +74,7 @@ def test_null_means_megatrons_default():
 
 def test_a_scored_run_gets_the_answer_of_the_users_own_command(tmp_path):
     (tmp_path / "run.txt").write_text(f"pretrain_gpt.py {ARGS}")
-    done = autotune(
+    done = in_process(
         "predict", "--from", tmp_path / "run.txt", "--gpus", 16, "--gpu-type", "a100-80gb", "--json"
     )
     theirs, ours = json.loads(done.stdout), answer(changed(model=None, config=None))

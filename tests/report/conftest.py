@@ -43,7 +43,10 @@ def browser():
         pytest.skip("needs Chromium on the PATH")
     with sync_playwright() as playwright:
         quiet = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
-        yield playwright.chromium.launch(executable_path=path, args=quiet)
+        # The browser's own toolbar is made of web pages too, which would double the time of each test.
+        toolbar = "WebUIOmniboxPopup,WebUIOmniboxAimPopup,InitialWebUI,WebUIReloadButton"
+        light = ["--disable-gpu", "--disable-software-rasterizer", f"--disable-features={toolbar}"]
+        yield playwright.chromium.launch(executable_path=path, args=[*quiet, *light])
 
 
 @pytest.fixture

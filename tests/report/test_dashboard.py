@@ -14,7 +14,7 @@ import pytest
 from playwright.sync_api import expect
 from scripted import ScriptedExecutor, as_predicted, problem
 from slurm_cluster import wait_until
-from support import AUTOTUNE, autotune
+from support import AUTOTUNE, in_process
 
 from autotune import tune
 from autotune.files import write_atomic
@@ -147,7 +147,7 @@ def test_a_browser_needs_each_dashboard_s_token_only_once(served, page):
 
 
 def test_a_taken_port_is_a_clear_error(served):
-    done = autotune("dashboard", served[0], "--port", urlsplit(served[1]).port)
+    done = in_process("dashboard", served[0], "--port", urlsplit(served[1]).port)
     assert (done.returncode, "another --port" in done.stderr) == (2, True)
 
 

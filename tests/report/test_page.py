@@ -9,7 +9,7 @@ import yaml
 from click.testing import CliRunner
 from playwright.sync_api import expect
 from scripted import as_predicted, problem, run
-from support import TINY_ESM, autotune
+from support import TINY_ESM, in_process
 
 from autotune.cli.export import command as export_command
 from autotune.knobs.config import KNOBS, Config
@@ -181,7 +181,7 @@ def test_on_a_phone_a_knob_and_its_worth_are_on_screen_together(report):
 def test_a_plan_is_charted_as_cost_against_days(page, tmp_path):
     flags = "--model esm2-650m --gpus 8 --gpus 64 --tokens 1T --price 2 --deadline 30d"
     options = json.loads(
-        autotune("plan", *flags.split(), "--json", "--report", tmp_path / "plan.html").stdout
+        in_process("plan", *flags.split(), "--json", "--report", tmp_path / "plan.html").stdout
     )["options"]
     page.goto((tmp_path / "plan.html").as_uri())
     page.wait_for_selector("#chart .point")
@@ -200,7 +200,7 @@ def test_a_study_where_nothing_fits_opens_too(page, tmp_path):
 def test_the_command_writes_the_report_again(measured, tmp_path):
     folder = shutil.copytree(measured, tmp_path / "moved")
     (folder / "report.html").unlink()
-    assert autotune("report", folder).returncode == 0
+    assert in_process("report", folder).returncode == 0
     assert (folder / "report.html").read_bytes() == (measured / "report.html").read_bytes()
 
 

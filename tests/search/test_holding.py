@@ -2,7 +2,7 @@
 
 import pytest
 import yaml
-from support import autotune
+from support import in_process
 
 from autotune import load_best
 from autotune.errors import InputError
@@ -205,7 +205,7 @@ def test_a_plan_is_for_a_new_run_and_says_so(options):
     asked = options()
     (held,), (free,) = (make_plan(each, sizes=[8]).options for each in (asked, options("")))
     assert held.config == free.config
-    said = autotune("plan", "--from", options().from_file, "--gpus", "8")
+    said = in_process("plan", "--from", options().from_file, "--gpus", "8")
     assert "These configs are for a new run" in said.stdout, said.stderr
 
 

@@ -119,7 +119,7 @@ def test_it_opens_whole_under_its_name_and_reports_exports_and_resumes(tmp_path,
 
 
 def test_the_export_of_a_run_keeps_its_rope_scaling_and_its_checkpoint(project):
-    exported = autotune("export", project / STUDIES["from a run"].folder, "--to", "megatron-lm").stdout
+    exported = in_process("export", project / STUDIES["from a run"].folder, "--to", "megatron-lm").stdout
     kept = {"--use-rope-scaling", "--rope-scaling-factor 8", "--load checkpoints", "--rotary-base 500000"}
     assert kept <= {line.strip() for line in exported.splitlines()}
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 from scripted import ScriptedExecutor, as_predicted, problem, run
-from support import AUTOTUNE, autotune
+from support import AUTOTUNE, autotune, in_process
 
 from autotune import InputError, load_best
 from autotune.storage.study_dir import claimed, load_study, whole_journal
@@ -118,6 +118,6 @@ def test_ctrl_c_during_imports_gives_no_traceback(tmp_path):
     ],
 )
 def test_a_submission_is_checked_before_the_queue_and_shown(finished, tmp_path, flags, status, words):
-    done = autotune(*flags.split(), "--slurm", "--dry-run", cwd=tmp_path)
+    done = in_process(*flags.split(), "--slurm", "--dry-run", cwd=tmp_path)
     assert done.returncode == status and words in done.stdout + done.stderr
     assert ("-m autotune --model=" in done.stdout) == (status == 0)

@@ -5,7 +5,7 @@ import random
 import tracemalloc
 
 import pytest
-from support import autotune
+from support import in_process
 
 from autotune import InputError, load_best, tune
 from autotune.files import parse_yaml
@@ -125,7 +125,7 @@ def test_the_advice_on_a_missing_vocabulary_works_for_a_log(tmp_path):
     log = "\n".join(line for line in dump() if "vocab" not in line)
     with pytest.raises(InputError, match="Pass --vocab-size N to autotune"):
         read(tmp_path, log)
-    assert autotune("predict", "--from", tmp_path / "run.txt", "--vocab-size", 900).returncode == 0
+    assert in_process("predict", "--from", tmp_path / "run.txt", "--vocab-size", 900).returncode == 0
     assert read(tmp_path, log + "\n--vocab-size 900\n").model.vocab_size == 900
 
 
@@ -136,7 +136,7 @@ def test_names_that_only_look_like_secrets_are_kept(tmp_path):
 
 def test_the_spellings_of_our_own_output_are_taken():
     short = ("--seq-length", "1k", "--optimizer", "AdamW")
-    done = autotune(
+    done = in_process(
         *["predict", "--json", "--model", "gpt2", "--gpus", "4", "--fix", "tp=2", "--fix", "MBS=4"], *short
     )
     config = json.loads(done.stdout)["config"]

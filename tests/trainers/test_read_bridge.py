@@ -6,7 +6,7 @@ import sys
 import pytest
 import yaml
 from export_cases import BRIDGE, JOBS, bridge_config, read, sample
-from support import autotune
+from support import in_process
 
 from autotune.errors import InputError
 from autotune.job.software import Software
@@ -59,7 +59,7 @@ def test_a_saved_config_or_a_log_gives_the_job_and_a_bridge_export(tmp_path):
     assert (run.gpus, run.precision, run.model.num_query_groups) == (16, "fp8", 2)
     assert str(run.config) == "pp2 mbs2 vpp2 bf16-grads layout:Et|(t|)*2tL"
 
-    done = autotune("--from", "run.txt", "--backend", "predict", "--out", "s", cwd=tmp_path)
+    done = in_process("--from", "run.txt", "--backend", "predict", "--out", "s", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert yaml.safe_load((tmp_path / "s" / "bridge.yaml").read_text())["mixed_precision"]["fp8"] == "e4m3"
 
