@@ -129,6 +129,7 @@ def _replace_cuda(device: torch.device) -> torch.device:
         synchronize=lambda *_: None,
         is_current_stream_capturing=lambda: False,
         stream=lambda _: contextlib.nullcontext(),
+        set_stream=lambda _: None,
         **dict.fromkeys(("Stream", "Event", "current_stream", "default_stream"), _Stream),
     )
     # The CPU's generator plays the GPU's, so that recompute replays the same dropout.
