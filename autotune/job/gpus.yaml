@@ -1,5 +1,5 @@
 # Bandwidths are GB/s per GPU in one direction. A bare family name means its first entry.
-# The efficiencies of A100, H100 and the Blackwells are fitted to published runs (docs/accuracy.md). Other types
+# The efficiencies of A100, H100 and the Blackwells are fitted to published runs (docs/benchmarks.md). Other types
 # borrow them, or have estimates. The rest is from `source`. A PCIe card is taken without NVLink bridges.
 a100-80gb: &a100
   {memory_gib: 79.15, bf16_tflops: 312, memory_bandwidth: 2039, intra_node_bandwidth: 300,
