@@ -12,7 +12,7 @@ from typing import NamedTuple
 import pytest
 from own_script import NEEDS_TRAINING, PATH
 from scripted import ScriptedExecutor, problem
-from support import autotune, needs_te_standin
+from support import autotune, in_process, needs_te_standin
 
 from autotune.cli import main
 from autotune.cluster.packages import Interpreter, survey_packages
