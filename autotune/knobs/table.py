@@ -56,7 +56,7 @@ class ConfigTable:
         self.model: Model = job.model
         self.software: Software = software
         self.columns = columns
-        self._recomputes: dict[str, Mask] = {}
+        self._listed: dict[tuple[str, str], Mask] = {}
 
     @classmethod
     def of(cls, job: Job, software: Software, configs: Sequence[Config]) -> ConfigTable:
@@ -87,20 +87,21 @@ class ConfigTable:
 
     def recomputes(self, module: str) -> Mask:
         """Returns the rows whose selective recompute covers `module`."""
-        if module not in self._recomputes:
-            self._recomputes[module] = self.map(
-                "recompute_modules", lambda modules: module in (modules or ())
-            )
-        return self._recomputes[module]
+        return self._lists("recompute_modules", module)
 
     def offloads(self, module: str) -> Mask:
         """Returns the rows whose fine-grained offload covers `module`."""
-        return self.map("offload_modules", lambda modules: module in (modules or ()))
+        return self._lists("offload_modules", module)
 
     def graphs(self, module: str) -> Mask:
         """Returns the rows in which a CUDA graph captures `module`."""
-        named = self.map("cuda_graph_modules", lambda modules: modules is None or module in modules)
+        named = self._lists("cuda_graph_modules", module) | self.equals("cuda_graph_modules", None)
         return named & ~self.equals("cuda_graph_impl", "none")
+
+    def _lists(self, name: str, module: str) -> Mask:
+        if (name, module) not in self._listed:
+            self._listed[name, module] = self.map(name, lambda modules: module in (modules or ()))
+        return self._listed[name, module]
 
     def groups(self, names: Iterable[str]) -> tuple[Rows, Rows]:
         """Groups the rows by these knobs. Returns each group's first row, and each row's group number."""
@@ -177,6 +178,8 @@ class ConfigTable:
         return ConfigTable(self.job, self.software, columns)
 
     def chunks(self, size: int) -> Iterator[ConfigTable]:
+        if 0 < len(self) <= size:  # Taking it whole would lose its cached columns.
+            return iter([self])
         return (self.take(slice(start, start + size)) for start in range(0, len(self), size))
 
     def config(self, row: int | np.integer) -> Config:

@@ -29,10 +29,10 @@ class ActivationMemory:
             np.ceil(self.recomputed / np.maximum(self.recompute_group, 1) - 1e-9) * batch.hidden_bytes
         )
         plain = (self.chunk_layers - self.recomputed) * self._mean(lambda kind: kind.kept)
-        plain = plain - p.offloaded * self._mean(lambda kind: kind.layer_offload.copied)
+        plain = plain - p.offloaded * self._mean(lambda kind: kind.layer_offload)
         # Under fine-grained offload, one layer's tensors are always in transit. Overlapped expert exchanges
         # keep one more layer's tensors alive.
-        in_transit = p.max_layers([kind.module_offload.copied for kind in self.kinds])
+        in_transit = p.max_layers([kind.module_offload for kind in self.kinds])
         other_chunks = (p.in_flight - 1) * (checkpoints + plain) + self._inputs() + in_transit
         largest_layer = p.max_layers([kind.kept for kind in self.kinds])
         neighbour = np.where(p.overlaps_experts & (p.micro_batches > 1), largest_layer, 0)
@@ -93,9 +93,9 @@ class ActivationMemory:
 
     def pinned_bytes(self) -> Array:
         """Returns the pinned host memory of the stage that offloads the most."""
-        by_layer = self.p.offloaded * self._mean(lambda kind: kind.layer_offload.pinned)
+        by_layer = self.p.offloaded * self._mean(lambda kind: kind.layer_pinned)
         by_module = (self.layers - self.p.in_flight * self.recomputed) * self._mean(
-            lambda kind: kind.module_offload.pinned
+            lambda kind: kind.module_pinned
         )
         return (by_layer + by_module).max(axis=0)
 

@@ -3,8 +3,9 @@
 Only a few knobs change that, so it is computed once for each setting of those, and copied to the rows.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,14 +40,9 @@ class PassSeconds(NamedTuple):
     recompute: Parts  # what selective recompute runs again
 
 
-class Offload(NamedTuple):
-    """The bytes that one layer offloads to the host."""
-
-    copied: Array
-    pinned: Array  # PyTorch rounds each pinned block up to a power of two
-
-
 class LayerBytes(NamedTuple):
+    """The activation memory of a layer, or of one of its blocks."""
+
     whole: Array  # what the layer saves while it runs
     kept: Array  # what stays on the GPU after selective recompute and fine-grained offload
     # The most that it holds beyond `whole` in its forward pass, beyond `kept` in its backward pass, and
@@ -56,8 +52,11 @@ class LayerBytes(NamedTuple):
     rebuilt_peak: Array
     routed: Array  # the part of `whole` that grows with the tokens of the rank's experts
     routed_kept: Array
-    layer_offload: Offload
-    module_offload: Offload
+    # The bytes that offloading the whole layer copies and pins, and the same for fine-grained offload.
+    layer_offload: Array
+    layer_pinned: Array
+    module_offload: Array
+    module_pinned: Array
 
 
 class BlockCosts(NamedTuple):
@@ -94,6 +93,13 @@ class _Cases:
         self.seconds = OperationTimer(timer, self.batch)
         self.whole_iteration = table.equals("cuda_graph_impl", "full_iteration")
         self.layer_graphs = ~self.whole_iteration & ~table.equals("cuda_graph_impl", "none")
+        # Several kinds of layer can have the same block, which is then priced only once.
+        model = self.model
+        self.mtp_blocks = [model.next_token_input] if model.mtp_num_layers else []
+        blocks = (model.embedding, *model.blocks, model.head, *self.mtp_blocks)
+        self.forward = {block: self._eager(block.forward(self.batch)) for block in blocks}
+        self.backward = {block: self._eager(block.backward(self.batch)) for block in blocks}
+        self.block_bytes = {block: self._block_bytes(block) for block in model.blocks}
 
     def costs(self) -> BlockCosts:
         model, kinds = self.model, self.model.distinct_layers
@@ -102,7 +108,7 @@ class _Cases:
             [self._pass_seconds(layer, self._replay()) for layer in kinds],
             self._pass_seconds([model.embedding]),
             self._pass_seconds([model.head]),
-            self._pass_seconds([model.next_token_input] if model.mtp_num_layers else []),
+            self._pass_seconds(self.mtp_blocks),
             [sum(block.idle_bytes(self.batch) for block in layer) for layer in kinds],
             sum(
                 largest(*(block.workspace_bytes(self.batch) for block in model.blocks if type(block) is kind))
@@ -120,13 +126,9 @@ class _Cases:
         ]
 
     def _pass_seconds(self, blocks: Sequence[Block], more: Sequence[Operation] = ()) -> PassSeconds:
-        forward = self._eager(operation for block in blocks for operation in block.forward(self.batch))
-        backward = self._eager(operation for block in blocks for operation in block.backward(self.batch))
-        again = [
-            (operation, self._any(self.table.recomputes, operation.modules))
-            for operation in forward
-            if operation.modules
-        ]
+        forward = [operation for block in blocks for operation in self.forward[block]]
+        backward = [operation for block in blocks for operation in self.backward[block]]
+        again = [(op, self._recomputed(op.modules)) for op in forward if op.modules]
         modules = {module for operation, _ in again for module in operation.modules}
         checkpoints = sum(np.where(self.table.recomputes(module), 1, 0) for module in modules)
         recompute: Parts = {
@@ -154,73 +156,58 @@ class _Cases:
         ]
 
     def _layer_bytes(self, layer: Layer) -> LayerBytes:
-        batch = self.batch
-        saved = [block.saved_tensors(batch) for block in layer]
-        kept = [self._kept(block, tensors) for block, tensors in zip(layer, saved, strict=True)]
-        moved = [[self._offloaded(tensor) for tensor in tensors if tensor.offload] for tensors in kept]
-        whole = [saved_bytes(tensors) for tensors in saved]
-        staying = [
-            saved_bytes(tensors) - saved_bytes(gone) for tensors, gone in zip(kept, moved, strict=True)
+        first, *others = (self.block_bytes[block] for block in layer)
+        inputs = np.where(self.layer_graphs, 2 * self.batch.hidden_bytes, 0)  # A CUDA graph keeps a copy.
+        first = first._replace(kept=first.kept + inputs, backward_peak=first.backward_peak - inputs)
+        return reduce(_followed_by, others, first)
+
+    def _block_bytes(self, block: Block) -> LayerBytes:
+        saved = block.saved_tensors(self.batch)
+        kept = [_only(t, ~self._recomputed(t.modules)) if t.modules else t for t in saved]
+        kept += [_only(t, self._recomputed(t.modules)) for t in block.checkpoint_inputs(self.batch)]
+        moved = [
+            _only(tensor, self.table.offloads(tensor.offload) & (tensor.elements >= MIN_OFFLOADED_ELEMENTS))
+            for tensor in kept
+            if tensor.offload
         ]
-        graph_inputs = np.where(self.layer_graphs, 2 * batch.hidden_bytes, 0)
-        staying[0] = staying[0] + graph_inputs
-        forward = [block.forward_peaks(batch) for block in layer]
-        backward = [block.backward_peaks(batch) for block in layer]
-        every = [tensor for tensors in saved for tensor in tensors]
-        every_moved = [tensor for tensors in moved for tensor in tensors]
+        whole, staying = saved_bytes(saved), saved_bytes(kept) - saved_bytes(moved)
+        large = [np.where(tensor.size >= MIN_OFFLOADED_BYTES, tensor.size, 0) for tensor in saved]
+        gradients = _most(block.backward_peaks(self.batch))
         return LayerBytes(
-            whole=sum(whole),
-            kept=sum(staying),
-            forward_peak=_layer_peak(forward, whole, whole),
-            backward_peak=_layer_peak(backward, whole, staying),
-            rebuilt_peak=_layer_peak(backward, whole, whole),
-            routed=saved_bytes(tensor for tensor in every if tensor.routed),
-            routed_kept=saved_bytes(tensor for tensors in kept for tensor in tensors if tensor.routed)
-            - saved_bytes(tensor for tensor in every_moved if tensor.routed),
-            layer_offload=_offload(
-                [np.where(tensor.size >= MIN_OFFLOADED_BYTES, tensor.size, 0) for tensor in every]
-            ),
-            module_offload=_offload([tensor.size for tensor in every_moved]),
+            whole=whole,
+            kept=staying,
+            forward_peak=_most(block.forward_peaks(self.batch)),
+            backward_peak=gradients + whole - staying,
+            rebuilt_peak=gradients,
+            routed=saved_bytes(t for t in saved if t.routed),
+            routed_kept=saved_bytes(t for t in kept if t.routed) - saved_bytes(t for t in moved if t.routed),
+            layer_offload=sum(large),
+            layer_pinned=_pinned(large),
+            module_offload=saved_bytes(moved),
+            module_pinned=_pinned([tensor.size for tensor in moved]),
         )
 
-    def _kept(self, block: Block, tensors: list[SavedTensor]) -> list[SavedTensor]:
-        """Returns the tensors that a block still saves under selective recompute."""
-        recomputes = self.table.recomputes
-        kept = [
-            _only(tensor, ~self._any(recomputes, tensor.modules)) if tensor.modules else tensor
-            for tensor in tensors
-        ]
-        return kept + [
-            _only(tensor, self._any(recomputes, tensor.modules))
-            for tensor in block.checkpoint_inputs(self.batch)
-        ]
-
-    def _offloaded(self, tensor: SavedTensor) -> SavedTensor:
-        return _only(
-            tensor, self.table.offloads(tensor.offload or "") & (tensor.elements >= MIN_OFFLOADED_ELEMENTS)
-        )
-
-    @staticmethod
-    def _any(covers: Callable[[str], Array], modules: Sequence[str]) -> Array:
-        return np.any([covers(module) for module in modules], axis=0)
+    def _recomputed(self, modules: Sequence[str]) -> Array:
+        return reduce(np.logical_or, map(self.table.recomputes, modules))
 
 
 def _only(tensor: SavedTensor, where: Array) -> SavedTensor:
     return replace(tensor, elements=np.where(where, tensor.elements, 0))
 
 
-def _offload(sizes: list[Array]) -> Offload:
-    pinned = sum(np.where(size, 2 ** np.ceil(np.log2(np.maximum(size, 1))), 0) for size in sizes)
-    return Offload(sum(sizes), pinned)
+def _pinned(sizes: list[Array]) -> Array:
+    """PyTorch rounds each pinned block up to a power of two."""
+    return sum(np.where(size, 2 ** np.ceil(np.log2(np.maximum(size, 1))), 0) for size in sizes)
 
 
-def _layer_peak(peaks: list[list[Peak]], whole: list[Array], kept: list[Array]) -> Array:
-    """Returns the most that a layer holds beyond what its blocks keep.
+def _most(peaks: list[Peak]) -> Array:
+    return largest(*(peak.temporaries for peak in peaks or [Peak()]))
 
-    While a block runs it has all its own tensors, and the blocks after it have none.
-    """
-    moments = []
-    for number, of_block in enumerate(peaks):
-        beyond_kept = whole[number] - sum(kept[number:])
-        moments += [beyond_kept + peak.temporaries for peak in of_block or [Peak()]]
-    return largest(*moments)
+
+def _followed_by(first: LayerBytes, second: LayerBytes) -> LayerBytes:
+    """Joins the bytes of two blocks. While the first one runs, the second holds nothing of the micro batch."""
+    return LayerBytes(*(one + other for one, other in zip(first, second, strict=True)))._replace(
+        forward_peak=np.maximum(first.forward_peak - second.whole, second.forward_peak),
+        backward_peak=np.maximum(first.backward_peak - second.kept, second.backward_peak),
+        rebuilt_peak=np.maximum(first.rebuilt_peak - second.whole, second.rebuilt_peak),
+    )

@@ -104,14 +104,14 @@ def _overlap_exchanges(p: Passes, timer: KernelTimer, forward: Parts, backward: 
 def _offload(p: Passes, costs: BlockCosts, timer: KernelTimer, seconds: Array) -> Array:
     """Returns the time that offload adds. Its copies run beside every layer but the first and the last."""
     kinds, layer = costs.layer_bytes, seconds / np.maximum(p.layers, 1)
-    one_copy = timer.host_copy(p.max_layers([kind.layer_offload.copied for kind in kinds]))
+    one_copy = timer.host_copy(p.max_layers([kind.layer_offload for kind in kinds]))
     copies = p.offloaded * one_copy
     wait_for_all = copies - (p.layers - 2) * layer
     # The first offloaded layer must also have left before the layer that takes its memory starts.
     wait_for_first = one_copy - (p.layers - p.offloaded - 1) * layer
     waiting = np.where(p.offloaded > 0, largest(wait_for_all, wait_for_first, 0), 0)
     if p.table["fine_grained_activation_offloading"].any():
-        of_modules = timer.host_copy(p.sum_layers([kind.module_offload.copied for kind in kinds]))
+        of_modules = timer.host_copy(p.sum_layers([kind.module_offload for kind in kinds]))
         waiting, copies = waiting + np.maximum(of_modules - seconds, 0), copies + of_modules
     return waiting + OFFLOAD_INTERFERENCE * copies
 
