@@ -81,6 +81,7 @@ class ActivationKnobs:
         values=lambda job: (None, "selective", "full"),
         trades="Drops activations and computes them again in the backward pass: whole layers, or parts.",
         label="",
+        safe_for_any_model=True,
         **_SHARED,
         within_layer=False,
         lean=("full",),
@@ -99,6 +100,7 @@ class ActivationKnobs:
         null_means=("core_attn",),
         trades="The parts that selective recompute drops.",
         label="recompute:{}",
+        safe_for_any_model=True,
         **_SHARED,
         needs=Need(
             "recompute_granularity selective", lambda t: t.equals("recompute_granularity", "selective")
@@ -162,6 +164,7 @@ class ActivationKnobs:
         values=lambda job: ("uniform", "block"),
         trades="`block` recomputes some layers of each pipeline chunk; `uniform` recomputes all, in groups.",
         label="recompute:{}",
+        safe_for_any_model=True,
         **_SHARED,
         within_layer=False,
         lean=("uniform",),
@@ -181,6 +184,7 @@ class ActivationKnobs:
         label=":{}",
         **_SHARED,
         within_layer=False,
+        safe_for_any_model=True,
         lean=(1,),
         feature=_share_of_layers("recompute_num_layers"),
         needs=_FULL_RECOMPUTE,

@@ -122,6 +122,7 @@ class ParallelismKnobs:
         group="passes",
         holders=(),
         label="mbs{}",
+        safe_for_any_model=True,
         resumes=EVERY_FORMAT,
         groups_tokens=True,
         partitions_work=True,

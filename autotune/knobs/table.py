@@ -56,6 +56,7 @@ class ConfigTable:
         self.model: Model = job.model
         self.software: Software = software
         self.columns = columns
+        self._length = next((len(column.codes) for column in columns.values()), 1)
         self._listed: dict[tuple[str, str], Mask] = {}
 
     @classmethod
@@ -63,7 +64,7 @@ class ConfigTable:
         return cls(job, software, {name: Column.of([getattr(c, name) for c in configs]) for name in KNOBS})
 
     def __len__(self) -> int:
-        return next((len(column.codes) for column in self.columns.values()), 1)
+        return self._length
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         """Returns a flag's column as booleans, or a count's column as integers with 0 for null."""
@@ -168,11 +169,13 @@ class ConfigTable:
         return cls(first.job, first.software, columns)
 
     def take(self, rows: slice | NDArray[Any]) -> ConfigTable:
-        if not isinstance(rows, slice) and np.asarray(rows).dtype == bool:
+        if isinstance(rows, slice):
+            rows = np.arange(*rows.indices(len(self)))
+        elif np.asarray(rows).dtype == bool:
             rows = np.flatnonzero(rows)
-        zeros = _zeros(len(range(len(self))[rows] if isinstance(rows, slice) else rows))
+        zeros = _zeros(len(rows))
         columns = {
-            name: Column(values, codes[rows] if len(values) > 1 else zeros)
+            name: Column(values, codes.take(rows) if len(values) > 1 else zeros)
             for name, (values, codes) in self.columns.items()
         }
         return ConfigTable(self.job, self.software, columns)

@@ -19,7 +19,6 @@ from autotune.models.blocks.registry import BLOCKS
 from autotune.models.details import Details
 from autotune.models.embedding import Embedding, Head, NextTokenInput
 from autotune.models.trunk import Trunk
-from autotune.models.variants import Mla
 from autotune.schema import known_keys
 
 Layer = tuple[LayerBlock, ...]  # in the order of the forward pass
@@ -115,14 +114,6 @@ class Model(Trunk):
         """The distinct blocks of the layers."""
         return tuple(dict.fromkeys(block for layer in self.distinct_layers for block in layer))
 
-    @property
-    def query_size(self) -> int:
-        return int(self.num_attention_heads * self.kv_channels)
-
-    @property
-    def layer_kinds(self) -> tuple[Layer, ...]:
-        return tuple({type(layer[-1]): layer for layer in self.distinct_layers}.values())
-
     def blocks_of(self, kind: type[Kind]) -> list[Kind]:
         return [block for block in self.blocks if isinstance(block, kind)]
 
@@ -131,8 +122,8 @@ class Model(Trunk):
         return next(iter(self.blocks_of(Experts)), None)
 
     @cached_property
-    def mla(self) -> Mla | None:
-        return Mla.parse(self.model_dump()["mla"]) if self.blocks_of(LatentAttention) else None
+    def mla(self) -> LatentAttention | None:
+        return next(iter(self.blocks_of(LatentAttention)), None)
 
     @property
     def embedding(self) -> Embedding:
@@ -202,7 +193,7 @@ def _read_block(kind: type[LayerBlock], trunk: Trunk, stored: dict[str, Any]) ->
     fields = {name: stored[name] for name in kind.model_fields if name in stored}
     if kind.section:
         section = stored.get(kind.section)
-        if isinstance(section, kind | Mla):
+        if isinstance(section, kind):
             section = section.model_dump(include=set(kind.own_fields()))
         if section is None:
             return None

@@ -22,8 +22,8 @@ class ActivationMemory:
         self.chunk_layers = self.layers / p.in_flight  # the mean per chunk
         self.recomputed, self.recompute_group = p.recomputed(self.chunk_layers)
 
-    def peaks(self) -> dict[str, Parts]:
-        """Returns what is allocated at the peak of the forward pass, and at the peak of the backward pass."""
+    def moments(self) -> dict[str, list[Parts]]:
+        """Returns what is allocated at each moment at which the forward or the backward pass may peak."""
         p, model, batch = self.p, self.p.model, self.batch
         checkpoints = (
             np.ceil(self.recomputed / np.maximum(self.recompute_group, 1) - 1e-9) * batch.hidden_bytes
@@ -68,7 +68,7 @@ class ActivationMemory:
             backward.append(moment(upto, Peak(kind.backward_peak), here & (plain > 0)))
             backward.append(moment(other_chunks + checkpoints + rebuilt, Peak(kind.rebuilt_peak), here))
         backward += [moment(other_chunks, peak, p.first) for peak in model.embedding.backward_peaks(batch)]
-        return {"forward": _fullest(*forward), "backward": _fullest(*backward)}
+        return {"forward": forward, "backward": backward}
 
     def imbalance_margin(self) -> Array:
         """Returns the memory that uneven routing adds on the busiest rank.
@@ -165,7 +165,7 @@ class ActivationMemory:
         return np.where(p.table["defer_embedding_wgrad_compute"] & p.last, waiting * each, 0)
 
 
-def _fullest(*moments: Parts) -> Parts:
+def fullest(moments: list[Parts]) -> Parts:
     def fuller(a: Parts, b: Parts) -> Parts:
         keep = total(a) >= total(b)
         return {label: np.where(keep, a[label], b[label]) for label in a}

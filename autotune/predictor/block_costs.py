@@ -205,7 +205,7 @@ def _most(peaks: list[Peak]) -> Array:
 
 
 def _followed_by(first: LayerBytes, second: LayerBytes) -> LayerBytes:
-    """Joins the bytes of two blocks. While the first one runs, the second holds nothing of the micro batch."""
+    """Joins the bytes of two blocks. While the first one runs, the second holds no activations."""
     return LayerBytes(*(one + other for one, other in zip(first, second, strict=True)))._replace(
         forward_peak=np.maximum(first.forward_peak - second.whole, second.forward_peak),
         backward_peak=np.maximum(first.backward_peak - second.kept, second.backward_peak),

@@ -10,6 +10,7 @@ from autotune.job.software import Software
 from autotune.knobs.arrays import Floats, Rows
 from autotune.knobs.config import Config, knob_names
 from autotune.knobs.table import ConfigTable
+from autotune.predictor.activation_memory import fullest
 from autotune.predictor.kernel_time import CONSTANTS, Constants
 from autotune.predictor.optimizer import moments_share
 from autotune.predictor.overhead_memory import CUDA_CONTEXT
@@ -131,7 +132,8 @@ def _price(table: ConfigTable, stages: Sequence[int]) -> tuple[PassSide, UpdateS
 
 def _explain(table: ConfigTable) -> list[Prediction]:
     passes, update, step = _price(table, range(max(table.pp.max(), 2)))
-    phases = passes.peaks | {"optimizer step": update.temporaries}
+    phases = {phase: fullest(moments) for phase, moments in passes.moments.items()}
+    phases["optimizer step"] = update.temporaries
     allocated = np.stack([step.kept + total(parts) for parts in phases.values()], axis=-1) / GIB
     rows, stage = np.arange(len(table)), step.device.argmax(axis=0)
     phase = allocated[stage, rows].argmax(axis=-1)

@@ -76,14 +76,15 @@ class PassSide:
         blocks = block_costs(table, p.kernels, timer)
         memory = ActivationMemory(p, blocks)
         time = pass_time(p, blocks, memory.batch.hidden_bytes, timer)
-        self.time, self.peaks = time.parts, memory.peaks()
+        self.time, self.moments = time.parts, memory.moments()
+        peak = largest(*(total(moment) for moments in self.moments.values() for moment in moments))
         self.workspaces, self.outside = memory.workspaces(), outside_allocator(p, memory)
         # Only the last micro batch can hide a reduction, and only the first a gather. Interleaving
         # runs a whole group of micro batches through each chunk, which widens that window.
         lead, window = p.number / p.vpp, (1 + (p.vpp - 1) * p.pp) / p.vpp
         self.costs = PassCosts(
             *_shaped(p, total(self.time), p.micro_batches, host_bytes(p, memory)),
-            *_shaped(p, largest(*map(total, self.peaks.values())), self.workspaces, total(self.outside)),
+            *_shaped(p, peak, self.workspaces, total(self.outside)),
             *_shaped(
                 p, lead * time.backward, window * time.backward, lead * time.forward, window * time.forward
             ),

@@ -61,15 +61,12 @@ def release_held(
     software: Software,
     config: Config,
     fixed: Collection[str] = (),
-    second_round: bool = False,
-    every: bool = False,
     resettable: Literal["held", "second round", "all"] = "held",
 ) -> tuple[Config, dict[str, str]]:
     """Resets each knob whose value is illegal here to its default. Also returns the reason for each reset.
 
     Held knobs can always be reset, and `resettable` says which others can. The `fixed` ones never are.
     """
-    resettable = "all" if every else "second round" if second_round else resettable
     released = {}
     for knob in knobs_in():
         is_optional = knob.held or resettable == "all" or (resettable == "second round" and knob.second_round)

@@ -8,12 +8,7 @@ from autotune.knobs.knob import Rule
 from autotune.space.rules import ExtraRules
 from autotune.space.space import BASELINE, Space
 
-# These leave every weight on its rank and every layer's code as it is, so they hold for any model.
-SAFE_KNOBS = (
-    *("micro_batch_size", "recompute_granularity", "recompute_modules", "recompute_method"),
-    *("recompute_num_layers", "use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather"),
-    *("bucket_size", "average_in_collective", "muon_ns_batch_size"),
-)
+SAFE_KNOBS = [name for name, knob in KNOBS.items() if knob.safe_for_any_model]
 
 
 def safe_part(space: Space) -> Space:
