@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import Field
@@ -12,8 +12,7 @@ from autotune.models.quantization import Quantization
 from autotune.models.trunk import Trunk
 from autotune.schema import Record
 
-if TYPE_CHECKING:
-    from autotune.knobs.table import ConfigTable
+Table = Any  # a `ConfigTable`, which this package cannot import because the knobs import it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +48,7 @@ class Kernels:
 class MicroBatch:
     """One micro batch as one rank sees it, for each config of a table. A block reads its own knobs there."""
 
-    def __init__(self, table: "ConfigTable", kernels: Kernels) -> None:
+    def __init__(self, table: Table, kernels: Kernels) -> None:
         self.table, self.kernels = table, kernels
         self.hidden_size, self.seq_length = table.model.hidden_size, table.job.seq_length
         self.tp, self.cp = table.tp, table.cp

@@ -76,6 +76,9 @@ def place(tmp_path_factory):
     (blocks / "registry.py").write_text(
         registry.replace("_NAMES = (\n", '_NAMES = (\n"convolution:Convolution",\n')
     )
+    (folder / "space.yaml").write_text(
+        "knobs: {pipeline_model_parallel_size: [2, 4], micro_batch_size: auto}"
+    )
     (folder / "run.txt").write_text(ARGUMENTS)
     return {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(package.parent)}}
 
@@ -89,7 +92,7 @@ def succeed(place, command):
 
 @pytest.fixture(scope="module")
 def study(place):
-    said = succeed(place, "--from run.txt --gpus 4 --backend predict --out study")
+    said = succeed(place, "--from run.txt --gpus 4 --backend predict --space space.yaml --out study")
     assert "neither priced" not in said
     return place["cwd"] / "study"
 

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
-from autotune.models.block import Block, MicroBatch
+from autotune.models.block import Block, MicroBatch, Table
 from autotune.models.costs import Array, Sharding
 from autotune.models.settings import Setting, settings_of
 
@@ -14,7 +14,7 @@ class SizeRule(NamedTuple):
 
     knob: str
     reason: str
-    broken: Callable[[Any], Array]  # takes a `ConfigTable`, and returns the rows that break the rule
+    broken: Callable[[Table], Array]  # returns the rows that break the rule
 
 
 class LayerBlock(Block):
