@@ -3,11 +3,14 @@
 import sys
 
 import pytest
-from megatron_memory import case, compare
+from megatron_memory import case, compare, modern_case
+from support import needs_te_standin
+
+from autotune.job.software import Software
 
 
-def check(folder, cases, meta, tolerance):
-    comparisons = compare(folder, cases, meta)
+def check(folder, cases, meta, tolerance, **settings):
+    comparisons = compare(folder, cases, meta, **settings)
     assert len(comparisons) >= len(cases)
     assert {one.name: one.error for one in comparisons if abs(one.error) > tolerance} == {}
 
@@ -45,3 +48,13 @@ def test_muon_on_meta_tensors(tmp_path):
         meta=True,
         tolerance=0.02,
     )
+
+
+@pytest.mark.extended
+@needs_te_standin
+def test_muon_deals_dense_layers_and_shared_experts_in_one_buffer(tmp_path):
+    pytest.importorskip("emerging_optimizers")
+    job, config = modern_case("deepseek-v3", 32, "ep=8 alltoall grouped uniform=1 overlap", layers=3)
+    model = job.model.but(mtp_num_layers=0, moe=job.model.moe.but(num_moe_experts=32))
+    job = job.but(optimizer="muon", model=model)
+    check(tmp_path, [(job, config)], meta=True, tolerance=0.02, software=Software())
