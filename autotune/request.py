@@ -29,7 +29,7 @@ from autotune.space.space import parse_fixes
 from autotune.trainers.builtin.adapter import UNSUPPORTED_KNOBS, check_trainable, trial_rules
 from autotune.trainers.captured import Captured
 from autotune.trainers.export import read_baseline
-from autotune.trainers.read import checkpoint_of_file, checkpoint_of_script, read_user_run
+from autotune.trainers.read import checkpoint_of_run, checkpoint_of_script, read_user_run
 from autotune.trainers.registry import adapter_of
 from autotune.trainers.user_run import UserRun
 from autotune.units import GIB, parse_size
@@ -43,7 +43,7 @@ def resolve(options: Options, default_gpus: int | None = None) -> Request:
     fixed = parse_fixes(options.fix or ())
     script, captured = _capture(options)
     run = script.run if script else _read_run(options)
-    checkpoint = None if options.new_run or run is None else _checkpoint(options, run, captured)
+    checkpoint = None if options.new_run or run is None else _checkpoint(run, captured)
     usual = _usual(options, run)
     completed = options if run is None else _completed(options, run)
     if completed.gpus is None:
@@ -136,9 +136,9 @@ def _capture(options: Options) -> "tuple[UserScript, Captured] | tuple[None, Non
     return script._replace(record=script.record.but(seq_length=script.run.seq_length)), captured
 
 
-def _checkpoint(options: Options, run: UserRun, captured: Captured | None) -> Checkpoint | None:
+def _checkpoint(run: UserRun, captured: Captured | None) -> Checkpoint | None:
     if captured is None:
-        return checkpoint_of_file(Path(str(options.from_file)).expanduser(), run)
+        return checkpoint_of_run(run)
     return checkpoint_of_script(captured, run, "container" in os.environ.get(OPTIONS_VARIABLE, ""))
 
 

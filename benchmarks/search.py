@@ -2,7 +2,7 @@
 
 python benchmarks/search.py RUNS.jsonl --orders OUT.jsonl [--compare]
 
-Every sampler starts with the hand-tuned baseline, as it does in a study.
+Every sampler starts with the default baseline, as it does in a study.
 """
 
 import argparse

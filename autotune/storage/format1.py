@@ -39,7 +39,7 @@ def stack_description(job: Job, software: Software) -> dict[str, Any]:
         **software.model_dump(include={"device", "transformer_engine", "gradient_accumulation_fusion"}),
         **dict.fromkeys(("apex", "attention_mask", "deterministic"), False),
         **dict.fromkeys(("cross_entropy_fusion", "microbatch_group_size_per_vp_stage", "end_stage_layers")),
-        "attention": "math" if plain_cpu and job.model.attention_dropout else "fused",
+        "attention": "math" if plain_cpu and job.model.to_megatron()["attention_dropout"] else "fused",
         "fp8": job.quantization is not None,
         "cp_comm_type": "p2p",
         "wgrad_deferral_limit": 0,
