@@ -10,6 +10,7 @@ from autotune.knobs.activations import FINE_GRAINED
 from autotune.knobs.arrays import Mask
 from autotune.knobs.experts import CAPACITY, DISPATCHER, OVERLAP, pads
 from autotune.knobs.knob import Need, Rule, at_default, knob, word
+from autotune.models.blocks.attention import Attention
 from autotune.models.blocks.mlp import Mlp
 
 if TYPE_CHECKING:
@@ -34,14 +35,14 @@ def _named(t: ConfigTable, module: str) -> Mask:
 
 
 def _replays_dropout(t: ConfigTable) -> Mask:
-    drops_scores = bool(t.model.to_megatron().get("attention_dropout"))
+    drops_scores = any(block.attention_dropout for block in t.model.blocks_of(Attention))
     attention = t.recomputes("core_attn") & t.graphs("attn") & drops_scores
     hidden = (t.recomputes("mlp") & t.graphs("mlp")) | (t.recomputes("moe") & t.graphs("moe"))
     return attention | (hidden & (t.model.hidden_dropout > 0))
 
 
 def _has_attention_biases(t: ConfigTable) -> bool:
-    return t.model.add_bias_linear or bool(t.model.to_megatron().get("add_qkv_bias"))
+    return t.model.add_bias_linear or any(block.add_qkv_bias for block in t.model.blocks_of(Attention))
 
 
 def _unregistered_buffers(config: Config, job: Job) -> dict[str, str]:

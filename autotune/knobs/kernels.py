@@ -10,6 +10,7 @@ from autotune.job.software import Software
 from autotune.knobs.checkpoints import EVERY_FORMAT
 from autotune.knobs.knob import Need, Rule, at_default, flag, spell_value, word
 from autotune.models.block import Kernels
+from autotune.models.blocks.attention import Attention
 
 if TYPE_CHECKING:
     from autotune.knobs.config import Config
@@ -201,6 +202,7 @@ def kernels_of(knobs: KernelKnobs, job: Job, software: Software) -> Kernels:
 
     local = "local" in (knobs.transformer_impl, knobs.attention_backend)
     transformer_engine = software.transformer_engine and not local
+    drops_scores = any(block.attention_dropout for block in job.model.blocks_of(Attention))
     attention: Any = "fused"
     if local or knobs.attention_backend == "unfused":
         attention = "unfused"
@@ -208,7 +210,7 @@ def kernels_of(knobs: KernelKnobs, job: Job, software: Software) -> Kernels:
         attention = "flash"
     elif transformer_engine and knobs.deterministic_mode and job.gpu.compute_capability >= 10:
         attention = "flash"  # Transformer Engine's choice, as cuDNN is not deterministic on Blackwell
-    elif software.device == "cpu" and not transformer_engine and job.model.attention_dropout:
+    elif software.device == "cpu" and not transformer_engine and drops_scores:
         attention = "math"
     # Only Megatron's own attention can go without a fused softmax, which is in fp32 inside at no cost.
     plain_softmax = attention == "unfused" and not transformer_engine and not on(knobs.masked_softmax_fusion)

@@ -12,9 +12,8 @@ from autotune.knobs.knob import Need, Rule, at_default, flag, knob, word
 if TYPE_CHECKING:
     from autotune.knobs.config import Config
 
-FSDP, STRATEGY = "use_megatron_fsdp", "data_parallel_sharding_strategy"
+FSDP, FRACTION = "use_megatron_fsdp", "optimizer_offload_fraction"
 PRECISION_AWARE, OFFLOAD = "use_precision_aware_optimizer", "optimizer_cpu_offload"
-FRACTION = "optimizer_offload_fraction"
 
 _SHARDING: dict[str, Any] = {"numerics": "rounding", "group": "layout", "holders": ("ddp",)}
 _OPTIMIZER: dict[str, Any] = {"group": "optimizer", "holders": ("optimizer",)}

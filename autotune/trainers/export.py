@@ -98,7 +98,7 @@ def _evidence_warnings(best: Best) -> Iterator[str]:
     if best.result.backend == "cpu":
         yield "This config was tuned on CPU ranks, which says nothing about its speed on GPUs."
         if best.software.standin_kernels:
-            yield ("Those trials ran plain PyTorch stand-ins in place of Transformer Engine's kernels.")
+            yield "Those trials ran plain PyTorch stand-ins in place of Transformer Engine's kernels."
     elif (
         not best.software.transformer_engine
         and not kernels_of(best.config, best.job, best.software).keeps_scores

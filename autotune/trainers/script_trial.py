@@ -52,6 +52,7 @@ def script_settings(request: TrialRequest, data_cache: Path | None) -> dict[str,
     """Returns the settings that every trainer's module in `trials/script/` applies."""
     job, model = request.job, request.job.model
     assert request.script
+    shape = model.to_megatron()
     steps = len(request.warmup_steps) + len(request.timed_steps)
     values: dict[str, Any] = dict.fromkeys(_UNSET) | dict.fromkeys(_OFF, False) | _CONSTANT_RATE
     values |= {
@@ -75,7 +76,7 @@ def script_settings(request: TrialRequest, data_cache: Path | None) -> dict[str,
     if "num_moe_experts" in request.shape:
         values["num_experts"] = request.shape["num_moe_experts"]
     if request.same_weights:
-        values |= {"hidden_dropout": model.hidden_dropout, "attention_dropout": model.attention_dropout}
+        values |= {name: shape[name] for name in ("hidden_dropout", "attention_dropout")}
     if not request.software.transformer_engine and (request.meta or request.software.device == "cpu"):
         values |= _WITHOUT_KERNELS
     if request.software.standin_kernels and model.mla:
@@ -89,7 +90,7 @@ def script_settings(request: TrialRequest, data_cache: Path | None) -> dict[str,
         # A checkpoint brings its own weights, and must have the padding that production would give it.
         "seed_weights": request.same_weights and not (request.script.unmodelled or request.checkpoint_format),
         # The vocabulary's padding changes the loss, so every layout pads as the widest tensor group would.
-        "padded_vocab_size": model.padded_vocab_size(math.gcd(job.gpus, model.num_attention_heads)),
+        "padded_vocab_size": model.padded_vocab_size(math.gcd(job.gpus, shape["num_attention_heads"])),
     }
 
 

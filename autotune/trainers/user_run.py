@@ -121,7 +121,7 @@ def _job_warnings(source: Source, gpus: int | None) -> Iterator[str]:
             f"This file was tuned for {tuned_for!r}, a GPU type of your own. Pass its file with --gpu-type."
         )
     if gpus and source.gpus and gpus != source.gpus:
-        yield (f"The run had {source.gpus} GPUs. It is tuned for {gpus}, with the same global batch.")
+        yield f"The run had {source.gpus} GPUs. It is tuned for {gpus}, with the same global batch."
 
 
 def _node_size(source: Source, gpus: int | None) -> int | None:

@@ -83,7 +83,10 @@ def assert_in_force(report, config):
     """Compares what a rank read from Megatron with the config itself, not with the driver's translation."""
     read = report.effective_config
     assert sorted([*read, *report.unread_knobs]) == sorted(vars(config))
-    assert {"tensor_model_parallel_size", "micro_batch_size", *config.changes()} <= read.keys()
+    needed = {"tensor_model_parallel_size", "micro_batch_size", *config.changes()}
+    if report.pipeline_stage:  # only the first stage sees the shape of the input
+        needed.remove("micro_batch_size")
+    assert needed <= read.keys(), needed - read.keys()
     # Megatron fills in the nulls, and these two have an effect only with another knob.
     idle = ("overlap_p2p_comm", "data_parallel_sharding_strategy")
     for name, value in config.to_dict().items():

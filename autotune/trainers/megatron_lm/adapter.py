@@ -1,6 +1,7 @@
 """Megatron-LM, which is set through flags. Its `--yaml-cfg` replaces every flag, so it is not used."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,9 @@ from autotune.records.best import Best
 from autotune.records.protocol import TrialRequest
 from autotune.trainers.adapter import Adapter
 from autotune.trainers.arguments import Arguments, Words, joined
-from autotune.trainers.captured import Captured
 from autotune.trainers.draft import Draft, shell_array, shell_exports
-from autotune.trainers.megatron_lm import read_captured, read_log
+from autotune.trainers.megatron_lm import read_log
+from autotune.trainers.megatron_lm.read_captured import read_captured
 from autotune.trainers.megatron_lm.read_command import FACTS, launch_esm2, read_command
 from autotune.trainers.megatron_lm.rewrite import flag_changes, rewrite
 from autotune.trainers.script_trial import script_settings
@@ -27,7 +28,6 @@ from autotune.trainers.values.knobs import knob_flags, read_knobs
 from autotune.trainers.values.model import UNSPELLED, model_values, release_guard, unspelled_part
 from autotune.trainers.values.others import states_run_length
 from autotune.trainers.values.settings import spelling_of
-from autotune.trainers.values.source import Source
 from autotune.trials import ESM2_FOLDER
 
 _ESM2_FILES = (ESM2_FOLDER / "pretrain_esm2.py", ESM2_FOLDER / "esm2_data.py")
@@ -53,6 +53,8 @@ class MegatronLm(Adapter):
         "torch": f"--ckpt-format torch_dist --auto-detect-ckpt-format {_RESHARDABLE}",
         "torch weights": "--ckpt-convert-format torch_dist --ckpt-convert-save NEW_FOLDER",
     }
+    read_listing = staticmethod(read_log.read_dump)
+    read_captured = staticmethod(read_captured)
     # `--from` treats any file that no trainer recognises as this trainer's.
     read_command = staticmethod(read_command)
     excerpt = staticmethod(read_log.excerpt)
@@ -67,12 +69,6 @@ class MegatronLm(Adapter):
     def read(self, text: str, job: Job) -> Config:
         return read_knobs(read_command(text).values, job.model)
 
-    def read_listing(self, text: str) -> Source | None:
-        return read_log.read_dump(text) if read_log.has_dump(text) else None
-
-    def read_captured(self, captured: Captured, vocab_size: int | None) -> Source:
-        return read_captured.read_captured(captured, vocab_size)
-
     def trial_settings(self, request: TrialRequest, data_cache: Path | None) -> dict[str, Any]:
         removed, added = flag_changes(request.user_arguments, request.job, request.config, request.script)
         flags = {"remove": sorted({*removed, "--local-rank"}), "add": list(joined(added))}
@@ -82,28 +78,12 @@ class MegatronLm(Adapter):
         job, config = best.job, best.config
         if best.script and best.script.trainer != self.name and best.script.unmodelled:
             raise InputError(f"{self.title} flags cannot express {'; '.join(best.script.unmodelled)}.")
-        lacks_flag = config.optimizer_cpu_offload and not config.use_precision_aware_optimizer
-        if lacks_flag:
+        added = []
+        if config.optimizer_cpu_offload and not config.use_precision_aware_optimizer:
             best = best.but(config=config.but(use_precision_aware_optimizer=True))
-        if best.user_arguments:
-            groups, warnings, diff = rewrite(best)
-        else:
-            groups, warnings, diff = _groups(best), [], ""
-        if not best.script:  # the shell has expanded a captured command
-            warnings += _unexpanded_warnings(Arguments(best.user_arguments))
-        warnings += _model_warnings(best)
-        if lacks_flag:
-            warnings.append(
-                "Megatron-LM offloads the optimizer only with "
-                "--use-precision-aware-optimizer, so that is added."
-            )
-        if job.optimizer == "muon":
-            warnings.append(MUON_NEEDS)
-        if best.stack.device == "cuda" and not best.kernels.fused and best.kernels.attention != "unfused":
-            warnings.append(
-                "Run it with Transformer Engine. Under --transformer-impl local, Megatron-LM stores the "
-                "whole attention matrix, which needs more memory than the trials did."
-            )
+            added = ["--use-precision-aware-optimizer is added, since Megatron-LM's offload needs it."]
+        groups, warnings, diff = rewrite(best) if best.user_arguments else (_groups(best), [], "")
+        warnings += [*added, *_warnings(best)]
         facts = {name: getattr(job.model, name) for name in UNSPELLED} | {"gpu_type": job.gpu_type}
         if job.model.family == "esm2":
             facts["token_dropout"] = job.model.details.token_dropout
@@ -116,18 +96,16 @@ class MegatronLm(Adapter):
         ]
         if job.model.family == "esm2" and not best.user_arguments:
             drops = job.model.details.token_dropout
-            usage = [
-                *_ESM2_USAGE,
-                *(["Pass --token-dropout there too, as the last lines do."] if drops else []),
-            ]
+            usage = list(_ESM2_USAGE)
+            if drops:
+                usage.append("Pass --token-dropout there too, as the last lines do.")
             return Draft("\n".join([*lines, "", launch_esm2(drops)]), usage, warnings, companions=_ESM2_FILES)
         script = "pretrain_bert.py" if job.model.masked_lm else "pretrain_gpt.py"
         script = Path(best.script.path).name if best.script else script
         rest = "" if best.user_arguments else " and add your own data, tokenizer and schedule"
         usage = [
-            f"Source this file in Bash{rest}. Most of Megatron's switches "
-            "cannot be turned off by a later flag, "
-            "so use these in place of your old ones, not after them.",
+            f"Source this file in Bash{rest}. Most of Megatron's switches cannot be turned off by a later "
+            "flag, so use these in place of your old ones, not after them.",
             f'  torchrun "${{TORCHRUN_ARGS[@]}}" {script} "${{MEGATRON_ARGS[@]}}"' + (" ..." if rest else ""),
         ]
         if script == "pretrain_bert.py":
@@ -135,24 +113,30 @@ class MegatronLm(Adapter):
         return Draft("\n".join(lines) + "\n", usage, warnings, diff)
 
 
-def _model_warnings(best: Best) -> list[str]:
+def _warnings(best: Best) -> Iterator[str]:
+    flags = [
+        " ".join(flag) for flag in Arguments(best.user_arguments).flags if any(map(looks_unexpanded, flag))
+    ]
+    if flags and not best.script:  # the shell has expanded a captured command
+        yield (
+            f"These arguments are quoted as plain text, so no shell will expand them: {', '.join(flags)}. "
+            "Put in their real values before you run this, or apply the diff to your own script."
+        )
     # Flags that the user typed hold their whole model.
     was_typed = states_run_length(parse(best.user_arguments))
     if best.script:
         was_typed = best.script.trainer == MegatronLm.name
     if not (best.job.model.details.recorded or was_typed):
-        return [UNRECORDED]
-    return [NEEDS_RECENT] if release_guard(best.job.model) and not best.user_arguments else []
-
-
-def _unexpanded_warnings(given: Arguments) -> list[str]:
-    flags = [" ".join(flag) for flag in given.flags if any(map(looks_unexpanded, flag))]
-    if not flags:
-        return []
-    return [
-        f"These arguments are quoted as plain text, so no shell will expand them: {', '.join(flags)}. "
-        "Put in their real values before you run this, or apply the diff to your own script."
-    ]
+        yield UNRECORDED
+    elif release_guard(best.job.model) and not best.user_arguments:
+        yield NEEDS_RECENT
+    if best.job.optimizer == "muon":
+        yield MUON_NEEDS
+    if best.stack.device == "cuda" and not best.kernels.fused and best.kernels.attention != "unfused":
+        yield (
+            "Run it with Transformer Engine. Under --transformer-impl local, Megatron-LM stores the whole "
+            "attention matrix, which needs more memory than the trials did."
+        )
 
 
 def _groups(best: Best) -> dict[str, list[Words]]:

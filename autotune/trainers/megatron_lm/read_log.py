@@ -27,12 +27,10 @@ _TASK_LABEL = re.compile(r" *\d+: ")
 MAX_DUMP_LINES = 100_000  # with other ranks' lines among them
 
 
-def has_dump(text: str) -> bool:
-    return bool(_START.search(text))
-
-
-def read_dump(text: str) -> Source:
+def read_dump(text: str) -> Source | None:
     """Reads the last complete dump, since a requeued job prints one each time it starts."""
+    if not _START.search(text):
+        return None
     ends = [match.start() for match in _END.finditer(text)]
     starts = [match.end() for match in _START.finditer(text, 0, ends[-1])] if ends else []
     if not starts:

@@ -127,7 +127,7 @@ def _warnings(typed: Arguments, given: Values, best: Best, new: Config) -> Itera
     if secret := [flag_name(flag) for flag in typed.flags if any(REDACTED in word for word in flag)]:
         yield f"Secrets are not stored. Put yours back in place of {REDACTED} in {', '.join(secret)}."
     if "tp_comm_overlap_cfg" in given and not same_overlap_shapes(given, best.job, new):
-        yield ("Your --tp-comm-overlap-cfg was made for other matrix shapes, so it is left out.")
+        yield "Your --tp-comm-overlap-cfg was made for other matrix shapes, so it is left out."
     if has_unbatched_muon(given) and new.muon_ns_batch_size > 1:
         yield (
             "Batched Muon orthogonalises whole matrices, with Q, K and V as one. Your run did not use "
