@@ -87,10 +87,6 @@ def _refuse_without_training(captured: Captured) -> None:
         )
 
 
-def checkpoint_of_file(path: Path, run: UserRun) -> Checkpoint | None:
-    return checkpoint_of_run(run)
-
-
 def checkpoint_of_run(run: UserRun) -> Checkpoint | None:
     """Only a run that has started writes a log or a config, so such a run may have saved already."""
     view = View(has_run=not run.was_typed)
