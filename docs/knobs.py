@@ -47,7 +47,7 @@ def section(knob: Knob) -> str:
     if knob.needs:
         lines[0] += f" Needs {knob.needs.what}."
     if not knob.validated:
-        lines[0] += " No published run bears out its predicted effect."
+        lines[0] += " Its predicted effect has not been validated on GPUs."
     lines[0] += f" {resuming(knob)}"
     rules = [
         ("- Skipped. " if rule.twin or rule.ran_before else "- ") + re.sub(r"\{job[\w.]*\}", "N", rule.reason)
