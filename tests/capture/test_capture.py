@@ -79,6 +79,7 @@ def launch_script(project, body):
 
 
 @needs_training
+@pytest.mark.extended
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_launch_is_captured_and_goes_no_further(project, name):
     body, gpus = SCRIPTS[name]

@@ -11,7 +11,7 @@ from support import TINY_ESM, autotune
 
 from autotune.records.best import load_best
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 
 def write_proteins(path):

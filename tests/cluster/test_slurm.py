@@ -52,6 +52,7 @@ def test_a_study_inside_an_allocation_runs_each_trial_across_both_nodes(cluster,
 
 
 @needs_training
+@pytest.mark.extended
 def test_a_users_script_runs_across_both_nodes_and_a_fault_on_the_second_is_named(
     cluster, tmp_path, plant, monkeypatch
 ):
@@ -68,6 +69,7 @@ def test_a_users_script_runs_across_both_nodes_and_a_fault_on_the_second_is_name
     assert "again after crash: On n2: Killed by signal 9" in (out / trial.folder / "trial.log").read_text()
 
 
+@pytest.mark.extended
 def test_a_submitted_study_is_requeued_twice_and_loses_no_trial(cluster, study, plant):
     """First as pre-emption does it, then as the job itself does near its time limit."""
     out, flags = study

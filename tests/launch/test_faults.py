@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from trial_driver import DRIVER
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 
 def attempts(study, failure=None):

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-pytestmark = [pytest.mark.megatron, pytest.mark.slow]
+pytestmark = [pytest.mark.megatron, pytest.mark.slow, pytest.mark.extended]
 LAYOUTS = (
     {"micro_batch_size": 2, "overlap_grad_reduce": True, "overlap_param_gather": True},
     {"tensor_model_parallel_size": 2},

@@ -162,6 +162,7 @@ def test_two_cpu_ranks_project_four_which_then_confirm_it_in_the_same_folder(tmp
 
 
 @needs_training
+@pytest.mark.extended
 def test_a_user_s_script_runs_as_a_narrower_and_shallower_model_on_one_rank(tmp_path):
     folder = copy_project(tmp_path)
     (tmp_path / "s.yaml").write_text("others: baseline")

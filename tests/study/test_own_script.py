@@ -112,6 +112,7 @@ def test_the_diff_applied_to_the_script_trains_with_the_winners_values_and_peak(
     assert peak / 2**30 == pytest.approx(best.result.peak_memory_gib, rel=0.05)
 
 
+@pytest.mark.extended
 def test_a_layer_that_the_predictor_does_not_know_is_measured_and_traced(tmp_path):
     """The script also refuses the larger micro batches, which costs only those trials."""
     project, env = copy_project(tmp_path), {"SCRIPT": "pretrain_own_layer.py", "LARGEST_MICRO_BATCH": "2"}
@@ -135,6 +136,7 @@ def test_a_layer_that_the_predictor_does_not_know_is_measured_and_traced(tmp_pat
     assert baseline.predicted.peak_allocated_gib < 0.5 * baseline.result.peak_allocated_gib
 
 
+@pytest.mark.extended
 def test_the_esm2_export_trains_on_a_fasta_file_saves_and_resumes(tmp_path, venv):
     """The study's built-in trainer, and then the script, run in the environment on the PATH."""
     path = f"{venv}/bin{os.pathsep}{PATH}"

@@ -10,7 +10,7 @@ from autotune.predictor.predict import predict_config
 from autotune.space.rules import check_config
 from autotune.units import GIB
 
-pytestmark = [pytest.mark.megatron, pytest.mark.slow]
+pytestmark = [pytest.mark.megatron, pytest.mark.slow, pytest.mark.extended]
 
 JOB = tiny_job(family="gpt", num_layers=5, seq_length=128, vocab_size=500)
 PLAIN = Config(micro_batch_size=2)

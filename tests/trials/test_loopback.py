@@ -8,7 +8,7 @@ import sys
 import pytest
 from support import autotune
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 # Once the ranks have met, each lists the sockets on which it and its launcher listen.
 RANK = """

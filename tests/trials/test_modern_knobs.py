@@ -17,7 +17,7 @@ from autotune.space.space import load_space
 from autotune.trainers.builtin import settings as builtin_settings
 from autotune.units import GIB
 
-pytestmark = [pytest.mark.megatron, pytest.mark.slow, needs_te_standin]
+pytestmark = [pytest.mark.megatron, pytest.mark.slow, pytest.mark.extended, needs_te_standin]
 ON_CPU = Software(device="cpu")
 
 DEEPSEEK = tiny_moe_job(seq_length=32, num_layers=2)

@@ -16,3 +16,12 @@ make_second_lane() {
     "$1/bin/uv" pip install -q --python "$1" --compile-bytecode torch==2.11.0 \
         -r pyproject.toml --extra test --extra muon --extra simulate
 }
+
+# The Slurm and browser tests skip without these.
+install_programs() {
+    hash slurmctld slurmd srun munged chromium cc 2>/dev/null && return
+    sudo=$([[ $EUID == 0 ]] || echo sudo)
+    $sudo apt-get update -qq
+    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+        slurmctld slurmd slurm-client munge chromium gcc libc6-dev >/dev/null
+}
