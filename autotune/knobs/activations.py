@@ -217,7 +217,7 @@ class ActivationKnobs:
         kind="count",
         values=lambda job: range(job.model.num_layers),
         trades="Moves layers' activations to pinned host memory, at the cost of copies over the host link.",
-        label="offload:{}",
+        label="offload-layers:{}",
         **_SHARED,
         within_layer=False,
         validated=False,
@@ -255,7 +255,7 @@ class ActivationKnobs:
     fine_grained_activation_offloading: bool = flag(
         False,
         trades="Moves some modules' activations to pinned host memory in every layer, even in a pipeline.",
-        label="offload",
+        label="offload-modules",
         **_SHARED,
         validated=False,
         # Megatron's offloader finds its tensors by the marks that Transformer Engine's older offload sets.
@@ -321,7 +321,7 @@ class ActivationKnobs:
         numerics="same",
         group="passes",
         holders=(),
-        label="mask",
+        label="dataloader-mask",
         resumes=EVERY_FORMAT,
         needs=Need("a GPT-style model", lambda t: not t.model.masked_lm),
     )

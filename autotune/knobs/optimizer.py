@@ -149,7 +149,7 @@ class OptimizerKnobs:
     average_in_collective: bool = flag(
         False,
         trades="Averages gradients inside the collective, which saves one pass over them.",
-        label="average",
+        label="average-in-collective",
         safe_for_any_model=True,
         resumes=EVERY_FORMAT,
         rules=(

@@ -200,7 +200,7 @@ class StateKnobs:
         first_round=lambda t: t["overlap_cpu_optimizer_d2h_h2d"],
         trades="Copies one tensor to the host and back while the CPU updates another.",
         numerics="same",
-        label="copy-overlap",
+        label="d2h-h2d-overlap",
         resumes=_OFFLOAD_RESUMES,
         **_OFFLOADING,
         **_OPTIMIZER,
