@@ -1,54 +1,56 @@
 # PREDICTED, not measured: no trial ran. Run the study on the GPUs before you train on this.
-# Expect 5,120 to 6,111 tokens/s/GPU, and 64.7 GiB to 68.7 GiB: each band holds about 80% of published runs.
-# Predicted memory can be 5% too low, so the winner stays that far under the budget.
+# Expect 5,120 to 6,111 tokens/s/GPU, and 64.7 GiB to 68.7 GiB. About 80% of published runs fell this close
+# to their prediction.
+# The winner keeps the safety margin of 5% under the budget, which is wider than the usual error in
+# predicted memory. Any faster config inside that margin was passed over.
 # Not tried: repeats at the real global batch, loss and gradient norm, evaluation, checkpoint save,
 # checkpoint load, your data loader, a long run.
-# Predicted to be 8.8% faster than the hand-tuned baseline.
-# Baseline: tp4 mbs8 sp tp-overlap grad-overlap param-overlap average (5,224 tokens/s/GPU, 64.3 GiB,
-# predicted)
-# Safer: tp2 pp2 mbs4 vpp4 sp tp-overlap grad-overlap param-overlap bucket:160000000 average precision-aware
-# (5,454 tokens/s/GPU, 62.9 GiB, predicted)
+# Predicted to be 8.8% faster than the default baseline.
+# Baseline: tp4 mbs8 sp tp-overlap grad-overlap param-overlap average-in-collective (5,224 tokens/s/GPU,
+# 64.3 GiB, predicted)
+# Safer on memory: tp2 pp2 mbs4 vpp4 sp tp-overlap grad-overlap param-overlap bucket:160000000
+# average-in-collective precision-aware (5,454 tokens/s/GPU, 62.9 GiB, predicted)
 format: 1
-digest: 159edfdbe499
+digest: cb1f58193316
 job:
   model:
     name: esm2-15b
     family: esm2
     num_layers: 48
     hidden_size: 5120
-    num_attention_heads: 40
     vocab_size: 33
-    ffn_hidden_size: 20480
-    num_query_groups: 40
-    kv_channels: 128
-    gated_linear_unit: false
-    normalization: LayerNorm
-    layernorm_epsilon: 1.0e-05
+    make_vocab_size_divisible_by: 128
+    num_tokentypes: 0
+    share_embeddings_and_output_weights: true
+    mtp_num_layers: 0
     position_embedding_type: rope
     max_position_embeddings: null
     rotary_base: 10000
-    share_embeddings_and_output_weights: true
+    rotary_percent: 1.0
     add_bias_linear: true
-    add_qkv_bias: false
-    qk_layernorm: false
-    num_tokentypes: 0
     hidden_dropout: 0.0
-    attention_dropout: 0.0
-    make_vocab_size_divisible_by: 128
+    gated_linear_unit: false
     squared_relu: false
     gate_activation: silu
     glu_linear_offset: 0.0
     activation_func_clamp_value: null
-    rotary_percent: 1.0
-    window_size: null
-    window_attn_skip_freq: null
-    softmax_type: vanilla
-    moe: null
-    mla: null
-    mtp_num_layers: 0
+    normalization: LayerNorm
+    layernorm_epsilon: 1.0e-05
     norm_placement: before
     norm_weights: true
+    num_attention_heads: 40
+    num_query_groups: 40
+    kv_channels: 128
+    add_qkv_bias: false
+    qk_layernorm: false
     qk_layernorm_across_heads: false
+    attention_dropout: 0.0
+    softmax_type: vanilla
+    window_size: null
+    window_attn_skip_freq: null
+    mla: null
+    ffn_hidden_size: 20480
+    moe: null
     details:
       token_dropout: true
   gpus: 8
@@ -191,14 +193,3 @@ stack:
   gradient_accumulation_fusion: true
   deep_ep: true
   bf16_moments_kernel: false
-  attention: fused
-  apex: false
-  cross_entropy_fusion: null
-  attention_mask: false
-  deterministic: false
-  fp8: false
-  cp_comm_type: p2p
-  wgrad_deferral_limit: 0
-  num_distributed_optimizer_instances: 1
-  microbatch_group_size_per_vp_stage: null
-  end_stage_layers: null

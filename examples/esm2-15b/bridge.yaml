@@ -18,6 +18,7 @@
 mixed_precision:
   _target_: megatron.bridge.training.mixed_precision.MixedPrecisionConfig
   bf16: true
+  fp16: false
   fp8: null
   fp4: null
   params_dtype:
@@ -26,7 +27,6 @@ mixed_precision:
   pipeline_dtype:
     _target_: torch.bfloat16
     _call_: false
-  fp16: false
   fp8_param_gather: false
   fp4_param_gather: false
   fp8_param: false
@@ -56,8 +56,8 @@ model:
   recompute_modules: null
   recompute_method: null
   recompute_num_layers: null
-  cpu_offloading: false
   cpu_offloading_num_layers: 0
+  cpu_offloading: false
   cpu_offloading_activations: true
   cpu_offloading_weights: false
   fine_grained_activation_offloading: false
@@ -85,12 +85,12 @@ optimizer:
   use_distributed_optimizer: true
   overlap_param_gather: false
   use_precision_aware_optimizer: true
-  main_grads_dtype:
-    _target_: torch.float32
-    _call_: false
   optimizer_cpu_offload: false
   optimizer_offload_fraction: 1.0
   overlap_cpu_optimizer_d2h_h2d: false
+  main_grads_dtype:
+    _target_: torch.float32
+    _call_: false
 dist:
   use_megatron_fsdp: false
 env_vars:

@@ -18,13 +18,13 @@ MEGATRON_ARGS=(
   --hidden-size 5120
   --ffn-hidden-size 20480
   --num-attention-heads 40
-  --kv-channels 128
-  --vocab-size 33
-  --hidden-dropout 0.0
-  --attention-dropout 0.0
   --normalization LayerNorm
   --position-embedding-type rope
+  --vocab-size 33
   --max-position-embeddings 1024
+  --hidden-dropout 0.0
+  --kv-channels 128
+  --attention-dropout 0.0
   --bert-no-binary-head
   # Job
   --seq-length 1024

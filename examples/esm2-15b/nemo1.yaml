@@ -47,8 +47,8 @@ model:
   recompute_modules: null
   activations_checkpoint_method: block
   activations_checkpoint_num_layers: 1
-  cpu_offloading: false
   cpu_offloading_num_layers: 0
+  cpu_offloading: false
   cpu_offloading_activations: true
   cpu_offloading_weights: false
   cross_entropy_loss_fusion: false

@@ -38,8 +38,8 @@ def apply(recipe):
     recipe.model.config.recompute_modules = None
     recipe.model.config.recompute_method = None
     recipe.model.config.recompute_num_layers = None
-    recipe.model.config.cpu_offloading = False
     recipe.model.config.cpu_offloading_num_layers = 0
+    recipe.model.config.cpu_offloading = False
     recipe.model.config.cpu_offloading_activations = True
     recipe.model.config.cpu_offloading_weights = False
     recipe.trainer.strategy.ddp.use_distributed_optimizer = True
