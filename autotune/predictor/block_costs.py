@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from autotune.knobs.arrays import Rows
 from autotune.knobs.config import KNOBS
 from autotune.knobs.table import ConfigTable
 from autotune.models.block import Block, Kernels, MicroBatch
@@ -69,10 +70,16 @@ class BlockCosts(NamedTuple):
     workspace_bytes: Array
 
 
+def layer_cases(table: ConfigTable) -> tuple[Rows, Rows]:
+    """Groups the rows by the knobs that change what a layer costs."""
+    return table.groups(name for name in table.columns if KNOBS[name].within_layer)
+
+
 def block_costs(table: ConfigTable, kernels: Kernels, timer: KernelTimer) -> BlockCosts:
-    names = [name for name in table.columns if KNOBS[name].within_layer]
-    rows, case_of = table.groups(names)
-    return _copied(_Cases(table.only(names).take(rows), kernels, timer).costs(), case_of)
+    rows, case_of = layer_cases(table)
+    # A block that wrongly reads another knob then fails, and does not get the value of an arbitrary row.
+    cases = table.only(name for name in table.columns if KNOBS[name].within_layer).take(rows)
+    return _copied(_Cases(cases, kernels, timer).costs(), case_of)
 
 
 def _copied(costs: Any, rows: Array) -> Any:

@@ -11,6 +11,7 @@ from autotune.knobs.arrays import Floats, Rows
 from autotune.knobs.config import Config, knob_names
 from autotune.knobs.table import ConfigTable
 from autotune.predictor.activation_memory import fullest
+from autotune.predictor.block_costs import layer_cases
 from autotune.predictor.kernel_time import CONSTANTS, Constants
 from autotune.predictor.optimizer import moments_share
 from autotune.predictor.overhead_memory import CUDA_CONTEXT
@@ -115,7 +116,10 @@ def predict_config(job: Job, config: Config, software: Software) -> Prediction:
 def _in_pieces(table: ConfigTable, price: Callable[[ConfigTable], Sequence[Floats]]) -> list[Floats]:
     """Prices small pieces that each run one choice of kernels. The rows are the last axis of each result."""
     results: list[Floats] = []
+    case = layer_cases(table)[1]
     for _, same_kernels in table.kernel_groups:
+        # With equal layers next to each other, few of them are priced in more than one piece.
+        same_kernels = same_kernels[np.argsort(case[same_kernels], kind="stable")]
         for start in range(0, len(same_kernels), ROWS_PRICED_AT_ONCE):
             rows = same_kernels[start : start + ROWS_PRICED_AT_ONCE]
             figures = price(table.take(rows))
