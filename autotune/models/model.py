@@ -6,7 +6,7 @@ block. Reading builds the layers from those values, and writing collects the val
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from pydantic import Field, SerializationInfo, model_serializer, model_validator
 
@@ -56,12 +56,14 @@ class Model(Trunk):
         wanted = [key for key in STORED_KEYS if key in stored and key not in (info.exclude or ())]
         return {key: stored[key] for key in wanted if info.include is None or key in info.include}
 
-    def __getattr__(self, key: str) -> Any:
-        """Makes the blocks' stored keys attributes too, as every key of a best.yaml is."""
-        if key not in _BLOCK_KEYS:
-            raise AttributeError(f"A model has no attribute '{key}'.")
-        in_section = [block for block in self.blocks if block.section == key]
-        return in_section[0] if in_section else self.model_dump().get(key)
+    if not TYPE_CHECKING:  # Our own code must ask the blocks, and the type checker holds it to that.
+
+        def __getattr__(self, key: str) -> Any:
+            """Makes the blocks' stored keys attributes too, as every key of a best.yaml is."""
+            if key not in _BLOCK_KEYS:
+                raise AttributeError(f"A model has no attribute '{key}'.")
+            in_section = [block for block in self.blocks if block.section == key]
+            return in_section[0] if in_section else self.model_dump().get(key)
 
     def __hash__(self) -> int:
         """Caches are keyed by the model, and hashing every layer would take longer than they save."""
