@@ -28,7 +28,7 @@ l40-48gb: {<<: *l40s, bf16_tflops: 181, source: NVIDIA L40 specifications}
 rtx6000-ada:
   {<<: *l40s, memory_gib: 47.4, bf16_tflops: 364, memory_bandwidth: 960, matmul_efficiency: 0.55,
    attention_efficiency: 0.45, source: NVIDIA RTX 6000 Ada Generation specifications}
-# Its rate is that with fp32 accumulation. Its traffic passes through host memory, for want of peer access.
+# The TFLOPS are for fp32 accumulation. The card has no peer access, so its traffic goes through host memory.
 rtx4090-24gb:
   {<<: *l40s, memory_gib: 23.5, bf16_tflops: 165, memory_bandwidth: 1008, intra_node_bandwidth: 16,
    multiprocessors: 128, matmul_efficiency: 0.92, attention_efficiency: 0.85,
@@ -50,7 +50,7 @@ h200-141gb: {<<: *h100, memory_gib: 139.8, memory_bandwidth: 4800, source: NVIDI
 h200-nvl:
   {<<: *h100, memory_gib: 139.8, bf16_tflops: 835, memory_bandwidth: 4800, intra_node_bandwidth: 64,
    source: NVIDIA H200 NVL specifications}
-# So few tensor cores never reach the power limit.
+# Its efficiency is high because it has too few tensor cores to reach its power limit.
 h20-96gb: &h20
   {<<: *h100, memory_gib: 95.0, bf16_tflops: 148, memory_bandwidth: 4000, multiprocessors: 78,
    matmul_efficiency: 0.92, attention_efficiency: 0.85, quantized_efficiency: 0.9,
@@ -76,13 +76,13 @@ gb300-288gb:
   {<<: *gb200, memory_gib: 276.5, fp4_tflops: 15000, inter_node_bandwidth: 100, compute_capability: 10.3,
    matmul_efficiency: 0.59, attention_efficiency: 0.6, quantized_efficiency: 0.66,
    source: NVIDIA GB300 NVL72 specifications}
-# ROCm calls it 9.4. Each of its seven links reaches one other GPU, so a smaller group gets less than this.
+# ROCm reports compute capability 9.4. Each of its 7 links reaches one GPU, so a smaller group gets less.
 mi300x-192gb:
   {memory_gib: 191.9, bf16_tflops: 1307, memory_bandwidth: 5300, intra_node_bandwidth: 448,
    inter_node_bandwidth: 50, host_bandwidth: 64, compute_capability: 9.4, multiprocessors: 304, multicast: false,
    matmul_efficiency: 0.47, attention_efficiency: 0.3, quantized_efficiency: 0.42,
    source: AMD Instinct MI300X data sheet}
-# One core as one rank of `--backend cpu`. Orders of magnitude only: the study learns the rest.
+# This is one core, as a rank of `--backend cpu`. The figures are rough, and a study corrects them.
 cpu:
   {memory_gib: 8, bf16_tflops: 0.05, memory_bandwidth: 4, intra_node_bandwidth: 0.5, inter_node_bandwidth: 0.5,
    host_bandwidth: 4, compute_capability: 1.0, multiprocessors: 1, source: a rough x86 core}
