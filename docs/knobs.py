@@ -73,7 +73,9 @@ def resuming(knob: Knob) -> str:
         said = "It keeps your value whenever a checkpoint has to [resume](resuming.md)."
     if knob.saved_shape:
         said += f" The change must not alter {knob.saved_shape.what}."
-    return said + " It changes which tokens experts with a capacity drop." * knob.groups_tokens
+    if knob.groups_tokens:
+        said += " If the experts have a capacity factor, it changes which tokens they drop."
+    return said
 
 
 def spelled(knob: Knob, trainer: Adapter) -> str:
