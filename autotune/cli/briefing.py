@@ -110,7 +110,8 @@ def preview(terminal: Terminal, problem: SearchProblem, ran_setup: bool) -> None
     setup, candidates = problem.setup, problem.candidates
     if not setup.runs_trials:
         announce_holding(terminal, problem)
-        terminal.say("\nTo measure it on those GPUs would take this:")
+        proxies = ", with proxies of the job," if setup.measure_on else ""
+        terminal.say(f"\nTo measure it on {setup.trial_gpus:,} GPUs{proxies} would take this:")
         announce_cost(terminal, problem)
     row = candidates.fastest(candidates.fits)
     first = {

@@ -28,6 +28,10 @@ def command(trial_folder: Path) -> None:
     not change.
     """
     file = trial_folder / REQUEST_FILE
+    if not file.is_file():
+        raise InputError(
+            f"{trial_folder} has no {REQUEST_FILE}. Give the folder of a trial, like STUDY/trials/0001."
+        )
     request = TrialRequest.parse(read_mapping(file), file).but(stay=False)
     job = request.job
     # Every node can reach the original folder, so the new one goes there.

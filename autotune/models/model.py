@@ -30,10 +30,10 @@ STORED_KEYS = ("name", *Trunk.model_fields, *_BLOCK_KEYS, "details")
 class Model(Trunk):
     name: str
     details: Details = Details()
-    layers: tuple[Layer, ...] = Field(exclude=True)
+    layers: tuple[Layer, ...] = Field(exclude=True, repr=False)
     # Blocks that the settings describe but no layer has, such as Mixtral's dense MLP. They cost nothing, and
     # are kept so that the model is written as it was read.
-    unused: tuple[LayerBlock, ...] = Field(exclude=True)
+    unused: tuple[LayerBlock, ...] = Field(exclude=True, repr=False)
 
     @model_validator(mode="before")
     @classmethod
@@ -201,7 +201,8 @@ def _read_block(kind: type[LayerBlock], trunk: Trunk, stored: dict[str, Any]) ->
             return None
         if not isinstance(section, dict):
             raise ValueError(f"{kind.section} must be a mapping of settings, not {section!r:.60}.")
-        fields |= known_keys(section, kind.own_fields())
+        # `parse` names the section in an error, since the user has to mend the key there.
+        return kind.parse(fields | known_keys(section, kind.own_fields()) | {"trunk": trunk}, kind.section)
     return kind.model_validate(fields | {"trunk": trunk})
 
 

@@ -2,11 +2,18 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from autotune.schema import Record
 
-Size = Annotated[int, Field(gt=0, le=2**24)]
+
+def _not_true_or_false(value: object) -> object:
+    if isinstance(value, bool):  # Pydantic would read `true` as 1.
+        raise ValueError(f"must be a number, not {str(value).lower()}.")
+    return value
+
+
+Size = Annotated[int, Field(gt=0, le=2**24), BeforeValidator(_not_true_or_false)]
 Probability = Annotated[float, Field(ge=0, lt=1)]
 # Selects some of the layers: either a frequency, or a 0 or a 1 for each layer.
 LayerPattern = Size | tuple[Annotated[int, Field(ge=0, le=1)], ...]
@@ -15,7 +22,7 @@ LayerPattern = Size | tuple[Annotated[int, Field(ge=0, le=1)], ...]
 class Trunk(Record):
     # "esm2" and "bert" train as Megatron's BertModel, the others as its GPTModel.
     family: Literal["esm2", "bert", "gpt", "llama"]
-    num_layers: Annotated[int, Field(gt=0, le=1024)]
+    num_layers: Annotated[int, Field(gt=0, le=1024), BeforeValidator(_not_true_or_false)]
     hidden_size: Size
     vocab_size: Size
     make_vocab_size_divisible_by: Size = 128

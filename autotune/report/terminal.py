@@ -3,6 +3,7 @@
 import os
 import sys
 import textwrap
+from collections import defaultdict
 from pathlib import Path
 
 from rich import box
@@ -98,7 +99,10 @@ class Terminal:
 
     def _legend(self, study: Study) -> None:
         points = (*study.front, *study.recommendation.named.values())
-        words = [f"`{word}` is {knob.name}" for word, knob in wording.legend(p.config for p in points)]
+        names = defaultdict(list)
+        for word, knob in wording.legend(point.config for point in points):
+            names[word].append(knob.name)
+        words = [f"`{word}` is {' or '.join(knobs)}" for word, knobs in names.items()]
         self.say(textwrap.fill(f"In these names, {', '.join(words)}.", 110, break_on_hyphens=False), "dim")
 
     def _export(self, best: Best, target: str) -> None:

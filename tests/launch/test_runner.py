@@ -207,7 +207,7 @@ def test_a_gpu_that_is_being_freed_is_waited_for(tmp_path, plant, fake_gpus):
 def test_a_rerun_of_a_folder_without_a_request_says_so(tmp_path):
     rerun = in_process("rerun", tmp_path)
     assert rerun.returncode == 2
-    assert rerun.stderr.startswith("Error: Cannot read") and "request.json" in rerun.stderr
+    assert "has no request.json. Give the folder of a trial" in rerun.stderr
 
 
 def test_a_rank_that_dies_in_a_rehearsal_fails_only_that(tmp_path, plant):

@@ -120,7 +120,9 @@ def _typed(flag: str, key: str, given: tuple[Any, ...]) -> Any:
         case "window":
             return _window(flag, " ".join(words))
     if len(words) != 1:
-        raise InputError(f"{flag} takes one value, not {' '.join(map(redact_argument, words)) or 'none'}.")
+        raise InputError(
+            f"{flag} takes one value, but has {' '.join(map(redact_argument, words)) or 'none'}."
+        )
     if kind == "knob":
         return KNOBS[key].parse(words[0])
     return words[0] if kind == "word" else _number(flag, words[0], kind)
