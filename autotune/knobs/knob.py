@@ -41,6 +41,9 @@ class Rule:
     twin: Mapping[str, Any] | None = None
     # Earlier Megatron releases ran such configs. A user's own is still predicted, but no search proposes one.
     ran_before: bool = False
+    # What becomes of a user's own config, or a stored one, that breaks it. Unless that is "refused", it is
+    # still predicted and exported, with a warning. With "reset", the baseline also runs without the knob.
+    own_config: Literal["refused", "warned", "reset"] = "refused"
 
 
 @dataclass(frozen=True)
