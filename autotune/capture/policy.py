@@ -270,7 +270,8 @@ class CapturePolicy(Policy):
         if self.running_launch and not self.is_captured:
             raise TryLater
         step = Step(process.line, list(command.words), process.job, was_started=True)
-        launch = Launch(step, command, pid, kind is Kind.TRAINING, self._open_files(), len(self.steps))
+        open_files = self._open_files(process.line)
+        launch = Launch(step, command, pid, kind is Kind.TRAINING, open_files, len(self.steps))
         if self.is_captured:
             earlier = [self.launches[-1], *self.later_launches]
             same = [other for other in earlier if other.command.script_and_flags == command.script_and_flags]
@@ -286,9 +287,11 @@ class CapturePolicy(Policy):
             return "exit 1"
         return with_probe(self._folder, bool(self._setup), None if exists else _not_found(command))
 
-    def _open_files(self) -> set[str]:
+    def _open_files(self, launcher: Line) -> set[str]:
         found: set[str] = set()
-        for pid in self._processes:
+        for pid, process in self._processes.items():
+            if not process.words and process.line.comes_after(launcher.position):
+                continue  # The launcher runs in the background, and its shell has gone on to later lines.
             with suppress(psutil.Error):
                 found |= {self.shadow.original(file.path) for file in psutil.Process(pid).open_files()}
         return found

@@ -322,7 +322,10 @@ def test_a_measured_study_does_not_start_without_what_trials_need(folder):
 
 
 @pytest.mark.parametrize("training", ["pretrain_quick.py", "pretrain_fails.py"])
-@pytest.mark.parametrize("launch", [*LAUNCHES, "{{\n{}\n}} > train.log", "exec > >(tee train.log)\n{}"])
+@pytest.mark.parametrize(
+    "launch",
+    [*LAUNCHES, "{{\n{}\n}} > train.log", "exec > >(tee train.log)\n{}", "{} &\nexec 3>> notes.txt; wait"],
+)
 def test_run_setup_runs_the_steps_before_the_launcher_and_no_others(folder, launch, training):
     body = f"""
 trap 'rm -rf ckpt' EXIT
