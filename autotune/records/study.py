@@ -76,7 +76,7 @@ class Recommendation(Record):
     baseline: Point | None = None
     gain: float | None = None  # the winner's speed over the baseline's, minus 1; None unless the baseline ran
     keep_baseline: bool = False  # whether nothing beat the baseline by more than noise
-    runner_up: Point | None = None  # a safer choice: more headroom or fewer moving parts
+    runner_up: Point | None = None  # the safer choice: more headroom and fewer risky features
     full_precision: Point | None = None  # the best full-precision config, if the winner lowers precision
     noise: float = 0.0  # speeds that differ by less than this share are tied
     finalists: tuple[Finalist, ...] = ()

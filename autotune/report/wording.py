@@ -168,7 +168,7 @@ def prediction_errors(study: Study) -> dict[str, str]:
 
 
 def other_choices(study: Study) -> dict[str, Point]:
-    titles = {"baseline": "Baseline", "safer": "Safer on memory", "fp32": "At full precision"}
+    titles = {"baseline": "Baseline", "safer": "Safer (more headroom)", "fp32": "At full precision"}
     return {titles[name]: point for name, point in study.recommendation.named.items()}
 
 

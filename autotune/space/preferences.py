@@ -137,3 +137,19 @@ def most_usual_first(table: ConfigTable) -> Rows:
 def without_extras(table: ConfigTable) -> Mask:
     """Returns the rows to try after a crash. Tensor-parallel overlap is the likeliest not to run here."""
     return ~table["tp_comm_overlap"]
+
+
+def risky_features(table: ConfigTable) -> Mask:
+    """Returns a line for each risky feature, which marks the rows that use it.
+
+    A feature is risky if it lowers precision, if its effect has not been validated on GPUs, or if it needs
+    communication kernels that do not run on every cluster.
+    """
+    doubtful = (knob for knob in KNOBS.values() if knob.numerics == "lower precision" or not knob.validated)
+    return np.array(
+        [
+            *(~table.equals(knob.name, knob.default) for knob in doubtful),
+            table.equals("tp_comm_overlap", True),
+            table.equals("moe_token_dispatcher_type", "flex"),
+        ]
+    )

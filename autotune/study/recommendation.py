@@ -1,11 +1,15 @@
 """Draws a study's conclusion: the winner, its gain, the safer choices and the warnings."""
 
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from statistics import fmean
+
+import numpy as np
 
 from autotune.job.software import STANDIN_KERNELS
 from autotune.knobs.arrays import Mask
 from autotune.knobs.config import Config
+from autotune.knobs.table import ConfigTable
 from autotune.predictor.assumptions import assumptions, measured_routing
 from autotune.predictor.predict import predict_config
 from autotune.records.result import NEGLIGIBLE_GAIN, Point
@@ -13,12 +17,13 @@ from autotune.records.study import Recommendation, Setup, Study, Trial
 from autotune.search.problem import SearchProblem
 from autotune.space.candidates import MEMORY_DOUBT, Candidates
 from autotune.space.precision import ACCUMULATION, lowered, safe_depth
+from autotune.space.preferences import risky_features
 from autotune.study.budgets import choices_by_budget
 from autotune.study.checkpoint import load_warning
 from autotune.study.nothing_fits import advise
-from autotune.study.ranking import MOST_CONCEDED, Ranking, complexity
+from autotune.study.ranking import MOST_CONCEDED, Ranking
 
-# A runner-up counts as safer if it needs this much less GPU memory, and at most this much more host memory.
+# The safer choice needs this much less GPU memory than the winner, and at most this much more host memory.
 SAFER_MEMORY = 0.05
 MORE_HOST_MEMORY = 0.25
 
@@ -56,7 +61,7 @@ def _decide(ranking: Ranking, candidates: Candidates, stopped_because: str) -> R
     recommendation = recommendation.but(
         warnings=(*recommendation.warnings, *_margin(ranking.setup, winner)),
         winner=winner,
-        runner_up=_runner_up(ranking, candidates, winner),
+        runner_up=_safer(ranking, candidates, winner),
         full_precision=_full_precision(ranking, candidates) if winner.config.lowers_precision else None,
         finalists=tuple(ranking.finalist_records()),
     )
@@ -116,37 +121,30 @@ def _fastest_untried(ranking: Ranking, candidates: Candidates, allowed: Mask) ->
     return None
 
 
-def _runner_up(ranking: Ranking, candidates: Candidates, winner: Point) -> Point | None:
-    others = [point for point in ranking.fitting if point is not winner]
+def _safer(ranking: Ranking, candidates: Candidates, winner: Point) -> Point | None:
+    """Returns the fastest config with more headroom and fewer risky features, on the winner's evidence."""
+    job, software = ranking.setup.job, ranking.setup.software
+    own = risky_features(ConfigTable.of(job, software, [winner.config]))
+    unavoidable = risky_features(candidates.table).all(axis=1, keepdims=True)  # as under --fix
+
+    def less_risky(table: ConfigTable) -> Mask:
+        theirs = risky_features(table)
+        drops_one = (own & ~theirs).any(axis=0) | ~(own & ~unavoidable).any()
+        return np.asarray(drops_one & ~(theirs & ~own).any(axis=0))
+
     # Memory that only moved to the host is no safer there.
+    gpu_limit = winner.result.memory * (1 - SAFER_MEMORY)
     host_limit = (winner.result.host_memory_gib or 0) * (1 + MORE_HOST_MEMORY)
-    others = [point for point in others if (point.result.host_memory_gib or 0) <= host_limit] or others
-    as_exact = candidates.table.full_precision | winner.config.lowers_precision
-    others = [point for point in others if point.config.lowers_precision <= winner.config.lowers_precision]
-    roomier = [point for point in others if point.result.memory <= winner.result.memory * (1 - SAFER_MEMORY)]
-    plainer = [
+    tried = ConfigTable.of(job, software, [point.config for point in ranking.fitting])
+    safer = [
         point
-        for point in others
-        if complexity(point.config) < complexity(winner.config)
-        and point.result.memory <= winner.result.memory
+        for point in compress(ranking.fitting, less_risky(tried))
+        if point.result.memory <= gpu_limit and (point.result.host_memory_gib or 0) <= host_limit
     ]
-    predicted = predicted_point(ranking.setup, winner.config).result
-    on_device = candidates.host_memory <= (predicted.host_memory_gib or 0) * (1 + MORE_HOST_MEMORY)
-    leaner = _fastest_untried(
-        ranking,
-        candidates,
-        on_device & as_exact & (candidates.memory <= predicted.memory * (1 - SAFER_MEMORY)),
-    )
-    if leaner and leaner.result.evidence == winner.result.evidence:  # a prediction never displaces a trial
-        roomier.append(leaner)
-    simplest = min(others, key=lambda point: complexity(point.config), default=None)
-    return (
-        _fastest(roomier)
-        or _fastest(plainer)
-        or leaner
-        or simplest
-        or _fastest_untried(ranking, candidates, as_exact)
-    )
+    if not ranking.setup.runs_trials:
+        roomier = (candidates.memory <= gpu_limit) & (candidates.host_memory <= host_limit)
+        safer += filter(None, [_fastest_untried(ranking, candidates, roomier & less_risky(candidates.table))])
+    return _fastest(safer)
 
 
 def _full_precision(ranking: Ranking, candidates: Candidates) -> Point | None:

@@ -21,6 +21,7 @@ from autotune.storage.choose import choose
 from autotune.storage.study_dir import load_study
 from autotune.study.outputs import write_outputs
 from autotune.study.plan import plan_study
+from autotune.study.recommendation import predicted_point
 from autotune.study.run import run_study
 
 MOVE = "(slider, gib) => { slider.value = gib; slider.dispatchEvent(new Event('input')) }"
@@ -259,7 +260,8 @@ def test_no_row_compares_a_value_with_itself(tmp_path):
 
 def test_a_predicted_safer_choice_is_not_drawn_among_measurements(page, tmp_path):
     study = run(as_predicted, trials=1, confirming=False)
-    assert study.recommendation.runner_up.result.evidence == "predicted"
+    untried = predicted_point(study.setup, Config(tensor_model_parallel_size=8))  # as earlier releases stored
+    study = study.but(recommendation=study.recommendation.but(runner_up=untried))
     write_outputs(tmp_path, study)
     page.goto((tmp_path / "report.html").as_uri())
     page.wait_for_selector("#would-win strong")

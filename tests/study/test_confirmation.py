@@ -203,7 +203,7 @@ def test_a_winner_with_bf16_gradients_names_the_best_without_and_a_safer_choice(
 def test_what_was_not_tried_is_listed():
     study = run(as_predicted, trials=1, confirming=False)
     assert {"repeats at the real global batch", "checkpoint save"} <= set(wording.not_tried(study))
-    assert study.recommendation.runner_up.result.evidence == "predicted"
+    assert study.recommendation.runner_up is None  # no other config was measured
 
 
 @pytest.mark.parametrize(
