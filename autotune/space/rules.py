@@ -35,25 +35,33 @@ def can_act(knob: Knob, table: ConfigTable) -> Mask:
     return np.broadcast_to(knob.needs.met(table) if knob.needs else True, len(table))
 
 
-def violations(job: Job, software: Software, config: Config, extra: ExtraRules | None = None) -> list[str]:
-    """Returns the reasons why Megatron, or this software, cannot run `config`."""
+def violations(
+    job: Job, software: Software, config: Config, extra: ExtraRules | None = None, *, lenient: bool = False
+) -> list[str]:
+    """Returns the reasons why Megatron, or this software, cannot run `config`.
+
+    With `lenient`, it leaves out those that `refused_now` only warns of.
+    """
     table = ConfigTable.of(job, software, [config])
     # Later rules assume that the earlier ones hold.
-    return next(filter(None, (_reasons(knob, table, extra) for knob in knobs_in())), [])
+    return next(filter(None, (_reasons(knob, table, extra, lenient) for knob in knobs_in())), [])
 
 
 def check_config(job: Job, software: Software, config: Config) -> None:
-    if reasons := violations(job, software, config):
+    if reasons := violations(job, software, config, lenient=True):
         raise InputError(f"The config `{config}` is not legal for this job. {' '.join(reasons)}")
 
 
 def refused_now(job: Job, software: Software, config: Config) -> list[str]:
-    """Returns a sentence for each reason why the newest Megatron refuses a config that older ones ran."""
-    table = ConfigTable.of(job, software, [config])
-    broken = (
-        rule for knob in knobs_in() for rule in knob.rules if rule.ran_before and np.any(rule.broken(table))
-    )
-    return [f"Only earlier releases of Megatron run this. {rule.reason.format(job=job)}" for rule in broken]
+    """Returns a warning for each rule that a user's own config, or a stored one, may break and does."""
+    table, lead = ConfigTable.of(job, software, [config]), "This config may not run as it is written."
+    return [
+        f"{'Only earlier releases of Megatron run this.' if rule.ran_before else lead} "
+        + rule.reason.format(job=job)
+        for knob in knobs_in()
+        for rule in knob.rules
+        if (rule.ran_before or rule.own_config != "refused") and np.any(rule.broken(table))
+    ]
 
 
 def release_held(
@@ -70,13 +78,22 @@ def release_held(
     released = {}
     for knob in knobs_in():
         is_optional = knob.held or resettable == "all" or (resettable == "second round" and knob.second_round)
-        may_yield = is_optional and knob.name in config.changes() and knob.name not in fixed
-        if may_yield and (reasons := _reasons(knob, ConfigTable.of(job, software, [config]))):
+        resetting = [rule for rule in knob.rules if rule.own_config == "reset"]
+        if not (is_optional or resetting) or knob.name not in config.changes() or knob.name in fixed:
+            continue
+        table = ConfigTable.of(job, software, [config])
+        reasons = [rule.reason.format(job=job) for rule in resetting if np.any(rule.broken(table))]
+        if is_optional:
+            reasons += _reasons(knob, table, lenient=True)
+        if reasons:
             config, released[knob.name] = config.but(**{knob.name: knob.default}), reasons[0]
     return config, released
 
 
-def _reasons(knob: Knob, table: ConfigTable, extra: ExtraRules | None = None) -> list[str]:
+def _reasons(
+    knob: Knob, table: ConfigTable, extra: ExtraRules | None = None, lenient: bool = False
+) -> list[str]:
     binding = (rule for rule in rules_of(knob, table.job, extra) if rule.twin is None and not rule.ran_before)
+    binding = (rule for rule in binding if rule.own_config == "refused" or not lenient)
     reasons = [rule.reason.format(job=table.job) for rule in binding if np.any(rule.broken(table))]
     return list(dict.fromkeys(reasons))  # Similar blocks have the same rules.

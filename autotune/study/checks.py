@@ -41,8 +41,10 @@ def plain_config(setup: Setup, subject: Config) -> Config:
         split = subject.but(**{name: KNOBS[name].default for name in SAFE_KNOBS})
         simpler, lean = (split,), split.but(**{name: getattr(lean, name) for name in SAFE_KNOBS})
     for config in (*simpler, lean):
-        if _runs(setup, job, config):
-            return config
+        # In fp8 or fp4, a single sequence can be an illegal number of tokens.
+        for own in (config, config.but(micro_batch_size=subject.micro_batch_size)):
+            if _runs(setup, job, own):
+                return own
     lowering = [name for name, knob in KNOBS.items() if knob.numerics == "lower precision"]
     return lean.but(**{name: getattr(subject, name) for name in lowering})
 
