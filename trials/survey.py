@@ -50,7 +50,7 @@ def installed() -> dict[str, Any]:
 
 
 def imported() -> dict[str, Any]:
-    """Imports the packages, and adds more `versions`, the errors of `broken` ones, and Apex's `fusion`."""
+    """Imports the packages, and adds more `versions`, the errors of `broken` ones, and optional parts."""
     found: dict[str, Any] = installed() | {"broken": {}}
 
     def attempt(name: str, action: Callable[[], Any]) -> Any:
@@ -74,6 +74,9 @@ def imported() -> dict[str, Any]:
             attempt("trainer", _check_builtin_trainer)
         extension = attempt("fusion", lambda: importlib.import_module("fused_weight_gradient_mlp_cuda"))
         found["fusion"] = bool(extension)
+        if "deep-ep" in found["versions"]:
+            deep_ep = attempt("deep-ep", lambda: importlib.import_module("deep_ep"))
+            found["hybrid_ep"] = hasattr(deep_ep, "HybridEPBuffer")
     return found
 
 

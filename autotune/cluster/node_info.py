@@ -42,6 +42,7 @@ class Node(Record):
     paths: dict[str, str] = {}  # These are the paths of the interpreter and its packages.
     broken: dict[str, str] = {}  # "driver", "cuda" or a package's name, and its error
     fusion: bool = False  # Apex's extension for gradient accumulation fusion
+    hybrid_ep: bool = False  # whether its DeepEP has HybridEP
     multicast: bool | None = None  # whether its first GPU has CUDA multicast, if the driver says
     te_standin: Standin = Standin()
 
@@ -67,6 +68,7 @@ def survey(backend: str, interpreter: Interpreter, always_import: bool = False) 
         paths=installed.get("paths", {}),
         broken=broken | imported.get("broken", {}),
         fusion=imported.get("fusion", False),
+        hybrid_ep=imported.get("hybrid_ep", False),
         multicast=imported.get("multicast"),
         te_standin=installed.get("te_standin", {}),
     )

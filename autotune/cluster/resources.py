@@ -31,6 +31,7 @@ class Resources:
     paths: dict[str, str] = field(default_factory=dict)  # These are that interpreter's and its packages'.
     notes: tuple[str, ...] = ()  # sentences to announce
     fusion: bool = False  # Apex's extension for gradient accumulation fusion is there
+    hybrid_ep: bool = False  # DeepEP's build has HybridEP
     standin_kernels: bool = False  # Transformer Engine runs on CPU ranks
     trainer_problem: str | None = None  # why the built-in trainer cannot run
     unset_variables: tuple[str, ...] = ()  # The ranks must not inherit these.
@@ -51,6 +52,7 @@ class Resources:
             return Software(
                 gradient_accumulation_fusion=self.fusion,
                 deep_ep="deep-ep" in self.versions,
+                hybrid_ep=self.hybrid_ep,
                 bf16_moments_kernel=tuple(map(int, release)) >= (2, 13),
             )
         return Software(device="cpu") if self.standin_kernels else plain_torch(self.backend)

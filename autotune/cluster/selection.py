@@ -144,6 +144,7 @@ def _cuda(
         versions=nodes[0].versions,
         notes=(*notes, *_placement(allocation, gpus // per_node, len(shares))),
         fusion=all(node.fusion for node in nodes),
+        hybrid_ep=all(node.hybrid_ep for node in nodes),
         places=tuple(Slot(tuple(n.name for n in group) if allocation else (), own) for group, own in shares),
         allocation=allocation,
     )

@@ -16,6 +16,7 @@ class Software(Record):
     transformer_engine: bool = True
     gradient_accumulation_fusion: bool = True  # whether Apex's extension for it is installed
     deep_ep: bool = True  # The flex dispatcher needs DeepEP, as well as GPUs and Transformer Engine.
+    hybrid_ep: bool = True  # Only some builds of DeepEP have HybridEP.
     # True if Transformer Engine is known to be 2.13 or later. Older Adam kernels widen bf16 moments to fp32.
     bf16_moments_kernel: bool = False
 

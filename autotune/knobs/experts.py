@@ -11,7 +11,7 @@ from autotune.job.job import Job
 from autotune.knobs.arrays import Counts, Mask
 from autotune.knobs.checkpoints import EVERY_FORMAT, RESHARDED
 from autotune.knobs.knob import Need, Rule, SavedShape, at_default, divisors, flag, knob, word
-from autotune.knobs.parallelism import tensor_sizes
+from autotune.knobs.parallelism import cannot_quantize, tensor_sizes
 
 if TYPE_CHECKING:
     from autotune.knobs.config import Config
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 DISPATCHER, BACKEND = "moe_token_dispatcher_type", "moe_flex_dispatcher_backend"
 OVERLAP, CAPACITY = "overlap_moe_expert_parallel_comm", "moe_expert_rank_capacity_factor"
 NVLINK_BANDWIDTH = 100  # GB/s: a slower link is PCIe
+# DeepEP has launch settings for groups of these sizes only.
+DEEP_EP_RANKS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)
 
 _EXPERTS = Need("a mixture of experts", lambda t: t.model.moe is not None)
 _SHARED: dict[str, Any] = {"numerics": "rounding", "holders": ("transformer",)}
@@ -45,8 +47,13 @@ def _has_deep_ep(t: ConfigTable) -> bool:
     return software.deep_ep and software.transformer_engine and software.device == "cuda" and has_nvlink
 
 
+def _suits_deep_ep(t: ConfigTable) -> Mask:
+    return np.isin(t.ep * t.expert_tp, DEEP_EP_RANKS)
+
+
 def _is_usual_dispatcher(t: ConfigTable) -> Mask:
-    usual = np.where(_has_deep_ep(t) & (t.ep > 1) & (not pads(t)), "flex", "alltoall")
+    has_backend = _suits_deep_ep(t) | bool(t.software.hybrid_ep and t.job.gpu.nvlink_domain)
+    usual = np.where(_has_deep_ep(t) & has_backend & (t.ep > 1) & (not pads(t)), "flex", "alltoall")
     return t.map(DISPATCHER, str) == usual
 
 
@@ -120,6 +127,15 @@ class ExpertKnobs:
                 "Experts with biases need an expert_tensor_parallel_size of 1.",
                 lambda t: (t.expert_tp > 1) & (t.model.moe is not None and t.model.add_bias_linear),
                 ran_before=True,
+            ),
+            Rule(
+                "In fp8, a rank's share of an expert's width must be a multiple of 16. In mxfp8 and nvfp4 it "
+                "must be a multiple of 32.",
+                lambda t: (
+                    t.model.moe is not None
+                    and cannot_quantize(t, t.model.moe.moe_ffn_hidden_size // t.expert_tp)
+                ),
+                own_config="warned",
             ),
             Rule(
                 "Under use_tp_pp_dp_mapping, the experts must be spread over as many ranks as attention is.",
@@ -217,6 +233,16 @@ class ExpertKnobs:
                 "HybridEP needs a Hopper or newer GPU.",
                 lambda t: t.equals(BACKEND, "hybridep") & (t.job.gpu.compute_capability < 9),
             ),
+            Rule(
+                "HybridEP needs a build of DeepEP that has it.",
+                lambda t: t.equals(BACKEND, "hybridep") & (not t.software.hybrid_ep),
+            ),
+            Rule(
+                "DeepEP needs the expert and expert-tensor sizes multiplied to be one of "
+                f"{', '.join(map(str, DEEP_EP_RANKS))}.",
+                lambda t: t.equals(DISPATCHER, "flex") & t.equals(BACKEND, "deepep") & ~_suits_deep_ep(t),
+                own_config="warned",
+            ),
         ),
         **_PASSES,
     )
@@ -305,6 +331,14 @@ class ExpertKnobs:
         speed_only=True,
         within_layer=False,
         needs=Need(OVERLAP, lambda t: t[OVERLAP]),
+        rules=(
+            Rule(
+                "Transformer Engine refuses delay_wgrad_compute together with tensor-parallel overlap, "
+                "unless tp_comm_bulk_wgrad is off. autotune does not tune that setting.",
+                lambda t: t["delay_wgrad_compute"] & t["tp_comm_overlap"],
+                own_config="reset",
+            ),
+        ),
         **_PASSES,
     )
     moe_shared_expert_overlap: bool = flag(

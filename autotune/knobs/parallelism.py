@@ -7,11 +7,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from autotune.job.job import Job
+from autotune.knobs.arrays import Counts, Mask
 from autotune.knobs.checkpoints import ANY_BUCKETS, EVERY_FORMAT, RESHARDED
-from autotune.knobs.knob import Need, Rule, SavedShape, divisors, flag, knob, word
+from autotune.knobs.knob import Need, RowTest, Rule, SavedShape, divisors, flag, knob, word
+from autotune.models.blocks.attention import Attention
+from autotune.models.blocks.mlp import Mlp
 
 if TYPE_CHECKING:
     from autotune.knobs.config import Config
+    from autotune.knobs.table import ConfigTable
 
 # No GPU gains speed from more tokens than this in one micro batch.
 MAX_MICRO_BATCH_TOKENS = 2**19
@@ -38,6 +42,40 @@ def tensor_sizes(job: Job) -> list[int]:
     return divisors(math.gcd(job.gpus, 8) if job.gpu.nvlink_domain else job.gpus_per_node)
 
 
+def cannot_quantize(t: ConfigTable, side: Counts) -> Mask | bool:
+    """Returns the rows in which Transformer Engine refuses a matrix product with this side."""
+    return t.job.quantization is not None and side % t.job.quantization.side_multiple != 0
+
+
+def _odd_widths(t: ConfigTable) -> Mask | bool:
+    widths = [block.ffn_hidden_size for block in t.model.blocks_of(Mlp)]
+    widths += [block.query_size for block in t.model.blocks_of(Attention) if t.model.mla is None]
+    widths.append((t.model.moe and t.model.moe.moe_shared_expert_intermediate_size) or 0)
+    return cannot_quantize(t, math.gcd(*widths) // t.tp)
+
+
+def _tokens(t: ConfigTable) -> Counts:
+    """Returns the tokens of one rank's micro batch, before sequence parallelism splits them."""
+    return t.mbs * (t.job.seq_length // t.cp)
+
+
+def _odd_shard(t: ConfigTable) -> Mask | bool:
+    quantization = t.job.quantization
+    return quantization is not None and t["sequence_parallel"] & (
+        _tokens(t) // t.tp % quantization.shard_multiple != 0
+    )
+
+
+def _has_torch_norms(t: ConfigTable) -> Mask:
+    """Megatron's local layers take LayerNorm from Apex if it is there, and any other norm from PyTorch."""
+    from_apex = t.model.normalization == "LayerNorm" and t.software.gradient_accumulation_fusion
+    return (t.equals("transformer_impl", "local") | t.equals("attention_backend", "local")) & (not from_apex)
+
+
+def _without_overlap(reason: str, test: RowTest) -> Rule:
+    return Rule(reason, lambda t: t["tp_comm_overlap"] & test(t), own_config="reset")
+
+
 def _virtual_sizes(job: Job) -> list[int | None]:
     """Returns the virtual sizes worth trying. The embedding and the loss can each count as one more layer."""
     layers = job.model.num_layers
@@ -62,6 +100,14 @@ class ParallelismKnobs:
         env=_ordered_kernels,
         lean="auto",
         partitions_work=True,
+        rules=(
+            Rule(
+                "In fp8, a tensor-parallel rank's share of the attention's and the MLP's width must be a "
+                "multiple of 16. In mxfp8 and nvfp4 it must be a multiple of 32.",
+                _odd_widths,
+                own_config="warned",
+            ),
+        ),
     )
     pipeline_model_parallel_size: int = knob(
         1,
@@ -132,6 +178,12 @@ class ParallelismKnobs:
                 "of {job.global_batch_size}.",
                 lambda t: t.job.global_batch_size % (t.mbs * t.dp) != 0,
             ),
+            Rule(
+                "In fp8, the micro batch times a rank's share of the sequence of {job.seq_length} must be a "
+                "multiple of 16 tokens. In mxfp8 and nvfp4 it must be a multiple of 32.",
+                lambda t: cannot_quantize(t, _tokens(t)),
+                own_config="warned",
+            ),
         ),
     )
     virtual_pipeline_model_parallel_size: int | None = knob(
@@ -164,6 +216,17 @@ class ParallelismKnobs:
                 "A mixture of experts under tensor parallelism needs sequence_parallel.",
                 lambda t: (t.tp > 1) & ~t["sequence_parallel"] & (t.model.moe is not None),
             ),
+            Rule(
+                "Under sequence parallelism, a rank's share of the micro batch must be a multiple of 8 "
+                "tokens in fp8, 16 in nvfp4 and 32 in mxfp8.",
+                _odd_shard,
+                own_config="warned",
+            ),
+            Rule(
+                "Megatron's local layers refuse sequence parallelism, unless their norm is Apex's LayerNorm.",
+                lambda t: t["sequence_parallel"] & _has_torch_norms(t),
+                own_config="warned",
+            ),
         ),
     )
     tp_comm_overlap: bool = flag(
@@ -188,6 +251,24 @@ class ParallelismKnobs:
                 "Megatron-LM refuses tensor-parallel overlap in deterministic mode.",
                 lambda t: t["tp_comm_overlap"] & t["deterministic_mode"],
                 twin={"tp_comm_overlap": False},
+            ),
+            _without_overlap(
+                "With latent attention, Megatron turns tensor-parallel overlap off as it builds the model.",
+                lambda t: t.model.mla is not None,
+            ),
+            _without_overlap(
+                "With multi-token prediction, Megatron turns tensor-parallel overlap off part-way through "
+                "building the model. Releases before 0.17 fail there.",
+                lambda t: t.model.mtp_num_layers > 0,
+            ),
+            _without_overlap(
+                "The buffers of tensor-parallel overlap cannot hold fp8-blockwise or nvfp4.",
+                lambda t: t.job.quantization is not None and not t.job.quantization.has_overlap_buffers,
+            ),
+            _without_overlap(
+                "In mxfp8, tensor-parallel overlap needs a rank's share of the micro batch to be a multiple "
+                "of 128 tokens.",
+                lambda t: t.job.recipe == "mxfp8" and _tokens(t) // t.tp % 128 != 0,
             ),
         ),
     )

@@ -114,3 +114,8 @@ def _evidence_warnings(best: Best) -> Iterator[str]:
             "The flex dispatcher needs DeepEP installed. Without it, tune with --fix "
             "moe_token_dispatcher_type=alltoall."
         )
+        if best.config.moe_flex_dispatcher_backend == "hybridep":
+            yield (
+                "HybridEP is only in DeepEP's hybrid-ep branch, which must be built with HYBRID_EP_MULTINODE "
+                "to reach beyond NVLink. Without it, tune with --fix moe_flex_dispatcher_backend=deepep."
+            )

@@ -39,11 +39,11 @@ from autotune.units import GIB, format_gib
 def rewrite(best: Best) -> tuple[dict[str, list[Words]], list[str], str]:
     """Returns the flags in groups, the warnings, and the diff."""
     job, typed, given = best.job, Arguments(best.user_arguments), parse(best.user_arguments)
-    if reasons := violations(job, best.software, best.config, others.rules(given)):
+    if reasons := violations(job, best.software, best.config, others.rules(given), lenient=True):
         raise InputError(" ".join(reasons))
     old = read_knobs(given, job.model)
     ignored = {name: getattr(old, name) for name in untouched_knobs(best) if name in KNOBS}
-    new, _ = release_held(job, Software(), best.config.but(**ignored), fixed=best.config.held)
+    new, _ = release_held(job, Software(), best.config.but(**ignored), fixed=best.config.changes())
     replaced, added = flag_changes(best.user_arguments, job, new, best.script)
     if checkpoint_of(best):
         replaced -= set(others.LAYOUT_FLAGS)

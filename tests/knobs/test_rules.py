@@ -1,0 +1,114 @@
+"""The combinations that Megatron's parser accepts, and that then fail or are switched off."""
+
+import pytest
+from export_cases import best_of
+from support import in_process
+
+from autotune.cluster.resources import Resources
+from autotune.job.loading import load_model, make_job
+from autotune.job.software import Software
+from autotune.knobs.config import Config
+from autotune.space.legal import legal_configs
+from autotune.space.rules import release_held, violations
+from autotune.space.space import load_space
+from autotune.trainers.export import export
+
+
+def job_of(name, gpus=8, **settings):
+    return make_job(load_model(name), gpus, **{"global_batch_size": 256} | settings)
+
+
+def on_blackwell(precision, seq_length, name="llama3-8b"):
+    return job_of(name, gpu_type="b200", precision=precision, seq_length=seq_length)
+
+
+LLAMA, MIXTRAL = job_of("llama3-8b"), job_of("mixtral-8x7b")
+DEEPSEEK = job_of("deepseek-v3", 256)
+SP = Config(tensor_model_parallel_size=2, sequence_parallel=True)
+OVERLAP = SP.but(tp_comm_overlap=True)
+EXPERTS = OVERLAP.but(
+    expert_model_parallel_size=4, moe_token_dispatcher_type="alltoall", overlap_moe_expert_parallel_comm=True
+)
+FLEX = Config(expert_model_parallel_size=256, moe_token_dispatcher_type="flex")
+# A job, a config that it cannot run, the nearest one that it can, and a part of the reason.
+CASES = {
+    "latent": (DEEPSEEK.but(model=DEEPSEEK.model.but(mtp_num_layers=0)), OVERLAP, SP, "latent attention"),
+    "mtp": (LLAMA.but(model=LLAMA.model.but(mtp_num_layers=1)), OVERLAP, SP, "multi-token"),
+    "delayed gradients": (MIXTRAL, EXPERTS.but(delay_wgrad_compute=True), EXPERTS, "tp_comm_bulk_wgrad"),
+    "blockwise": (job_of("llama3-8b", precision="fp8-blockwise"), OVERLAP, SP, "cannot hold"),
+    "nvfp4": (on_blackwell("nvfp4", 4096), OVERLAP, SP, "cannot hold"),
+    "mxfp8 buffers": (on_blackwell("mxfp8", 128), OVERLAP, OVERLAP.but(micro_batch_size=2), "128 tokens"),
+    "fp8 tokens": (on_blackwell("fp8", 1000), Config(), Config(micro_batch_size=2), "16 tokens"),
+    "mxfp8 tokens": (on_blackwell("mxfp8", 48), Config(), Config(micro_batch_size=2), "multiple of 32"),
+    "context": (on_blackwell("fp8", 2064), Config(context_parallel_size=2), Config(), "16 tokens"),
+    "fp8 shard": (on_blackwell("fp8", 16), SP.but(tensor_model_parallel_size=4), SP, "8 tokens in fp8"),
+    "mxfp8 shard": (on_blackwell("mxfp8", 96), SP, SP.but(sequence_parallel=False), "32 in mxfp8"),
+    "width": (
+        on_blackwell("mxfp8", 4096, "qwen2.5-72b"),
+        Config(tensor_model_parallel_size=8),
+        Config(tensor_model_parallel_size=4),
+        "MLP's width",
+    ),
+    "expert's width": (
+        on_blackwell("mxfp8", 4096, "qwen3-30b-a3b"),
+        Config(expert_tensor_parallel_size=16),
+        Config(expert_tensor_parallel_size=8),
+        "expert's width",
+    ),
+    "deepep": (DEEPSEEK, FLEX, FLEX.but(moe_flex_dispatcher_backend="hybridep"), "144, 160"),
+    "local": (LLAMA, SP.but(transformer_impl="local"), SP, "local layers"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_is_illegal_but_a_stored_one_is_exported_with_a_warning(name):
+    job, broken, nearest, reason = CASES[name]
+    job = job.but(gpus=max(job.gpus, 16))
+    assert reason in " ".join(violations(job, Software(), broken))
+    assert violations(job, Software(), nearest) == []
+    assert reason in " ".join(export(best_of(job, broken), "bridge").warnings)
+
+
+@pytest.mark.parametrize("name", ["latent", "mtp", "delayed gradients", "blockwise", "nvfp4"])
+def test_a_users_baseline_runs_without_the_overlap_that_cannot_work(name):
+    job, broken, nearest, reason = CASES[name]
+    baseline, why = release_held(job, Software(), broken)
+    assert baseline == nearest
+    assert reason in " ".join(why.values())
+
+
+def test_a_users_own_run_is_predicted_and_tuned_with_a_note(tmp_path):
+    job, broken, _, reason = CASES["blockwise"]
+    (script := tmp_path / "run.sh").write_text(export(best_of(job, broken), "megatron-lm").text)
+    done = in_process("predict", "--from", script)
+    assert done.returncode == 0
+    assert reason in done.stderr
+    assert "tp-overlap" not in done.stdout
+
+
+def test_local_layers_take_sequence_parallelism_with_apexs_layer_norm():
+    job, config = job_of("gpt2"), SP.but(transformer_impl="local")
+    assert not violations(job, Software(), config)
+    assert violations(job, Software(gradient_accumulation_fusion=False), config)
+
+
+@pytest.mark.parametrize("more", [(), ("--fix", "micro_batch_size=4")])
+def test_a_job_with_no_legal_number_of_tokens_is_refused(tmp_path, more):
+    job = ["--model", "gpt2", "--gpus", 1, "--precision", "fp8", "--seq-length", 63, "--global-batch-size", 4]
+    done = in_process(*job, *more, "--backend", "predict", cwd=tmp_path)
+    assert done.returncode == 2
+    assert "sequence of 63 must be a multiple of 16 tokens" in done.stderr
+
+
+def test_a_layout_that_no_flex_backend_serves_keeps_the_all_to_all():
+    sizes = {"expert_model_parallel_size": 256, "tensor_model_parallel_size": 1, "context_parallel_size": 1}
+    found = legal_configs(DEEPSEEK, Software(hybrid_ep=False), load_space("default").fix(sizes))
+    assert found.passes.table.equals("moe_token_dispatcher_type", "alltoall").all()
+    hybrid = FLEX.but(moe_flex_dispatcher_backend="hybridep")
+    assert "build of DeepEP" in violations(DEEPSEEK, Software(hybrid_ep=False), hybrid)[0]
+
+
+def test_deep_ep_alone_does_not_bring_hybrid_ep():
+    versions = {"transformer-engine": "2.16.1", "deep-ep": "1.2.1"}
+    software = Resources(backend="cuda", gpu=LLAMA.gpu, versions=versions).software
+    assert (software.deep_ep, software.hybrid_ep) == (True, False)
