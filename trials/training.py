@@ -70,14 +70,24 @@ class Training(ABC):
             result = run()
             torch.cuda.synchronize()
         seconds = time.perf_counter() - start
-        # A rank can own nothing but a buffer's padding.
-        unchanged = len(before) > 0 and bool((before == sample(self.master_weights())).all())
+        unchanged = self._unchanged_since(before)
         loss, grad_norm, succeeded = read(result)
         seconds = self.reduce(seconds, dist.ReduceOp.MAX)
         return Step(phase, micro_batches, seconds, loss, grad_norm, applied=succeeded and not unchanged)
 
+    def _unchanged_since(self, before: torch.Tensor) -> bool:
+        """Says whether the update was skipped. All ranks must call it together."""
+        weights = self.master_weights()
+        changed = not bool((before == sample(weights)).all())
+        changed_anywhere = self.reduce(changed, dist.ReduceOp.MAX) > 0
+        # The precision-aware optimizer shows only 16 bits of each weight, and at a large model's learning
+        # rate a step changes very few of those. One rank's sample then proves nothing.
+        if any(weight.dtype != torch.float32 for weight in weights):
+            changed = changed or changed_anywhere
+        return len(before) > 0 and not changed  # A rank can own nothing but a buffer's padding.
+
     def master_weights(self) -> list[torch.Tensor]:
-        """Returns the fp32 weights that this rank's optimizer updates."""
+        """Returns the weights that this rank's optimizer updates."""
         return [weight.detach() for group in self.optimizer.param_groups for weight in group["params"]]
 
     def model_weights(self) -> list[torch.Tensor]:

@@ -195,6 +195,7 @@ class ExpertKnobs:
         trades="Chooses how tokens reach their experts. `allgather` sends all tokens to every rank, "
         "`alltoall` sends a copy for each chosen expert, and `flex` sends a token to each rank only once.",
         label="dispatch:{}",
+        outlives_trial=("flex",),  # Its buffers lie outside PyTorch, and keep their process group.
         resumes=EVERY_FORMAT,
         lean="auto",
         needs=_EXPERTS,

@@ -66,6 +66,7 @@ class GraphKnobs:
         values=lambda job: ("none", "transformer_engine"),
         trades="Records the kernels of each layer, or of the whole iteration, as CUDA graphs. That saves "
         "launch time, but a graph's memory stays allocated.",
+        outlives_trial=("transformer_engine", "local", "full_iteration"),  # Graphs are kept in globals.
         numerics="same",
         group="passes",
         holders=("transformer",),

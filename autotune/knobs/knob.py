@@ -91,6 +91,7 @@ class Knob:
     implies: Callable[[Config, str], Mapping[str, Any]] = lambda config, precision: {}
     quantized_only: bool = False  # it exists only in fp8 and fp4 jobs
     in_training_loop: bool = False  # the trainer's own loop has to implement it
+    outlives_trial: tuple[Any, ...] = ()  # the values that leave state in a process, so it is not reused
     # It moves no weight and changes no layer's code, so it is searched even if the model has unknown layers.
     safe_for_any_model: bool = False
     within_layer: bool = True  # false if it does not change one layer's cost for one micro batch

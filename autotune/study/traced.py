@@ -55,6 +55,8 @@ class TracedExecutor(Executor):
         config, notes = _traceable(request, spec.config, software, self._standin)
         depth = config.pipeline_model_parallel_size
         stages = sorted({0, depth - 1, predict_config(job, config, software).peak_stage})
+        steady = shortest_step(job, config)
+        first = depth if config.virtual_pipeline_model_parallel_size else 1
         trial = TrialRequest(
             job=job,
             config=config,
@@ -64,11 +66,9 @@ class TracedExecutor(Executor):
             user_arguments=request.user_arguments,
             meta=True,
             warmup_steps=(),
-            # The first step creates the optimizer's state, and the second has the peak.
-            timed_steps=(
-                depth if config.virtual_pipeline_model_parallel_size else 1,
-                shortest_step(job, config),
-            ),
+            # The first step creates the optimizer's state, and the second has the peak. Fine-grained
+            # offload acts on only as many micro batches as the first has.
+            timed_steps=(steady if config.fine_grained_activation_offloading else first, steady),
         )
         shards = config.tensor_model_parallel_size * config.context_parallel_size
         stride = shards if config.use_tp_pp_dp_mapping else shards * config.data_parallel_size(job)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from autotune.job.job import Job
 from autotune.knobs.checkpoints import CheckpointFormat
-from autotune.knobs.config import Config
+from autotune.knobs.config import KNOBS, Config
 from autotune.predictor.predict import predict_config
 from autotune.projection.proxy import shape_changes
 from autotune.records.protocol import TrialRequest
@@ -82,7 +82,9 @@ def trial_job(setup: Setup, spec: TrialSpec) -> Job:
 
 def request_for(setup: Setup, spec: TrialSpec) -> TrialRequest:
     job, config = trial_job(setup, spec), spec.config
-    whole, short = config.micro_batches(job), shortest_step(job, config)
+    whole = config.micro_batches(job)
+    # Fine-grained offload learns its micro batches in the first step, and never offloads any further one.
+    short = whole if config.fine_grained_activation_offloading else shortest_step(job, config)
     step_s = predict_config(job, config, setup.software).step_time_s
     request = TrialRequest(
         job=job,
@@ -135,12 +137,17 @@ def can_stay(request: TrialRequest, setup: Setup) -> bool:
     loaded. Some trainers shut their process group down when they leave their loop.
     """
     reusable = setup.script is None or adapter_of(setup.script.trainer).can_reuse_processes
-    return reusable and not (request.rehearse or request.checkpoint_format)
+    return reusable and not (request.rehearse or request.checkpoint_format or _leaves_state(request.config))
 
 
 def runs_apart(setup: Setup, config: Config, other: Config) -> bool:
     """Whether a trial of `other` needs new processes after one of `config`."""
-    return setup.software.device == "cuda" and config.env(setup.job) != other.env(setup.job)
+    other_variables = setup.software.device == "cuda" and config.env(setup.job) != other.env(setup.job)
+    return other_variables or _leaves_state(config)
+
+
+def _leaves_state(config: Config) -> bool:
+    return any(value in KNOBS[name].outlives_trial for name, value in config.changes().items())
 
 
 def check_job(job: Job, subject: Config) -> Job:

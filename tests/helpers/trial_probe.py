@@ -41,6 +41,9 @@ def probed_run(trial):
     match folder.name:
         case "skips-updates":
             trainer.optimizer.step = lambda: (True, 1.0, 0)
+        case "one-rank-skips" | "one-rank-rounds" if rank == 1:
+            still = torch.ones(64, dtype=torch.float32 if "skips" in folder.name else torch.bfloat16)
+            trainer.master_weights = lambda: [still]
         case "overridden":
             trainer.chunks[0].ddp_config.grad_reduce_in_fp32 = True
         case "one-rank-fails" if rank == 1:

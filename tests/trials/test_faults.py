@@ -51,13 +51,20 @@ def planted(root):
     plain = request(JOB, PLAIN, steps=2)
     rehearsed = plain.but(rehearse=True)
     # The last leaves a rank inside a collective, so nothing can follow it.
-    requests = {"skips-updates": plain, "load-restores-nothing": rehearsed, "save-fails": rehearsed}
+    requests = dict.fromkeys(("skips-updates", "one-rank-skips", "one-rank-rounds"), plain)
+    requests |= {"load-restores-nothing": rehearsed, "save-fails": rehearsed}
     return run_trials(root, requests, program=PROBE)
 
 
 def test_updates_that_report_success_and_change_nothing_are_not_counted(planted):
     """Megatron-LM#663."""
     assert [step.applied for report in planted["skips-updates"] for step in report.steps] == [False] * 4
+
+
+def test_one_ranks_unchanged_sample_counts_only_if_its_weights_are_in_fp32(planted):
+    """In 16 bits, most of an honest update rounds away."""
+    assert not any(step.applied for step in planted["one-rank-skips"][1].steps)
+    assert all(step.applied for report in planted["one-rank-rounds"] for step in report.steps)
 
 
 def test_a_load_that_restores_nothing_is_noticed(planted):
