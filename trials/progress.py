@@ -40,6 +40,7 @@ class Heartbeat:
             "phase": self.phase,
             "kind": type(error).__name__,
             "message": str(error),
+            "root_cause": _root_cause(error),
         }
         write_json(error_path(self.folder, self.rank), record | {"traceback": trace})
 
@@ -52,3 +53,11 @@ class Heartbeat:
         for rank in range(ranks):
             while not report_path(self.folder, rank).exists() and time.monotonic() < deadline:
                 time.sleep(0.02)
+
+
+def _root_cause(error: BaseException) -> str:
+    """Follows only `raise ... from`. An error that was merely being handled may have been harmless."""
+    chain = [error]
+    while (cause := chain[-1].__cause__) and cause not in chain:
+        chain.append(cause)
+    return f"{type(chain[-1]).__name__}: {chain[-1]}" if len(chain) > 1 else ""

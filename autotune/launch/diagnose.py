@@ -10,7 +10,7 @@ import signal
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from autotune.launch.error_patterns import UNKNOWN, ErrorPattern, recognise
+from autotune.launch.error_patterns import COMPILER, UNKNOWN, ErrorPattern, recognise
 from autotune.launch.messages import Ended, Event, Ready, Refused, StacksDumped, of_type
 from autotune.records.protocol import Progress, RankError
 from autotune.records.result import Failure
@@ -21,7 +21,12 @@ MAX_MESSAGE = 600
 _DEATH = re.compile(r"rank +: (\d+) \(local_rank: \d+\)\s+exitcode +: -(?!15\b)(\d+)")
 _PYTHON_ERROR = re.compile(r"^.*\w(?<!ChildFailed)(Error|Exception): .*$", re.M)
 _REFUSALS = ("AssertionError", "ValueError", "NotImplementedError", "SystemExit")
+_REFUSED = ErrorPattern("invalid_config", "")
+_BUILDING = ("build", "index")
 _PINNING = re.compile(r"pin_memory|pinned", re.I)
+# No knob reaches the code that reads the data and the tokenizer.
+_IN_DATA_CODE = re.compile(r'File "[^"]*/megatron/(core/datasets|core/tokenizers|training/tokenizer)/')
+_IN_CHECKPOINT = re.compile(r'File "[^"]*checkpoint')
 _HARMLESS = re.compile(r"^.*(Warning\b|warnings\.warn|NCCL INFO).*$", re.M)
 
 
@@ -70,6 +75,8 @@ def diagnose(evidence: Evidence) -> Diagnosis:
     if logged.cause == "interrupted" and evidence.waited_s is None:
         return diagnosis(logged, line)
     for pattern, rank, error in raised:
+        if pattern in (UNKNOWN, _REFUSED) and (compiler := recognise(log, [COMPILER])):
+            return diagnosis(COMPILER, f"{compiler[1]} ({_error_text(error)})", rank, error.phase)
         if not pattern.secondary:
             detail = f" ({line})" if pattern is logged and not recognise(error.message) else ""
             return diagnosis(pattern, _error_text(error) + detail, rank, error.phase)
@@ -111,14 +118,20 @@ def _pattern_of(error: RankError, logged: ErrorPattern) -> ErrorPattern:
     text = f"{error.kind}: {error.message}"
     if re.search("CUDA error: (out of memory|invalid argument)", text) and _PINNING.search(error.traceback):
         return ErrorPattern("host_out_of_memory", "")
-    if known := recognise(text):
+    if known := recognise(text) or recognise(error.root_cause):
         return known[0]
     # NCCL raises only "unhandled cuda error" or "system error", and logs which.
     if "nccl" in text.lower() and logged is not UNKNOWN:
         return logged
+    if error.phase in _BUILDING and _IN_DATA_CODE.search(error.traceback):
+        return ErrorPattern("environment", "", advice="It failed while reading your data or tokenizer.")
+    # A checkpoint's files are the only ones whose names depend on the config.
+    unreadable = error.phase in _BUILDING and error.kind in ("FileNotFoundError", "PermissionError")
+    if unreadable and not _IN_CHECKPOINT.search(error.traceback):
+        return ErrorPattern("environment", "")
     # Megatron checks a config with asserts and ValueErrors while it builds the model.
     if error.phase == "build" and error.kind in _REFUSALS:
-        return ErrorPattern("invalid_config", "")
+        return _REFUSED
     return UNKNOWN
 
 
@@ -138,10 +151,11 @@ def _rank_of_line(line: str, default: int | None) -> int | None:
 
 
 def _how_far(progress: Progress) -> tuple[int, bool, bool]:
-    return progress.steps_done, progress.phase != "start", progress.phase != "build"
+    return progress.steps_done, progress.phase != "start", progress.phase not in _BUILDING
 
 
 def _error_text(error: RankError) -> str:
     # A bare assert has no message, so show its line of source.
     source = [line for line in error.traceback.splitlines() if line.strip().startswith("assert ")]
-    return f"{error.kind}: {error.message or ''.join(source[-1:])}"
+    text = f"{error.kind}: {error.message or ''.join(source[-1:])}"
+    return f"{error.root_cause}, which caused {text}" if error.root_cause else text

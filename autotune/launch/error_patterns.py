@@ -1,6 +1,7 @@
 """Recognises an error's cause from its text. The first error pattern that matches wins."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from autotune.records.result import Cause
@@ -14,6 +15,14 @@ class ErrorPattern(NamedTuple):
     advice: str = ""
 
 
+# A compiler prints this to the log. The rank then raises some other error, or only exits.
+COMPILER = ErrorPattern(
+    "environment",
+    r"fatal error: \S+: No such file or directory|Failed to find C compiler"
+    r"|(\bmake|\bgcc|g\+\+|c\+\+|nvcc|python3-config): ((command )?not found|No such file)"
+    r"|No such file or directory: '(make|gcc|g\+\+|nvcc|ninja)'|Failed to compile the C\+\+ dataset helper",
+    advice="Code that is compiled on first use needs a compiler, and the headers of Python and pybind11.",
+)
 ERROR_PATTERNS = (
     # This comes before "interrupted", because Slurm also cancels a step that passes its memory limit.
     ErrorPattern("host_out_of_memory", r"oom[_-]kill event|OOM Killed"),
@@ -74,6 +83,7 @@ ERROR_PATTERNS = (
         attempts=3,
         advice="Each attempt takes another port.",
     ),
+    COMPILER,
     ErrorPattern(
         "environment",
         r"\b(ModuleNotFound|Import|Input|Autotune|Setup)Error:|No module named|pyxis: .*fail|execve\(\)"
@@ -105,9 +115,11 @@ ERROR_PATTERNS = (
 UNKNOWN = ErrorPattern("crash", "", attempts=2)
 
 
-def recognise(text: str) -> tuple[ErrorPattern, str] | None:
+def recognise(
+    text: str, patterns: Sequence[ErrorPattern] = ERROR_PATTERNS
+) -> tuple[ErrorPattern, str] | None:
     """Returns the first error pattern that matches `text`, and the line where it matches."""
-    for pattern in ERROR_PATTERNS:
+    for pattern in patterns:
         if match := re.search(pattern.pattern, text, re.I):
             line = text[text.rfind("\n", 0, match.start()) + 1 :].partition("\n")[0]
             return pattern, line.strip()

@@ -4,6 +4,7 @@ from autotune.records.protocol import Progress, TrialRequest
 
 STARTUP_S = {"cuda": 600.0, "cpu": 180.0}  # imports from a cold disk, NCCL's set-up, kernel compilation
 STARTUP_FLOOR_S = 120.0
+INDEXING_S = 3600.0  # for a script's data sets, which may be a whole corpus
 STEP_FLOOR_S = 60.0
 EXPECTED_MARGIN = 20  # a deadline is this many times a predicted duration
 OBSERVED_MARGIN = 10  # or this many times a measured one
@@ -51,6 +52,8 @@ class Deadline:
     def allowed_s(self) -> float:
         if self.progress is None or self.progress.phase in ("start", "build", "done"):
             return self._startup_s
+        if self.progress.phase == "index":
+            return max(INDEXING_S, self._startup_s)
         if self._step_s is not None:
             step_s = self._step_s
         elif self._micro_batch_s is not None:

@@ -93,7 +93,7 @@ class Idle(Record):
 
 class Progress(Record):
     pid: int
-    phase: Literal["start", "build", "warmup", "timed", "memory", "profile", "rehearse", "done"]
+    phase: Literal["start", "build", "index", "warmup", "timed", "memory", "profile", "rehearse", "done"]
     steps_done: int
 
 
@@ -103,3 +103,4 @@ class RankError(Record):
     kind: str  # the exception's class
     message: str
     traceback: str
+    root_cause: str = ""  # the class and message of the first error, if this one was raised from another

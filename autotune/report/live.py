@@ -48,6 +48,7 @@ def _progress(request: TrialRequest, folder: Path) -> str:
 _PHASES = {
     "start": "starting",
     "build": "building the model",
+    "index": "indexing the data",
     "memory": "measuring memory",
     "profile": "profiling",
     "rehearse": "rehearsing an evaluation and a checkpoint",

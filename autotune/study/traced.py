@@ -13,6 +13,7 @@ from autotune.cluster.packages import Interpreter, survey_packages
 from autotune.errors import AutotuneError, InputError
 from autotune.job.software import STANDIN_KERNELS, Software, plain_torch
 from autotune.knobs.config import Config
+from autotune.launch.diagnose import Evidence, diagnose
 from autotune.launch.node_supervisor import rank_environment
 from autotune.launch.program import Program, trial_program
 from autotune.launch.trial_dir import read_record
@@ -131,6 +132,9 @@ def _run(trial: TrialRequest, script: Program | None) -> RankReport:
         if report := read_record(RankReport, report_path(folder, rank)):
             return report
         error = read_record(RankError, error_path(folder, rank))
+    failure = diagnose(Evidence(log=printed, errors={rank: error})).failure if error else None
+    if failure and failure.cause == "environment":
+        raise AutotuneError(f"The trace cannot run here: {program.redactor.printed(failure.message)}")
     said = program.redactor.printed(error.traceback if error else printed).strip().splitlines()[-4:]
     raise AutotuneError(
         "The code does not run on meta tensors, which have no values. A study still measures it.\n"

@@ -33,7 +33,9 @@ _OFF = (
     *("enable_one_logger", "otel_enabled", "profile", "use_pytorch_profiler", "record_memory_history"),
     *("run_workload_inspector_server", "exit_signal_handler", "adlr_autoresume", "enable_ft_package"),
     *("inprocess_restart", "train_full_dataset", "full_validation", "multiple_validation_sets"),
-    "dataloader_fast_cache_load",
+    # These expect the data's indices to exist, and a study has a cache of its own.
+    *("dataloader_fast_cache_load", "dataloader_defer_npy_index_mmap"),
+    *("fast_cache_load", "defer_npy_index_mmap"),
 )
 # A loss must move from the first step, so that a config which trains wrongly shows it.
 _CONSTANT_RATE = {"lr_decay_style": "constant", "lr_warmup_iters": 0, "lr_warmup_samples": 0, "min_lr": 0.0}

@@ -7,6 +7,8 @@ from autotune.launch.diagnose import Evidence, diagnose
 from autotune.launch.messages import Ended, Ready
 from autotune.launch.timeouts import Deadline, startup_allowance
 from autotune.records.protocol import Progress, RankError
+from autotune.trials.files import error_path
+from autotune.trials.progress import Heartbeat
 
 RUNNING = {rank: Progress(pid=1, phase="timed", steps_done=3) for rank in range(4)}
 SECONDARY = "DistNetworkError", "Connection reset by peer"
@@ -175,3 +177,54 @@ def test_completed_micro_batches_keep_a_long_step_alive():
         deadline.advance(RUNNING[0], now)
         assert not deadline.passed(now + 50)
     assert deadline.passed(450 + 61)
+
+
+def recorded(tmp_path, raised):
+    """Returns what a rank writes when it fails in the build."""
+    heartbeat = Heartbeat(tmp_path)
+    heartbeat.enter("build")
+    heartbeat.fail(raised)
+    return RankError.model_validate_json(error_path(tmp_path, heartbeat.rank).read_text())
+
+
+def test_a_wrapped_error_is_diagnosed_by_its_root_cause(tmp_path):
+    wrapper = ValueError("MockGPTDataset failed to build")
+    wrapper.__context__ = ModuleNotFoundError("No module named 'apex'")
+    assert diagnosis(errors={0: recorded(tmp_path, wrapper)}).failure.cause == "invalid_config"
+    wrapper.__cause__ = ModuleNotFoundError("No module named 'helpers_cpp'")
+    failure, attempts = diagnosis(errors={0: recorded(tmp_path, wrapper)})
+    assert (failure.cause, attempts) == ("environment", 1)
+    assert failure.message.startswith("ModuleNotFoundError: No module named 'helpers_cpp', which caused")
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["x.cpp:12:10: fatal error: Python.h: No such file or directory", "make: g++: No such file or directory"],
+)
+@pytest.mark.parametrize(("kind", "phase"), [("SystemExit", "build"), ("CalledProcessError", "warmup")])
+def test_a_missing_compiler_or_header_is_not_the_configs_fault(line, kind, phase):
+    log = f"{line}\nFailed to compile the C++ dataset helper functions\n"
+    failure, attempts = diagnosis(log, errors={0: error(kind, "1", phase=phase)})
+    assert (failure.cause, attempts) == ("environment", 1)
+    assert failure.message.startswith(line)
+    assert diagnosis(log, errors={0: error("OutOfMemoryError", "")}).failure.cause == "out_of_memory"
+
+
+@pytest.mark.parametrize(("folder", "cause"), [("datasets", "environment"), ("models", "invalid_config")])
+def test_an_assertion_about_the_data_is_not_the_configs_fault(folder, cause):
+    frame = f'  File "/opt/megatron/core/{folder}/some.py", line 3, in build'
+    assert diagnosis(errors={0: error("AssertionError", "no", 1, "build", frame)}).failure.cause == cause
+
+
+@pytest.mark.parametrize(("file", "cause"), [("train.py", "environment"), ("checkpointing.py", "crash")])
+def test_a_missing_file_is_not_the_configs_fault_unless_it_is_a_checkpoints(file, cause):
+    missing = error("FileNotFoundError", "corpus.txt", 1, "build", f'  File "{file}", line 3, in main')
+    assert diagnosis(errors={0: missing}).failure.cause == cause
+
+
+def test_indexing_a_corpus_gets_longer_than_start_up():
+    deadline = Deadline(tiny_request(), 1.0, 600.0, None, now=0.0)
+    deadline.advance(Progress(pid=1, phase="index", steps_done=0), now=0.0)
+    assert not deadline.passed(1800.0)
+    deadline.advance(Progress(pid=1, phase="build", steps_done=0), now=1800.0)
+    assert deadline.passed(2500.0)

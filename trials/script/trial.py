@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .. import runtime
-from ..hooks import around, before_import
+from ..hooks import after_import, around, before_import
 from ..plan import RankPlan
 from ..progress import Heartbeat
 from . import SIMULATE_VARIABLE, sandbox
@@ -45,6 +45,10 @@ class ScriptTrial:
         atexit.register(lambda: self.fail(self.exit))
         # It cannot start sooner, since a script may set the allocator's variables before it imports torch.
         before_import("megatron", self.start)
+        after_import(
+            "megatron.core.datasets.blended_megatron_dataset_builder",
+            lambda module: around(module.BlendedMegatronDatasetBuilder, "build", self.build_datasets),
+        )
 
     def _begin(self, folder: Path) -> None:
         self.plan, self.heartbeat = RankPlan.read(folder), Heartbeat(folder)
@@ -66,6 +70,14 @@ class ScriptTrial:
             self.heartbeat.enter("build")
             forget_existing_objects()
             sandbox.see_shadow()
+
+    def build_datasets(self, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Megatron indexes at least one epoch of the corpus. That shows no progress, so it has more time."""
+        phase = self.heartbeat.phase
+        self.heartbeat.enter("index")
+        datasets = original(*arguments, **options)
+        self.heartbeat.enter(phase)
+        return datasets
 
     def note_exit(self, original: Callable[[Any], NoReturn], status: Any = None) -> NoReturn:
         if isinstance(status, str):
