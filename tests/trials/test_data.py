@@ -9,6 +9,7 @@ from support import tiny_job
 from autotune.cli.train import _count_proteins
 from autotune.errors import InputError
 from autotune.trials.builtin.data import synthetic
+from autotune.trials.esm2 import esm2_data
 from autotune.trials.esm2.esm2_data import (
     CLS,
     EOS,
@@ -133,3 +134,12 @@ def test_a_causal_model_predicts_the_next_token():
     inputs, labels, _ = synthetic(tiny_job(family="gpt").model, 16, seed=0)(0, 0)
     assert np.array_equal(inputs[1:], labels[:-1])
     assert 0 <= labels.min() < labels.max() < 33
+
+
+def test_indexing_reports_progress_so_that_waiting_ranks_do_not_time_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(esm2_data, "PROGRESS_EVERY", 4)
+    (fasta := tmp_path / "some.fasta").write_text(">name\nMKVLEW\n" * 13)
+    index, finished = tmp_path / "some.index", []
+    esm2_data.write_index(fasta, index, on_progress=lambda: finished.append(index.exists()))
+    assert finished == [False] * 3
+    assert len(esm2_data.IndexedProteins(index)) == 13

@@ -33,6 +33,7 @@ _TOKENS = bytes(
     _RESIDUES.index(c) + _FIRST_RESIDUE if c in _RESIDUES else UNKNOWN for c in map(chr, range(256))
 )
 
+PROGRESS_EVERY = 100_000  # proteins, which take a few seconds to index
 MAX_LENGTH = 2**20  # thirty times the longest protein
 _SPACING = re.compile(r"[\s\d*]+")  # with position numbers, and the mark for a stop codon
 _NOT_A_RESIDUE = re.compile(r"[^A-Za-z.\-]")
@@ -70,12 +71,14 @@ def index_path(fasta: Path, folder: Path) -> Path:
     return folder / f"{fasta.name}.{fasta.stat().st_size}-{int(fasta.stat().st_mtime)}.index"
 
 
-def write_index(fasta: Path, index: Path) -> None:
+def write_index(fasta: Path, index: Path, on_progress: Callable[[], object] = lambda: None) -> None:
     index.parent.mkdir(parents=True, exist_ok=True)
     ends = array.array("q", [0])
     with index.with_suffix(".residues").open("wb") as file:
         for protein in _proteins(fasta, None):
             ends.append(ends[-1] + file.write(protein))
+            if len(ends) % PROGRESS_EVERY == 0:
+                on_progress()
     index.with_suffix(".partial").write_bytes(ends)
     index.with_suffix(".partial").replace(index)
 

@@ -111,11 +111,19 @@ def _index() -> Path:
         if args.data_cache_path and not index.exists():
             index = esm2_data.index_path(fasta, Path(args.data_cache_path))
         if dist.get_rank() == 0 and not index.exists():
-            esm2_data.write_index(fasta, index)
+            esm2_data.write_index(fasta, index, on_progress=lambda: _from_rank_0(False))
     except (esm2_data.FastaError, OSError) as error:
         sys.exit(str(error))
-    dist.barrier()
+    # A large file takes longer to index than one collective may wait, so the others wait in many short ones.
+    while not _from_rank_0(True):
+        pass
     return index
+
+
+def _from_rank_0(done: bool) -> bool:
+    message = [done]
+    dist.broadcast_object_list(message, src=0)
+    return message[0]
 
 
 def forward_step(batches: Iterator[torch.Tensor], model: Any) -> tuple[torch.Tensor, Any]:
