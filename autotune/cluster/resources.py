@@ -8,7 +8,7 @@ from autotune.cluster.slurm import Allocation
 from autotune.errors import AutotuneError, InputError
 from autotune.job.gpus import Gpu
 from autotune.job.job import Job
-from autotune.job.software import MUON_NEEDS, Software, plain_torch
+from autotune.job.software import CURRENT_FLAGS_SINCE, MUON_NEEDS, Software, plain_torch
 
 MUON_REMEDY = f"{MUON_NEEDS} In a clone: pip install '.[muon]'."
 
@@ -48,14 +48,19 @@ class Resources:
         if self.backend == "predict":
             return Software()
         if self.backend == "cuda" and "transformer-engine" in self.versions:
-            release = re.findall(r"\d+", self.versions["transformer-engine"])[:2]
+            engine, megatron = self._release("transformer-engine"), self._release("megatron-core")
             return Software(
                 gradient_accumulation_fusion=self.fusion,
                 deep_ep="deep-ep" in self.versions,
                 hybrid_ep=self.hybrid_ep,
-                bf16_moments_kernel=tuple(map(int, release)) >= (2, 13),
+                bf16_moments_kernel=engine is not None and engine >= (2, 13),
+                old_megatron=megatron if megatron and megatron < CURRENT_FLAGS_SINCE else None,
             )
         return Software(device="cpu") if self.standin_kernels else plain_torch(self.backend)
+
+    def _release(self, package: str) -> tuple[int, int] | None:
+        numbers = re.match(r"(\d+)\.(\d+)", self.versions.get(package, ""))
+        return (int(numbers[1]), int(numbers[2])) if numbers else None
 
     @property
     def stack_line(self) -> str:

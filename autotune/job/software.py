@@ -5,6 +5,7 @@ from typing import Literal
 from autotune.schema import Record
 
 MUON_NEEDS = "Batched Muon needs Python 3.12 or later, megatron-core 0.20.1 and emerging-optimizers 0.3.0."
+CURRENT_FLAGS_SINCE = (0, 18)  # No rule or spelling tells later releases of megatron-core apart.
 STANDIN_KERNELS = "Transformer Engine's own Python runs on stand-ins for its kernels."
 
 
@@ -19,6 +20,11 @@ class Software(Record):
     hybrid_ep: bool = True  # Only some builds of DeepEP have HybridEP.
     # True if Transformer Engine is known to be 2.13 or later. Older Adam kernels widen bf16 moments to fp32.
     bf16_moments_kernel: bool = False
+    # megatron-core's release, like (0, 16), if it is known to be older than `CURRENT_FLAGS_SINCE`.
+    old_megatron: tuple[int, int] | None = None
+
+    def megatron_before(self, *release: int) -> bool:
+        return self.old_megatron is not None and self.old_megatron < release
 
     @property
     def standin_kernels(self) -> bool:

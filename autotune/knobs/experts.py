@@ -356,6 +356,16 @@ class ExpertKnobs:
                 & bool(t.model.moe and t.model.moe.moe_shared_expert_intermediate_size)
             ),
         ),
+        rules=(
+            Rule(
+                "Before megatron-core 0.18, moe_shared_expert_overlap needs the alltoall dispatcher.",
+                lambda t: (
+                    t["moe_shared_expert_overlap"]
+                    & t.equals(DISPATCHER, "flex")
+                    & t.software.megatron_before(0, 18)
+                ),
+            ),
+        ),
         first_round=at_default("moe_shared_expert_overlap"),
         **_PASSES,
     )

@@ -112,6 +112,12 @@ class StateKnobs:
                 lambda t: t[FSDP] & (t.job.precision == "fp16" or not t.software.transformer_engine),
                 twin={FSDP: False},
             ),
+            Rule(
+                "autotune does not tune Megatron-FSDP before megatron-core 0.17, which added the flag for "
+                "its gradients' type.",
+                lambda t: t[FSDP] & t.software.megatron_before(0, 17),
+                twin={FSDP: False},
+            ),
         ),
         **_SHARDING,
     )

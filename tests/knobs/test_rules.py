@@ -1,6 +1,7 @@
 """The combinations that Megatron's parser accepts, and that then fail or are switched off."""
 
 import pytest
+import yaml
 from export_cases import best_of
 from support import in_process
 
@@ -8,10 +9,12 @@ from autotune.cluster.resources import Resources
 from autotune.job.loading import load_model, make_job
 from autotune.job.software import Software
 from autotune.knobs.config import Config
-from autotune.space.legal import legal_configs
+from autotune.records.best import parse_best, to_yaml
+from autotune.space.legal import first_outside, legal_configs
 from autotune.space.rules import release_held, violations
 from autotune.space.space import load_space
 from autotune.trainers.export import export
+from autotune.trainers.registry import adapter_of
 
 
 def job_of(name, gpus=8, **settings):
@@ -112,3 +115,30 @@ def test_deep_ep_alone_does_not_bring_hybrid_ep():
     versions = {"transformer-engine": "2.16.1", "deep-ep": "1.2.1"}
     software = Resources(backend="cuda", gpu=LLAMA.gpu, versions=versions).software
     assert (software.deep_ep, software.hybrid_ep) == (True, False)
+
+
+def with_megatron(release):
+    versions = {"transformer-engine": "2.16.1", "deep-ep": "1.2.1", "megatron-core": release}
+    return Resources(backend="cuda", gpu=LLAMA.gpu, versions=versions, fusion=True).software
+
+
+@pytest.mark.parametrize(("release", "legal"), [("0.17.1", False), ("0.18.0rc0", True), ("unknown", True)])
+def test_shared_experts_overlap_the_flex_dispatcher_only_in_later_releases(release, legal):
+    config = FLEX.but(expert_model_parallel_size=64, moe_shared_expert_overlap=True)
+    assert (not violations(DEEPSEEK, with_megatron(release), config)) == legal
+
+
+@pytest.mark.parametrize(("release", "searched"), [("0.16.1", False), ("0.17.0", True)])
+def test_fsdp_is_searched_only_where_its_export_parses(release, searched):
+    config = Config(use_megatron_fsdp=True, overlap_grad_reduce=True, overlap_param_gather=True)
+    outside = first_outside(LLAMA, with_megatron(release), load_space("default"), None, config)
+    assert (outside != "use_megatron_fsdp") == searched
+
+
+@pytest.mark.parametrize(("release", "flag"), [("0.17.1", "scope"), ("0.18.2", "modules")])
+def test_an_export_names_a_graphs_modules_as_the_installed_release_does(release, flag):
+    config = Config(cuda_graph_impl="transformer_engine", cuda_graph_modules=("attn", "moe_router"))
+    best = parse_best(yaml.safe_load(to_yaml(best_of(MIXTRAL, config, software=with_megatron(release)))), "")
+    text = export(best, "megatron-lm").text
+    assert f"--cuda-graph-{flag} attn moe_router" in text
+    assert adapter_of("megatron-lm").read(text, MIXTRAL) == config

@@ -24,7 +24,7 @@ from autotune.trainers.script_trial import script_settings
 from autotune.trainers.shell import looks_unexpanded
 from autotune.trainers.values.flags import parse, spell_all
 from autotune.trainers.values.job import optimizer_values, precision_values
-from autotune.trainers.values.knobs import knob_flags, read_knobs
+from autotune.trainers.values.knobs import for_release, knob_flags, read_knobs
 from autotune.trainers.values.model import UNSPELLED, model_values, release_guard, unspelled_part
 from autotune.trainers.values.others import states_run_length
 from autotune.trainers.values.settings import spelling_of
@@ -71,6 +71,7 @@ class MegatronLm(Adapter):
 
     def trial_settings(self, request: TrialRequest, data_cache: Path | None) -> dict[str, Any]:
         removed, added = flag_changes(request.user_arguments, request.job, request.config, request.script)
+        added = for_release(added, request.software)
         flags = {"remove": sorted({*removed, "--local-rank"}), "add": list(joined(added))}
         return {"module": "megatron_lm", **flags, **script_settings(request, data_cache)}
 
@@ -154,5 +155,5 @@ def _groups(best: Best) -> dict[str, list[Words]]:
     if not best.software.transformer_engine:
         config = config.but(apply_rope_fusion=False)
     for name, flags in knob_flags(config, job.model, job.optimizer, job.precision_name).items():
-        groups["Job" if KNOBS[name].held else "Tuned"] += flags
+        groups["Job" if KNOBS[name].held else "Tuned"] += for_release(flags, best.software)
     return groups

@@ -26,6 +26,7 @@ from autotune.trainers.values.job import (
     precision_values,
 )
 from autotune.trainers.values.knobs import (
+    for_release,
     knob_flags,
     read_knobs,
     replaces_optimizer,
@@ -45,6 +46,7 @@ def rewrite(best: Best) -> tuple[dict[str, list[Words]], list[str], str]:
     ignored = {name: getattr(old, name) for name in untouched_knobs(best) if name in KNOBS}
     new, _ = release_held(job, Software(), best.config.but(**ignored), fixed=best.config.changes())
     replaced, added = flag_changes(best.user_arguments, job, new, best.script)
+    added = for_release(added, best.software)
     if checkpoint_of(best):
         replaced -= set(others.LAYOUT_FLAGS)
     kept = [flag for flag in typed.flags if flag_name(flag) not in replaced]

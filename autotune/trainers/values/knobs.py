@@ -75,6 +75,12 @@ def knob_flags(config: Config, model: Model, optimizer: str, precision: str) -> 
     return flags
 
 
+def for_release(flags: list[Words], software: Software) -> list[Words]:
+    """Returns the flags under the names that the installed Megatron-LM knows."""
+    old_names = {"--cuda-graph-modules": "--cuda-graph-scope"} if software.megatron_before(0, 18) else {}
+    return [(old_names.get(name, name), *values) for name, *values in flags]
+
+
 def unasked_knobs(model: Model, precision: str) -> Config:
     """Returns the config of a command line that sets no knob."""
     return read_knobs(precision_values(precision), model)
