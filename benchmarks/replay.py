@@ -8,7 +8,7 @@ import numpy as np
 from autotune.knobs.config import Config
 from autotune.records.result import Result
 from autotune.records.study import Setup, Trial
-from autotune.search.baseline import hand_tuned
+from autotune.search.baseline import default_baseline
 from autotune.search.sampler import CandidateSampler, Proposal
 from autotune.space.candidates import Candidates
 from autotune.storage.journal import Journal
@@ -69,7 +69,7 @@ def replay(
         search(
             scheduler,
             sampler,
-            lambda points: hand_tuned(candidates, points),
+            lambda points: default_baseline(candidates, points),
             trials=trials,
             exhaustive=exhaustive,
         )

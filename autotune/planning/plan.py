@@ -16,6 +16,7 @@ from autotune.planning.sizing import Sizes, Sizing
 from autotune.predictor.error_bands import COVERAGE, likely_ranges
 from autotune.request import resolve
 from autotune.search.request import Request
+from autotune.space.candidates import Candidates
 from autotune.units import format_gib, parse_count, parse_duration
 
 DAY_S = 86400
@@ -153,17 +154,17 @@ def make_plan(
         fewest = plan.fewest_gpus[name] = by_count.fewest()
         for done, gpus in enumerate(sizes or _usual_sizes(plan, by_count, fewest), start=1):
             on_progress(f"{gpus:,} x {name}", (number + min(done / steps, 1)) / len(gpus_by_name))
-            _add(plan, by_count, gpus, price_of.get(name))
+            _add(plan, by_count, gpus, price_of.get(name), exact=bool(sizes))
     if not plan.options and not any(each.legal for each in plan.left_out):
         raise InputError(plan.left_out[0].reason)
     return plan
 
 
-def _add(plan: Forecast, by_count: Sizes, gpus: int, price: float | None) -> None:
+def _add(plan: Forecast, by_count: Sizes, gpus: int, price: float | None, *, exact: bool) -> None:
     try:
         sizing = by_count[gpus]
         if sizing.candidates.fits.any():
-            plan.options.append(_option(sizing, plan.tokens, price))
+            plan.options.append(_option(sizing.winner(exact=exact), plan.tokens, price))
         else:
             plan.left_out.append(LeftOut(by_count.gpu.name, gpus, _shortfall(sizing), legal=True))
     except InputError as error:
@@ -185,10 +186,9 @@ def _usual_sizes(plan: Forecast, by_count: Sizes, fewest: int | None) -> Iterato
         yield gpus
 
 
-def _option(sizing: Sizing, tokens: float | None, price: float | None) -> Option:
-    winner = sizing.winner()
+def _option(winner: Candidates, tokens: float | None, price: float | None) -> Option:
     return Option(
-        job=sizing.request.job,
+        job=winner.table.job,
         config=winner.table.config(0),
         tokens_per_s_per_gpu=float(winner.speed[0]),
         peak_memory_gib=float(winner.memory[0]),

@@ -5,17 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import numpy as np
-
 from autotune.errors import InputError
 from autotune.job.gpus import Gpu
 from autotune.job.loading import make_job
 from autotune.models.presets import Preset
-from autotune.search.problem import predicted_winner, resumable
+from autotune.search.problem import resumable
 from autotune.search.request import Request
+from autotune.search.simplest import predicted_winner
 from autotune.space.candidates import Candidates
 from autotune.space.legal import legal_configs
-from autotune.space.pruning import select_candidates
+from autotune.space.pruning import candidates_for_any_budget, select_candidates
 
 MOST_GPUS = 2**16
 # Whatever is offloaded, the GPUs hold each weight in a byte or more, and its gradient in two.
@@ -80,10 +79,21 @@ class Sizing:
     def fits(self) -> bool:
         return self.least_gib <= self.request.budget.memory_gib
 
-    def winner(self) -> Candidates:
-        """Returns the one candidate that a predicted study would choose. Something must fit."""
-        candidates = resumable(self.candidates.with_margin().without_marginal_gains(), self.request.target)
-        return candidates.take(np.array([predicted_winner(candidates, self.request)]))
+    def winner(self, *, exact: bool) -> Candidates:
+        """Returns the one config that a predicted study would choose. Something must fit.
+
+        Unless it is `exact`, it chooses among the quick search's candidates, which takes far less time.
+        """
+        request, candidates = self.request, self.candidates
+        if exact:
+            legal = legal_configs(request.job, request.software, request.space, request.rules)
+            every = candidates_for_any_budget(
+                legal, request.budget, request.job.gpu.memory_gib, request.max_depth
+            )
+            candidates = every if every.fits.any() else candidates
+        winner = predicted_winner(request, resumable(candidates, request.target).with_margin())
+        assert winner
+        return winner
 
 
 class Sizes:

@@ -95,7 +95,7 @@ class Result(Record):
     noise: float | None = None  # the relative standard error of the speed
     extrapolated: bool = False  # whether the speed comes from steps shorter than the job's
     ended_early: bool = False
-    reused_processes: bool = False  # whether its processes had already run another trial
+    reused_processes: bool = False  # whether it ran only in processes that had run another trial
     per_step_s: float | None = None
     per_micro_batch_s: float | None = None
     startup_s: float | None = None  # the time outside its steps; set only if it rehearsed nothing

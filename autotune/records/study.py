@@ -79,6 +79,8 @@ class Recommendation(Record):
     runner_up: Point | None = None  # the safer choice: more headroom and fewer risky features
     full_precision: Point | None = None  # the best full-precision config, if the winner lowers precision
     noise: float = 0.0  # speeds that differ by less than this share are tied
+    # The configs that are as fast as the winner and need clearly less memory, but lost for being less simple.
+    leaner_ties: tuple[StoredConfig, ...] = ()
     finalists: tuple[Finalist, ...] = ()
     checks: tuple[Check, ...] = ()
     by_budget: tuple[BudgetChoice, ...] = ()
@@ -208,8 +210,14 @@ class Study(Record):
         points = [point for point in self.points if any_gpu.admits(point.result)]
         if winner := self.recommendation.winner:
             # A point that seems both faster and leaner than the winner is within noise, or is unconfirmed.
+            # One that is known to be as fast and is clearly leaner stays, and takes the winner's place.
             speed, memory = winner.result.speed, winner.result.memory
-            points = [winner, *(p for p in points if p.result.speed < speed or p.result.memory > memory)]
+            ties = [point for point in points if point.config in self.recommendation.leaner_ties]
+            points = [
+                winner,
+                *ties,
+                *(p for p in points if p.result.speed < speed or p.result.memory > memory),
+            ]
         speeds = np.array([point.result.speed for point in points])
         memories = np.array([point.result.memory for point in points])
         return [points[row] for row in front_rows(speeds, memories)]

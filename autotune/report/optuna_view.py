@@ -83,6 +83,8 @@ def best_trials(study: Study, every: Sequence[dict[str, Any]]) -> list[dict[str,
         return trial | {"values": list(pooled), "user_attrs": [place, *trial["user_attrs"]]}
 
     fitting = [point for point in study.front if study.setup.budget.admits(point.result)]
+    if winner and winner not in fitting:  # a leaner tie took its place on the front
+        fitting.append(winner)
     return [
         entry(point) for point in sorted(fitting, key=lambda point: (point != winner, -point.result.speed))
     ]

@@ -92,6 +92,10 @@ class Terminal:
         else:
             for line in self.console.render_lines(table, pad=False):
                 self.say("".join(segment.text for segment in line).rstrip())
+        if study.recommendation.winner not in study.front:
+            self.say(
+                "  The winner is not listed: a less simple config is about as fast, in less memory.", "dim"
+            )
         if any(point.result.extrapolated for point in study.front):
             self.say(
                 "  ~ marks a speed that is extrapolated from short steps to the real global batch.", "dim"

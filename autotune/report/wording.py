@@ -1,6 +1,5 @@
 """The sentences that the terminal, the report and best.yaml share."""
 
-import math
 import re
 import shlex
 from collections.abc import Iterable
@@ -129,10 +128,11 @@ def comparison(study: Study) -> str:
         change += ", which --fix or --target rules out"
     elif abs(gain) <= recommendation.noise:
         change += f", which is within the noise of {recommendation.noise:.1%}"
-    if not (predicted or recommendation.finalists):
+    repeated = {trial.config for trial in study.trials if trial.role == "repeat" and trial.result.ok}
+    if not (predicted or winner.config in repeated):
         change += ", from one short trial of each"
-    elif not math.isclose(1 + gain, winner.result.speed / baseline.result.speed):
-        change += ", comparing the means of their repeats"
+    elif not (predicted or baseline.config in repeated):
+        change += "; the baseline ran only one short trial"
     return (
         f"{change}."
         if study.setup.evidence == "measured"

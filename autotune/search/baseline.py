@@ -1,4 +1,4 @@
-"""Picks the default baseline: the config that an experienced user would start from."""
+"""Picks the default baseline: the config that an expert would start from."""
 
 from collections.abc import Sequence
 
@@ -7,15 +7,16 @@ import numpy as np
 from autotune.knobs.config import Config
 from autotune.records.result import Point, Result
 from autotune.space.candidates import MEMORY_DOUBT, Candidates
-from autotune.space.preferences import most_usual_first, without_extras
+from autotune.space.preferences import without_extras
+from autotune.space.usual import usual_by_limit
 
 MAX_ATTEMPTS = 3
 # After running out of memory, the next attempt needs at most this share of the last.
 BACK_OFF = 0.9
 
 
-def hand_tuned(candidates: Candidates, points: Sequence[Point] = ()) -> Config | None:
-    """Returns the most usual config that fits.
+def default_baseline(candidates: Candidates, points: Sequence[Point] = ()) -> Config | None:
+    """Returns the most usual config that fits and is not predicted to be far behind the fastest.
 
     Like a person, it backs off after a trial runs out of memory, and steps up after a trial shows far more
     room than was predicted.
@@ -39,10 +40,10 @@ def _attempts(
     """Returns the first attempt that is untried or fits, or else the last. `limit` is predicted GiB."""
     budget, allowed, config = candidates.budget.memory_gib, candidates.host_fits, None
     for _ in range(most):
-        rows = np.flatnonzero(allowed & (candidates.memory <= limit))
+        rows = usual_by_limit(candidates, allowed & (candidates.memory <= limit))[1]
         if not len(rows):
             break
-        row = rows[most_usual_first(candidates.table.take(rows))[0]]
+        row = rows[-1]
         config = candidates.table.config(row)
         if (result := results.get(config)) is None:
             break

@@ -17,11 +17,12 @@ from autotune.records.result import Point
 from autotune.records.resume import Checkpoint, Gain, Resume
 from autotune.records.study import Setup, Trial
 from autotune.search import holding
-from autotune.search.baseline import hand_tuned
+from autotune.search.baseline import default_baseline
 from autotune.search.request import Request
+from autotune.search.simplest import predicted_winner, winners_by_budget
 from autotune.space.candidates import PROJECTED_MEMORY_DOUBT, Candidates
 from autotune.space.legal import LegalConfigs, contains, legal_configs
-from autotune.space.precision import LEAST_GAIN, lowered, shallow_enough
+from autotune.space.precision import shallow_enough
 from autotune.space.pruning import candidates_for_any_budget, select_candidates
 from autotune.space.rules import violations
 from autotune.storage.identity import search_id
@@ -67,7 +68,31 @@ class SearchProblem:
         return budget.admits(point.result)
 
     def baseline(self, points: Sequence[Point] = ()) -> Config | None:
-        return self.request.baseline or hand_tuned(self.candidates, [*self.projected, *points])
+        return (
+            self.request.baseline
+            or self._stored_baseline
+            or default_baseline(self.candidates, [*self.projected, *points])
+        )
+
+    @cached_property
+    def _stored_baseline(self) -> Config | None:
+        """A search that began under other rules for the default baseline keeps the one that it measured."""
+        own = [t for t in self.earlier if t.role == "baseline" and t.search_id == self.setup.search_id]
+        fitted = [trial.config for trial in own if self.setup.budget.admits(trial.result)]
+        if not (fitted and self.setup.runs_trials):
+            return None
+        return None if own[0].config == default_baseline(self.candidates, self.projected) else fitted[-1]
+
+    @cached_property
+    def predicted_winners(self) -> list[tuple[float, Config]]:
+        """Each winner of a predicted study, with the least budget at which it wins."""
+        own = self.request.baseline if self._users_config_can_win else None
+        return winners_by_budget(self.request, self.for_any_budget or self.candidates, own)
+
+    @property
+    def predicted_winner(self) -> Config | None:
+        within = [config for gib, config in self.predicted_winners if gib <= self.setup.budget.memory_gib]
+        return within[-1] if within else None
 
 
 def basic_setup(request: Request) -> Setup:
@@ -110,7 +135,7 @@ def prepare(request: Request, earlier: Sequence[Trial] = ()) -> SearchProblem:
     else:
         found = candidates_for_any_budget(legal, request.budget, job.gpu.memory_gib, max_depth)
         kept = for_any_budget = resumable(found, request.target)
-        candidates = kept.with_margin().without_marginal_gains()
+        candidates = kept.with_margin()
     exclusions = list(legal.exclusions)
     if legal.passes.table.micro_batches.max() > max_depth and not legal.updates.table.full_precision.all():
         exclusions.append(
@@ -164,35 +189,21 @@ def _resume_of(request: Request, candidates: Candidates) -> Resume | None:
     resume = Resume(checkpoint=checkpoint, held=held, held_for_routing=held_for_routing)
     if checkpoint is None or not held or request.model_is_unknown:
         return resume
-    row = predicted_winner(candidates, request)
+    pinned = predicted_winner(request, candidates)
 
     def gain(other: Checkpoint | None) -> Gain | None:
         try:
-            freer = replace(request, checkpoint=other).quick_candidates(request.budget)
+            freer = replace(request, checkpoint=other)
+            best = predicted_winner(freer, freer.quick_candidates(candidates.budget))
         except InputError:
             return None
-        freer = replace(freer, budget=candidates.budget).without_marginal_gains()  # under the same margin
-        if (best := predicted_winner(freer, request)) is None:
+        if best is None:
             return None
-        speed = None if row is None else max(float(freer.speed[best] / candidates.speed[row]) - 1, 0.0)
-        return Gain(config=freer.table.config(best), speed=speed)
+        speed = max(float(best.speed[0] / pinned.speed[0]) - 1, 0.0) if pinned else None
+        return Gain(config=best.table.config(0), speed=speed)
 
     resaved = checkpoint.resaved()
     return resume.but(as_new_run=gain(None), if_resaved=resaved and gain(resaved))
-
-
-def predicted_winner(candidates: Candidates, request: Request) -> int | None:
-    """Returns the fastest row that fits. Lower precision must gain enough, unless the user chose it."""
-    fastest = candidates.fastest(candidates.fits)
-    exact = candidates.fastest(candidates.fits & candidates.table.full_precision)
-    if fastest is None or exact is None:
-        return fastest
-    chosen = set(lowered(candidates.table.config(fastest))) <= set(request.lowered_by_user)
-    return (
-        fastest
-        if chosen or candidates.speed[fastest] >= (1 + LEAST_GAIN) * candidates.speed[exact]
-        else exact
-    )
 
 
 def resumable(candidates: Candidates, target: str | None) -> Candidates:

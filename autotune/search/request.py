@@ -17,7 +17,7 @@ from autotune.records.result import Budget
 from autotune.records.resume import Checkpoint
 from autotune.records.script import Script
 from autotune.search import holding
-from autotune.search.baseline import hand_tuned
+from autotune.search.baseline import default_baseline
 from autotune.space.candidates import Candidates
 from autotune.space.legal import legal_configs
 from autotune.space.precision import depth_limit, lowered_by_user
@@ -230,4 +230,4 @@ class Request:
         """Returns the default baseline, or the leanest config if none fits."""
         legal = legal_configs(self.job, self.software, load_space("default").fix(self.fixed), self.rules)
         candidates = select_candidates(legal, self.budget)
-        return hand_tuned(candidates) or candidates.table.config(candidates.memory.argmin())
+        return default_baseline(candidates) or candidates.table.config(candidates.memory.argmin())

@@ -25,6 +25,7 @@ WORTHWHILE_CHANCE = 0.02
 NEAR_BEST = 0.02
 # Until a trial has run, each failure after the first leaves the next trial this share of the memory.
 BACK_OFF = 0.75
+FIRST_TRIALS = 4  # The obvious config is one of these, or is left to compete with the others.
 # A few draws of every candidate pick the rows that are then weighed with all the draws.
 FEW_DRAWS, SHORTLIST, NEAR_SHORTLIST = 32, 300, 0.1
 
@@ -75,11 +76,16 @@ class GuidedSampler(CandidateSampler):
     """Starts from the predictor, and corrects it from the trials.
 
     It first seeks the fastest config that fits, then the fastest that keeps full precision, and then the
-    configs that add most to the low-memory side of the front.
+    configs that add most to the low-memory side of the front. The `obvious` config, which is the one that a
+    predicted study would choose, comes before all of those unless it seems unlikely to run.
     """
 
-    def __init__(self, candidates: Candidates, *, speed_only: bool = False) -> None:
+    def __init__(
+        self, candidates: Candidates, obvious: Config | None = None, *, speed_only: bool = False
+    ) -> None:
+        candidates = candidates.including(filter(None, [obvious]))
         super().__init__(candidates)
+        self._obvious = self._row_of(obvious) if obvious else None
         self._speed_only = speed_only  # for trials that are too costly to spend on small gains or the front
         self._learner = Learner(candidates)
         self._offered = len(candidates.table)  # any later rows are only evidence
@@ -92,6 +98,10 @@ class GuidedSampler(CandidateSampler):
 
     def choose(self, results: Mapping[int, Result], pending: Rows, untried: Rows) -> Proposal:
         beliefs = self._learner.beliefs(results)
+        if self._obvious is not None and self._obvious in untried and len(results) < FIRST_TRIALS:
+            draws = beliefs.draw(np.array([self._obvious]), DRAWS)
+            if draws.works.mean() > 0.5:
+                return Proposal(self._obvious, memory_gib=float(np.median(draws.memory)))
         rows = np.arange(self._offered)
         is_untried = np.isin(rows, untried)
         rough = beliefs.draw(rows, FEW_DRAWS if len(rows) > SHORTLIST else DRAWS)

@@ -21,7 +21,6 @@ HOPELESS = 2.0
 # The fraction by which a prediction of the whole device's memory may be too low, judging by published runs.
 MEMORY_DOUBT = 0.05
 PROJECTED_MEMORY_DOUBT = 0.03
-UNVALIDATED_GAIN = 0.02  # the least predicted gain for which an unvalidated knob wins without a trial
 
 
 @dataclass(frozen=True)
@@ -91,24 +90,6 @@ class Candidates:
         budget = self.budget.but(memory_gib=self.budget.memory_gib / (1 + doubt))
         tighter = replace(self, budget=budget)
         return tighter if tighter.fits.any() else self
-
-    @cached_property
-    def validated(self) -> Mask:
-        """The rows that set no second-round knob whose effect has not been validated."""
-        plain = np.ones(len(self.table), bool)
-        for name, knob in KNOBS.items():
-            if knob.second_round and not knob.validated:
-                plain &= self.table.equals(name, knob.default)
-        return plain
-
-    def without_marginal_gains(self) -> "Candidates":
-        """Drops the rows that would barely win through a second-round knob whose effect is not validated."""
-        plain, kept = self.validated, np.ones(len(self.table), bool)
-        for rivals in (self.fits & self.table.full_precision, self.fits):
-            if (best := self.fastest(rivals & plain)) is not None:
-                gain = self.speed / self.speed[best] - 1
-                kept &= ~(rivals & ~plain & (gain > 0) & (gain < UNVALIDATED_GAIN))
-        return self.take(np.flatnonzero(kept))
 
     def near_budget(self) -> "Candidates":
         """Drops the rows that are too far over the budget to be worth a trial."""

@@ -181,6 +181,21 @@ def first_outside(
     return None
 
 
+def offers_own_value(table: ConfigTable, knob: Knob, space: Space, extra: ExtraRules | None) -> Mask:
+    """Returns the rows whose value of this knob the space offers, given the knobs before it."""
+    listed, rules = space.values(knob.name, table.job), _rules(knob, table.job, space, extra)
+    if listed == (knob.default,) and not knob.balanced:
+        legal = table.equals(knob.name, knob.default)
+    else:
+        fixed = space.fixed.get(knob.name, knob.default) != knob.default
+        values, offered = _offers(table, knob, space, rules, listed, fixed)
+        place = table.map(knob.name, lambda value: values.index(value) if value in values else -1)
+        legal = (place >= 0) & offered[np.arange(len(table)), place]
+    for rule in rules:
+        legal &= np.logical_not(rule.broken(table))
+    return legal
+
+
 def variants(
     table: ConfigTable, knob: Knob, space: Space, extra: ExtraRules | None
 ) -> tuple[ConfigTable, Rows]:

@@ -1,4 +1,4 @@
-"""The order in which an experienced user would consider configs. The baseline is the first one that fits."""
+"""The order in which an experienced user would consider configs, and which features are risky."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from autotune.knobs.arrays import Floats, Mask, Rows
 from autotune.knobs.config import KNOBS, knobs_in
-from autotune.knobs.knob import RowValues
+from autotune.knobs.knob import Knob, RowValues
 from autotune.knobs.table import ConfigTable
 
 # A user interleaves a pipeline, and shrinks its micro batches, until the bubble is at most this fraction.
@@ -59,7 +59,7 @@ def _unusual_overlap(t: ConfigTable) -> Mask:
 
 def _unusual_updates(t: ConfigTable) -> Mask:
     """Nobody resizes buckets or gives up an overlap just to make a layout fit."""
-    names = [knob.name for knob in knobs_in("optimizer") if knob.numerics != "lower precision"]
+    names = [k.name for k in knobs_in("optimizer") if k.numerics != "lower precision" and not k.second_round]
     costs = [cost(t) for name, cost in _PREFERENCES if name in names]
     return np.any([cost > cost.min() for cost in costs], axis=0) & (t.replicas > 1)
 
@@ -75,23 +75,19 @@ def _expert_ranks(t: ConfigTable) -> Floats:
 
 # The strongest preference comes first. Each later one only breaks the ties that the earlier ones leave.
 _PREFERENCES = (
-    _usual("cross_entropy_loss_fusion"),
     _usual("optimizer_cpu_offload"),
-    _usual("use_precision_aware_optimizer"),
+    _usual("fine_grained_activation_offloading"),
+    _Preference(None, lambda t: ~is_standard(t)),
+    _Preference("cpu_offloading_num_layers", lambda t: t["cpu_offloading_num_layers"] > 0),
     _usual("fp4_param_gather"),
     _usual("fp8_param_gather"),
-    _usual("cuda_graph_impl"),
-    _usual("fine_grained_activation_offloading"),
-    _usual("moe_shared_expert_overlap"),
-    _usual("overlap_moe_expert_parallel_comm"),
-    _Preference("moe_flex_dispatcher_backend", _needless_hybrid_ep),
     _usual("moe_token_dispatcher_type"),
     _usual("moe_permute_fusion"),
     _usual("moe_grouped_gemm"),
     _Preference(None, lambda t: t.runs(lambda kernels: kernels.keeps_scores)),
     _Preference("grad_reduce_in_fp32", lambda t: ~t.full_precision),
     _Preference(None, _unusual_updates),
-    _Preference("cpu_offloading_num_layers", lambda t: t["cpu_offloading_num_layers"] > 0),
+    _usual("use_precision_aware_optimizer"),
     _Preference(None, lambda t: t.tp > t.job.gpus_per_node),
     _Preference("recompute_granularity", lambda t: t.recompute_level),
     _low("use_megatron_fsdp"),
@@ -119,6 +115,9 @@ _PREFERENCES = (
     _Preference("micro_batch_size", lambda t: -t.mbs),
     _Preference("tp_comm_overlap", _unusual_overlap),  # Its buffers must not cost a larger micro batch.
     _low("cpu_offloading_num_layers"),
+    _on("cross_entropy_loss_fusion"),
+    _on("overlap_moe_expert_parallel_comm"),
+    _Preference("moe_flex_dispatcher_backend", _needless_hybrid_ep),
 )
 
 
@@ -134,6 +133,15 @@ def most_usual_first(table: ConfigTable) -> Rows:
     return np.lexsort(costs[::-1])
 
 
+def is_standard(table: ConfigTable) -> Mask:
+    """Returns the rows in which the search has chosen no lower precision and no unvalidated knob."""
+    return np.asarray(np.all([table.equals(k.name, k.default) for k in _doubtful() if not k.held], axis=0))
+
+
+def _doubtful() -> list[Knob]:
+    return [knob for knob in KNOBS.values() if knob.numerics == "lower precision" or not knob.validated]
+
+
 def without_extras(table: ConfigTable) -> Mask:
     """Returns the rows to try after a crash. Tensor-parallel overlap is the likeliest not to run here."""
     return ~table["tp_comm_overlap"]
@@ -145,10 +153,9 @@ def risky_features(table: ConfigTable) -> Mask:
     A feature is risky if it lowers precision, if its effect has not been validated on GPUs, or if it needs
     communication kernels that do not run on every cluster.
     """
-    doubtful = (knob for knob in KNOBS.values() if knob.numerics == "lower precision" or not knob.validated)
     return np.array(
         [
-            *(~table.equals(knob.name, knob.default) for knob in doubtful),
+            *(~table.equals(knob.name, knob.default) for knob in _doubtful()),
             table.equals("tp_comm_overlap", True),
             table.equals("moe_token_dispatcher_type", "flex"),
         ]

@@ -29,6 +29,7 @@ from autotune.space.legal import LegalConfigs, Pairs
 from autotune.space.precision import shallow_enough
 from autotune.space.preferences import most_usual_first
 from autotune.space.refining import refine
+from autotune.space.usual import OF_ANY, first_under_each_limit, speed_level
 
 CANDIDATES = 40_000  # about how many are kept. A smaller space is kept whole
 POOL = 4  # Near-ties are chosen from this many times as many predicted configs.
@@ -119,7 +120,7 @@ class _Pruning:
             *self._full_precision_front(),
             *self._shallow_front(bound, max_depth),
             self._leaders(bound, limit),
-            self._usual(bound, max_depth),
+            self._usual(bound, front, max_depth),
             *self._every_value(pass_shortfall),
             self._near_ties(pass_shortfall, bound, shortfall, limit),
         ]
@@ -179,20 +180,28 @@ class _Pruning:
         leading = rows[np.argsort(-bound.speed[rows], kind="stable")[:LEADING_PASS_OPTIONS]]
         return self.legal.pairs(leading, np.arange(len(self.updates)))
 
-    def _usual(self, bound: _Figures, max_depth: float) -> Pairs:
-        """Returns the configs that are the most usual under some budget. The baseline is one of them."""
+    def _usual(self, bound: _Figures, front: _Front, max_depth: float) -> Pairs:
+        """Returns the most usual configs of each speed, under each budget. The baseline is among them."""
+
+        def may_serve(figures: _Figures) -> Rows:
+            within = figures.host_fits & (figures.memory <= self.budget.memory_gib)
+            # The front may have deep 16-bit sums, which are later dropped, so this leaves some slack.
+            return np.flatnonzero(within & (figures.speed >= OF_ANY**2 * front.speed_within(figures.memory)))
+
         # A less usual optimizer option matters only if it saves memory.
         place, costs = np.argsort(most_usual_first(self.updates)), self.update_costs
         updates = undominated(
             np.concatenate([[place], costs.state_bytes, costs.temporary_bytes]), self.legal.updates.layout
         )
-        pairs = self.legal.pairs(np.flatnonzero(bound.memory <= self.budget.memory_gib), updates)
+        pairs = self.legal.pairs(may_serve(bound), updates)
         figures = self._figures(pairs)
-        rows = np.flatnonzero(figures.host_fits & (figures.memory <= self.budget.memory_gib))
+        rows = may_serve(figures)
         fitting = self.legal.join(Pairs(pairs.passes[rows], pairs.updates[rows]))
         order = most_usual_first(fitting)
         rows = rows[order[shallow_enough(fitting, max_depth)[order]]]
-        rows = rows[front_rows(-np.arange(len(rows), dtype=float), figures.memory[rows])]
+        level = speed_level(figures.speed[rows])
+        kept = (first_under_each_limit(rows[level == each], figures.memory) for each in np.unique(level))
+        rows = np.concatenate([rows[:0], *kept])
         return Pairs(pairs.passes[rows], pairs.updates[rows])
 
     def _every_value(self, pass_shortfall: Floats) -> list[Pairs]:

@@ -15,6 +15,7 @@ from autotune.space.candidates import HOPELESS, Candidates
 from autotune.space.dominance import first_of_each_group
 from autotune.space.legal import LegalConfigs, variants
 from autotune.space.precision import shallow_enough
+from autotune.space.usual import usual_by_limit
 
 # How many configs are varied along each front, and how many of the ways to partition the work.
 FRONT_SEEDS, PARTITION_SEEDS = 100, 200
@@ -33,6 +34,7 @@ def refine(
 
     def most_promising(pool: Candidates) -> Candidates:
         rows = [_promising(pool, share * pool.budget.memory_gib) for share in shares]
+        rows.append(usual_by_limit(pool, pool.fits)[1])  # so that the baseline can have these knobs too
         return pool.take(np.unique(np.concatenate(rows)))
 
     seeds = most_promising(candidates)

@@ -1,13 +1,17 @@
 """Confirms a search by repeating the finalists at the real global batch, and then checking the winner."""
 
 from autotune.search.problem import SearchProblem
+from autotune.search.simplest import simplified
 from autotune.space.candidates import Candidates
 from autotune.space.precision import at_full_precision
+from autotune.space.simplifying import LEAST_GAIN, MOST_CONCEDED
 from autotune.study import resume_check
 from autotune.study.checks import pending_checks
-from autotune.study.ranking import Ranking
+from autotune.study.ranking import Ranking, tie_of_single_runs
 from autotune.study.scheduler import Scheduler
 from autotune.study.trial_spec import TrialSpec, runs_apart
+
+NEARLY_FREE = 0.002  # as a fraction of the speed
 
 
 def confirm(scheduler: Scheduler, problem: SearchProblem) -> None:
@@ -15,8 +19,8 @@ def confirm(scheduler: Scheduler, problem: SearchProblem) -> None:
     first = 1 + max((trial.number for trial in scheduler.trials), default=-1)
     while not scheduler.stopped_because:
         ranking = Ranking(problem, scheduler.trials)
-        specs = _full_precision_rival(ranking, problem.candidates) or _missing(ranking)
-        specs = specs or _resume_trials(ranking, first)
+        specs = _full_precision_rival(ranking, problem.candidates) or _simpler_rival(ranking, problem)
+        specs = specs or _missing(ranking) or _resume_trials(ranking, first)
         if not specs or ranking.gave_up:
             return
         scheduler.run_all(specs)
@@ -41,6 +45,25 @@ def _full_precision_rival(ranking: Ranking, candidates: Candidates) -> list[Tria
     if row is None or candidates.table.config(row) in ranking.by_config:
         return []
     return [TrialSpec(candidates.table.config(row), "search")]
+
+
+def _simpler_rival(ranking: Ranking, problem: SearchProblem) -> list[TrialSpec]:
+    """Returns a trial of the winner without the differences from the baseline that seem to gain nothing.
+
+    If that config has run and did not win, the next try drops only what is predicted to cost almost nothing.
+    The short trials alone decide these configs, so that they stay the same while finalists are repeated.
+    """
+    winner, baseline = ranking.winner, ranking.baseline
+    if winner is None or baseline is None or winner.config == baseline.config:
+        return []
+    own, fastest = (ranking.first_trial(point.config) for point in (winner, ranking.finalists[0]))
+    tie = min(max(LEAST_GAIN, tie_of_single_runs(fastest.result.noise or 0)), MOST_CONCEDED)
+    left = 1 - (1 - tie) * fastest.result.speed / own.result.speed
+    for most in (max(left, NEARLY_FREE), NEARLY_FREE):
+        config = simplified(problem.request, problem.candidates, own, baseline.config, tie, most)
+        if config not in ranking.by_config and problem.eligible(config):
+            return [TrialSpec(config, "search")]
+    return []
 
 
 def _resume_trials(ranking: Ranking, first: int) -> list[TrialSpec]:

@@ -1,13 +1,16 @@
 """Predicted evidence: nothing runs, and the study's trials are points of the predicted front."""
 
+import numpy as np
+
 from autotune.knobs.arrays import Rows
-from autotune.knobs.config import Config
+from autotune.knobs.config import KNOBS, Config
 from autotune.predictor.predict import predict_config, predict_configs
 from autotune.records.result import Result
 from autotune.records.study import Setup
 from autotune.search.problem import SearchProblem
 from autotune.space.candidates import Candidates
 from autotune.study.executor import Executor
+from autotune.study.ranking import LEANER
 from autotune.study.trial_spec import TrialSpec
 
 # The predicted front has thousands of points, most of them a hair apart.
@@ -21,7 +24,7 @@ class PredictedExecutor(Executor):
     def __init__(self, problem: SearchProblem) -> None:
         super().__init__(problem.setup)
         baseline = problem.baseline()
-        configs = _worth_showing(problem.setup, problem.candidates, baseline)
+        configs = _worth_showing(problem.setup, problem.candidates, baseline, problem.predicted_winner)
         self.listed = [
             TrialSpec(config, "baseline" if config == baseline else "search") for config in configs
         ]
@@ -36,20 +39,30 @@ class PredictedExecutor(Executor):
         return self.predict(spec)
 
 
-def _worth_showing(setup: Setup, candidates: Candidates, baseline: Config | None) -> list[Config]:
+def _worth_showing(
+    setup: Setup, candidates: Candidates, baseline: Config | None, winner: Config | None
+) -> list[Config]:
+    if winner:  # A faster config that lost is worth showing only if it is leaner, by validated means.
+        own = predict_config(setup.job, winner, setup.software)
+        lost = (candidates.speed >= own.tokens_per_s_per_gpu) & candidates.fits
+        lean = candidates.memory <= (1 - LEANER) * own.peak_memory_gib
+        for knob in KNOBS.values():
+            if not knob.validated and knob.name not in winner.unvalidated:
+                lean &= candidates.table.equals(knob.name, knob.default)
+        candidates = candidates.take(np.flatnonzero(~lost | lean))
+    if not len(candidates.table):
+        return list(dict.fromkeys(filter(None, [baseline, winner])))
     front = candidates.front(candidates.host_fits)
     memory = candidates.memory[front]
     inside = front[candidates.fits[front]]
     beyond = front[(memory > setup.budget.memory_gib) & (memory <= setup.job.gpu.memory_gib)]
     rows = [*_thin(candidates, inside, FRONT_POINTS), *_thin(candidates, beyond, FRONT_POINTS // 4)]
-    shown = rows or list(
-        _thin(candidates, front[memory <= NEAR_LEANEST * candidates.memory.min()], FRONT_POINTS)
-    )
+    shown = rows or _thin(candidates, front[memory <= NEAR_LEANEST * candidates.memory.min()], FRONT_POINTS)
     if (exact := candidates.fastest(candidates.fits & candidates.table.full_precision)) is not None:
         shown.append(exact)  # a config that lowers precision is compared with this one
     shown[:0] = front[:1]  # the leanest, which thinning may have dropped
     shown += _beating(candidates, baseline, shown)
-    return list(dict.fromkeys(filter(None, [baseline, *map(candidates.table.config, shown)])))
+    return list(dict.fromkeys(filter(None, [baseline, *map(candidates.table.config, shown), winner])))
 
 
 def _beating(candidates: Candidates, baseline: Config | None, shown: list[int]) -> list[int]:

@@ -9,13 +9,16 @@ from typing import Any
 from scipy.special import stdtrit
 
 from autotune.knobs.config import Config
-from autotune.records.result import NEGLIGIBLE_GAIN, Failure, Point, Result
+from autotune.knobs.table import ConfigTable
+from autotune.records.result import Failure, Point, Result
 from autotune.records.study import Check, Finalist, Trial
 from autotune.search.problem import SearchProblem
 from autotune.space.precision import LEAST_GAIN, lowered
+from autotune.space.preferences import risky_features
+from autotune.space.simplifying import MOST_CONCEDED
 from autotune.study.checks import check_results
 
-MAX_FINALISTS = 3  # including the baseline
+MAX_FINALISTS = 3  # including the baseline. One more runs if the leader has two rivals that it must face.
 # After this many finalists fail, the set-up is probably at fault, and more runs would be wasted.
 MAX_DISQUALIFIED = 4
 # A config that looked this much slower than the leader, beyond noise, is no finalist.
@@ -24,9 +27,8 @@ FINALIST_MARGIN = 0.10
 LEAST_TIE = 0.01
 # One run of each shows a gap this large to be real, on a machine whose steps are steady.
 CLEAR_GAP = 0.03
-SAME_MEMORY = 0.02
-# However noisy the machine, no more speed than this is given up for a leaner config.
-MOST_CONCEDED = 0.05
+# A config that needs this much less memory than the winner is a real alternative to it.
+LEANER = 0.05
 
 
 class Ranking:
@@ -53,12 +55,15 @@ class Ranking:
         self._repeated = speeds
         self.noise = self._tie_margin()
         self.contenders = [point for point in self.finalists if self._pays(point)]
-        self.winner = self._winner()
-        if self.winner and (fresh := self.fresh_speeds(self.winner.config)):
-            self.winner = self._at_speed(
-                self.winner, fmean(fresh), reused_processes=False, extrapolated=False
-            )
-            self._rank(self.by_config | {self.winner.config: self.winner})
+        winner = self._winner() if self.setup.runs_trials else problem.predicted_winner
+        if winner and self.fresh_speeds(winner):
+            # The stated gain is the ratio of these two figures, so both count every repeat.
+            stated = {
+                c: self._pooled(self.by_config[c], 1.0) for c in (winner, baseline) if c in self.by_config
+            }
+            stated[winner] = stated[winner].but(result=stated[winner].result.but(reused_processes=False))
+            self._rank(self.by_config | stated)
+        self.winner = self.by_config.get(winner) if winner else None
 
     def _rank(self, by_config: dict[Config, Point]) -> None:
         self.by_config = by_config
@@ -76,6 +81,24 @@ class Ranking:
     @property
     def leader(self) -> Point:
         return max(self.contenders, key=lambda point: point.result.speed)
+
+    @property
+    def passed_over(self) -> list[Point]:
+        """The configs that are at least as fast as the winner on the same evidence, but gain too little."""
+        if (winner := self.winner) is None:
+            return []
+        rivals = self.finalists if self.setup.runs_trials else self.fitting
+        alike = (p for p in rivals if bool(self.repeats[p.config]) == bool(self.repeats[winner.config]))
+        return [point for point in alike if point is not winner and point.result.speed >= winner.result.speed]
+
+    @property
+    def leaner_ties(self) -> list[Point]:
+        """Those of them that stay on the front, since they also need clearly less memory."""
+        limit = (1 - LEANER) * self.winner.result.memory if self.winner else 0
+        return [point for point in self.passed_over if point.result.memory <= limit]
+
+    def first_trial(self, config: Config) -> Trial:
+        return self._searched[config]
 
     def must_pay(self, config: Config) -> bool:
         """Whether the config lowers precision without the user's asking, and so must be clearly faster."""
@@ -189,7 +212,7 @@ class Ranking:
         within = [t.result.noise for t in self.trials if t.result.noise is not None and t.role != "check"]
         groups = [speeds for speeds in self._repeated.values() if len(speeds) > 1]
         if not groups:
-            return max(LEAST_TIE, 2 * math.sqrt(2) * median(within or [0.0]))
+            return max(LEAST_TIE, tie_of_single_runs(median(within or [0.0])))
         spread = math.sqrt(fmean(variance(speeds) / fmean(speeds) ** 2 for speeds in groups))
         freedom = sum(len(speeds) - 1 for speeds in groups)
         return min(
@@ -207,35 +230,42 @@ class Ranking:
             return []
         if self.falls_back:
             return [point for point in ranked if point is self.baseline]
-        margin = FINALIST_MARGIN + 2 * (self._searched[ranked[0].config].result.noise or 0)
+        noise = self._searched[ranked[0].config].result.noise or 0
+        margin = FINALIST_MARGIN + 2 * noise
         near = [p for p in ranked if p is not self.baseline and short(p) >= short(ranked[0]) * (1 - margin)]
         baseline = [point for point in ranked if point is self.baseline]
-        # Rank the best full-precision config second, so that the leader is compared with it.
+        # The leader is compared with the best full-precision config, and with the simplest that may tie.
         exact = next((point for point in ranked if not self.must_pay(point.config)), None)
-        if exact in near[1:]:
-            near.remove(exact)
-            near.insert(1, exact)
-        return sorted(near[: MAX_FINALISTS - len(baseline)] + baseline, key=short, reverse=True)
+        close = [p for p in near if short(p) >= short(ranked[0]) * (1 - CLEAR_GAP - 2 * noise)]
+        needed = [*near[:1], exact, min(close, key=self._complexity, default=None)]
+        chosen = [point for point in near if any(point is other for other in needed)]
+        chosen += [point for point in near if point not in chosen][
+            : max(MAX_FINALISTS - len(baseline + chosen), 0)
+        ]
+        return sorted(chosen + baseline, key=short, reverse=True)
 
-    def _winner(self) -> Point | None:
-        """Among the configs tied with the fastest, returns the user's own, or else the leanest."""
+    def _complexity(self, point: Point) -> tuple[int, int]:
+        """Counts the risky features that the config adds to the baseline, and then all its differences."""
+        baseline = self._baseline_config or Config()
+        own, usual = risky_features(
+            ConfigTable.of(self.setup.job, self.setup.software, [point.config, baseline])
+        ).T
+        return int((own & ~usual).sum()), len(point.config.changes(baseline))
+
+    def _winner(self) -> Config | None:
+        """Among the configs tied with the fastest, returns the one that is nearest to the baseline."""
         if not self.finalists or self.gave_up:
             return None
         floor = self.leader.result.speed * (1 - min(self.noise, MOST_CONCEDED))
-        own = self.baseline if self.setup.baseline_is_users and self.baseline in self.contenders else None
-        if own and own.result.speed >= min(floor, self.leader.result.speed * (1 - NEGLIGIBLE_GAIN)):
-            return own
         tied = [point for point in self.contenders if point.result.speed >= floor]
-        least_gib = min(point.result.memory for point in tied)
-        lean = [point for point in tied if point.result.memory <= least_gib * (1 + SAME_MEMORY)]
-        return min(lean, key=lambda point: (complexity(point.config), point.result.memory))
+        return min(tied, key=lambda point: (self._complexity(point), point.result.memory)).config
+
+
+def tie_of_single_runs(noise: float) -> float:
+    """Returns two standard errors of the gap between two runs that each have this much noise."""
+    return 2 * math.sqrt(2) * noise
 
 
 def _scaled(result: Result, step_s: float) -> dict[str, float]:
     """Returns the parts of the result's step, scaled to add up to `step_s`."""
     return {part: seconds * step_s / sum(result.time_s.values()) for part, seconds in result.time_s.items()}
-
-
-def complexity(config: Config) -> tuple[bool, int]:
-    """Sorts configs by whether they lower precision, then by how many knobs they change."""
-    return config.lowers_precision, len(config.changes().keys() - {"micro_batch_size"})

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import compress
-from statistics import fmean
 
 import numpy as np
 
@@ -18,13 +17,13 @@ from autotune.search.problem import SearchProblem
 from autotune.space.candidates import MEMORY_DOUBT, Candidates
 from autotune.space.precision import ACCUMULATION, lowered, safe_depth
 from autotune.space.preferences import risky_features
+from autotune.space.simplifying import MOST_CONCEDED
 from autotune.study.budgets import choices_by_budget
 from autotune.study.checkpoint import load_warning
 from autotune.study.nothing_fits import advise
-from autotune.study.ranking import MOST_CONCEDED, Ranking
+from autotune.study.ranking import LEANER, Ranking
 
-# The safer choice needs this much less GPU memory than the winner, and at most this much more host memory.
-SAFER_MEMORY = 0.05
+# The safer choice needs at most this much more host memory than the winner.
 MORE_HOST_MEMORY = 0.25
 
 
@@ -32,7 +31,7 @@ def conclude(problem: SearchProblem, trials: Sequence[Trial], stopped_because: s
     """Returns the study as it stands. Only a `final` study says that nothing fits."""
     ranking = Ranking(problem, trials)
     recommendation = _decide(ranking, problem.candidates, stopped_because)
-    recommendation = recommendation.but(by_budget=choices_by_budget(ranking, problem.for_any_budget))
+    recommendation = recommendation.but(by_budget=choices_by_budget(ranking, problem))
     causes = {point.result.failure and point.result.failure.cause for point in ranking.points}
     memory_is_why = not causes or causes & {None, "out_of_memory", "host_out_of_memory"}
     if final and recommendation.winner is None and memory_is_why and not ranking.fitting:
@@ -59,22 +58,39 @@ def _decide(ranking: Ranking, candidates: Candidates, stopped_because: str) -> R
     if winner is None:
         return recommendation
     recommendation = recommendation.but(
-        warnings=(*recommendation.warnings, *_margin(ranking.setup, winner)),
+        warnings=(
+            *recommendation.warnings,
+            *_conceded(ranking, candidates, winner),
+            *_margin(ranking.setup, winner),
+        ),
         winner=winner,
         runner_up=_safer(ranking, candidates, winner),
         full_precision=_full_precision(ranking, candidates) if winner.config.lowers_precision else None,
+        leaner_ties=tuple(point.config for point in ranking.leaner_ties),
         finalists=tuple(ranking.finalist_records()),
     )
     if baseline is None or not baseline.result.ok:
         return recommendation
-    floor = ranking.leader.result.speed * (1 - max(ranking.noise, NEGLIGIBLE_GAIN))
-    holds = baseline in ranking.fitting and baseline.result.speed >= floor
-    if ranking.setup.baseline_is_users:  # otherwise the user would be told to keep theirs, but given another
-        holds = winner.config == baseline.config
-    # The winner's own figure is from new processes alone, which the baseline did not have.
-    means = {finalist.config: fmean(finalist.speeds) for finalist in recommendation.finalists}
-    ours, theirs = (means.get(point.config, point.result.speed) for point in (winner, baseline))
-    return recommendation.but(gain=ours / theirs - 1, keep_baseline=holds)
+    holds = winner.config == baseline.config
+    # A user is never told to keep their config and then given another.
+    if ranking.setup.runs_trials and not ranking.setup.baseline_is_users:
+        holds |= baseline in ranking.fitting and ranking.tied_or_better(baseline, ranking.leader)
+    return recommendation.but(gain=winner.result.speed / baseline.result.speed - 1, keep_baseline=holds)
+
+
+def _conceded(ranking: Ranking, candidates: Candidates, winner: Point) -> Iterator[str]:
+    """Yields a sentence on the speed that was given up for a simpler config."""
+    rivals = ranking.passed_over
+    if not ranking.setup.runs_trials:
+        rivals += filter(None, [_fastest_untried(ranking, candidates, candidates.fits)])
+    fastest = _fastest(rivals)
+    if fastest and (gain := fastest.result.speed / winner.result.speed - 1) >= NEGLIGIBLE_GAIN:
+        cost = "its further differences from the baseline"
+        if ranking.must_pay(fastest.config) and not ranking.must_pay(winner.config):
+            cost = "its lower precision"
+        elif unproven := set(fastest.config.unvalidated) - set(winner.config.unvalidated):
+            cost = f"{' and '.join(sorted(unproven))}, which no GPU run has validated"
+        yield f"`{fastest.config}` is {gain:.1%} faster, which is too little to justify {cost}."
 
 
 def _margin(setup: Setup, winner: Point) -> Iterator[str]:
@@ -133,7 +149,7 @@ def _safer(ranking: Ranking, candidates: Candidates, winner: Point) -> Point | N
         return np.asarray(drops_one & ~(theirs & ~own).any(axis=0))
 
     # Memory that only moved to the host is no safer there.
-    gpu_limit = winner.result.memory * (1 - SAFER_MEMORY)
+    gpu_limit = winner.result.memory * (1 - LEANER)
     host_limit = (winner.result.host_memory_gib or 0) * (1 + MORE_HOST_MEMORY)
     tried = ConfigTable.of(job, software, [point.config for point in ranking.fitting])
     safer = [
@@ -180,9 +196,6 @@ def _warnings(ranking: Ranking) -> Iterator[str]:
             f"Repeats vary a lot here, so differences under {ranking.noise:.0%} count as ties. "
             "Is the machine shared?"
         )
-    unpaid = _fastest([point for point in ranking.finalists if point not in ranking.contenders])
-    if unpaid and (gain := unpaid.result.speed / winner.result.speed - 1) > 0:
-        yield f"`{unpaid.config}` is {gain:.1%} faster, which is too little to justify its lower precision."
     lean = [point for point in ranking.fitting if point.result.memory <= winner.result.memory]
     rival = _fastest([point for point in lean if point not in ranking.finalists])
     if ranking.finalist_records() and rival and rival.result.speed > winner.result.speed:

@@ -10,6 +10,7 @@ from autotune.search.optuna_samplers import OptunaSampler
 from autotune.search.problem import CONFIRMING_TRIALS, SearchProblem
 from autotune.search.sampler import CandidateSampler, GuidedSampler
 from autotune.search.shortlist import ShortlistSampler
+from autotune.search.simplest import predicted_winner
 from autotune.storage.journal import Journal
 from autotune.storage.params import searched_knobs
 from autotune.storage.study_dir import JOURNAL_FILE, claimed, whole_journal
@@ -111,7 +112,9 @@ def sampler_for(problem: SearchProblem, earlier: list[Trial]) -> CandidateSample
             candidates, problem.projected, goes_on=problem.trial_limit > CONFIRMING_TRIALS
         )
     if (name := problem.request.options.sampler.lower()) == "guided":
-        return GuidedSampler(candidates)
+        obvious = predicted_winner(problem.request, problem.candidates.with_margin())
+        config = obvious.table.config(0) if obvious else None
+        return GuidedSampler(candidates, config if config and problem.in_space(config) else None)
     return OptunaSampler(candidates.near_budget(), name, problem.setup.seed + len(earlier))
 
 

@@ -13,6 +13,7 @@ from scripted import as_predicted, failed, run
 
 import autotune
 from autotune.cli import main
+from autotune.knobs.config import Config
 from autotune.options import Options
 from autotune.request import resolve
 from autotune.search.problem import prepare
@@ -93,7 +94,8 @@ def test_an_option_is_what_predict_and_a_study_say_of_it(tmp_path):
     assert alone["fits"]
     assert alone["error_band"]["step_time_s"] == pytest.approx(option["error_band"]["step_time_s"])
     assert alone["mfu"] == pytest.approx(option["mfu"])
-    assert option["tokens_per_s_per_gpu"] == pytest.approx(best.result.speed, rel=0.02)
+    assert option["tokens_per_s_per_gpu"] == pytest.approx(best.result.speed)
+    assert Config.parse(option["config"]) == best.config
     assert f"<dt>MFU</dt><dd>{best.job.mfu(best.result.speed):.1%}" in (tmp_path / "report.html").read_text()
 
 

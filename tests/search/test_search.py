@@ -7,7 +7,7 @@ from scripted import JOB, SPACE, as_predicted, failed, problem, run
 
 from autotune.job.loading import make_job
 from autotune.knobs.config import Config
-from autotune.search.baseline import hand_tuned
+from autotune.search.baseline import default_baseline
 from autotune.search.beliefs import Learner
 from autotune.search.optuna_samplers import OPTUNA_SAMPLERS, OptunaSampler
 from autotune.search.posterior import DRAWS, Features, Groups, Measured, Prior, Spread, posterior
@@ -28,7 +28,7 @@ def layout(config):
     return config.tensor_model_parallel_size, config.pipeline_model_parallel_size
 
 
-def test_the_hand_tuned_baseline_runs_first():
+def test_the_default_baseline_runs_first():
     first = run(as_predicted, problem(load_space("default")), trials=1, confirming=False).trials[0]
     usual = {"overlap_grad_reduce": True, "overlap_param_gather": True, "average_in_collective": True}
     layout = {"tensor_model_parallel_size": 4, "sequence_parallel": True, "tp_comm_overlap": True}
@@ -75,7 +75,7 @@ def test_the_baseline_keeps_clear_of_the_card_s_size():
     card = 1.02 * usual.predicted.memory
     tight = problem(budget_gib=card, job=JOB.but(gpu=JOB.gpu.but(memory_gib=card))).candidates
     assert tight.fits[tight.table.find(usual.config)]
-    assert hand_tuned(tight) != usual.config
+    assert default_baseline(tight) != usual.config
 
 
 def test_a_large_job_s_baseline_is_an_expert_s():
@@ -89,7 +89,7 @@ def test_a_large_job_s_baseline_is_an_expert_s():
         "grad_reduce_in_fp32": "auto",
     }
     job = make_job("gpt3-175b", 1024, global_batch_size=1024)
-    config = hand_tuned(problem(Space("large", knobs), job=job).candidates)
+    config = default_baseline(problem(Space("large", knobs), job=job).candidates)
     assert config.tensor_model_parallel_size <= job.gpus_per_node
     assert config.context_parallel_size == 1
     assert config.virtual_pipeline_model_parallel_size
@@ -155,7 +155,7 @@ def test_running_out_of_memory_on_other_layouts_does_not_write_off_the_best(figu
 @pytest.mark.parametrize("factor", [0.4, 1.18])
 def test_the_baseline_s_trial_teaches_a_common_factor(factor):
     candidates = problem().candidates
-    usual, best = hand_tuned(candidates), candidates.fastest(candidates.fits)
+    usual, best = default_baseline(candidates), candidates.fastest(candidates.fits)
     result = as_predicted(TrialSpec(usual, "baseline"), speed=factor**2, memory=factor)
     draws = Learner(candidates).beliefs({candidates.table.find(usual): result}).draw(np.array([best]), DRAWS)
     assert np.median(draws.memory) == pytest.approx(factor * candidates.memory[best], rel=0.05)

@@ -10,7 +10,7 @@ from autotune.job.loading import make_job
 from autotune.job.software import Software, plain_torch
 from autotune.knobs.config import KNOBS
 from autotune.records.result import Budget
-from autotune.search.baseline import hand_tuned
+from autotune.search.baseline import default_baseline
 from autotune.space.candidates import Candidates
 from autotune.space.dominance import LARGE_GROUP, undominated
 from autotune.space.legal import MAX_ROWS, contains, legal_configs
@@ -77,7 +77,7 @@ def test_every_value_of_every_knob_keeps_a_candidate(case):
 
 def test_the_baseline_is_that_of_full_enumeration(case):
     everything, pruned = case
-    assert hand_tuned(pruned) == hand_tuned(everything)
+    assert default_baseline(pruned) == default_baseline(everything)
 
 
 def test_membership_needs_no_enumeration():

@@ -65,16 +65,15 @@ def test_the_gain_is_stated():
     assert wording.comparison(study) == "20.0% faster than your baseline."
 
 
-def test_the_gain_compares_means_though_the_winner_s_speed_is_from_new_processes():
+def test_the_gain_follows_from_the_stated_speeds_which_count_every_repeat():
     def answer(spec):
         speed = {1: 1000, 2: 1000, 4: 1240 if spec.fresh else 1160}[spec.config.micro_batch_size]
         return as_predicted(spec).but(tokens_per_s_per_gpu=speed, reused_processes=not spec.fresh, noise=0.1)
 
     study = run(answer, problem(BATCHES, baseline=TP4))
-    assert study.recommendation.winner.result.speed == 1240
-    assert (
-        wording.comparison(study) == "20.0% faster than your baseline, comparing the means of their repeats."
-    )
+    assert study.recommendation.baseline.result.speed == 1000
+    assert study.recommendation.winner.result.speed == (1240 + 1160) / 2
+    assert wording.comparison(study) == "20.0% faster than your baseline."
 
 
 def test_only_a_user_with_a_config_is_told_to_keep_it():
@@ -83,7 +82,7 @@ def test_only_a_user_with_a_config_is_told_to_keep_it():
     )
 
 
-def test_of_those_tied_within_noise_the_leanest_wins():
+def test_of_those_tied_and_as_simple_the_leanest_wins():
     study = run(at_speeds({1: 1000, 2: 1170, 4: 1200}, jitter=0.02), problem(BATCHES, baseline=TP4))
     assert study.recommendation.winner.config.micro_batch_size == 2
     assert [finalist.tied for finalist in study.recommendation.finalists] == [True, True, False]
