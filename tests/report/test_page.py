@@ -86,7 +86,7 @@ def test_at_five_budgets_the_pick_is_a_new_study_s_and_the_text_is_that_config_s
             plan_study(Options("llama3-8b", 8, backend="predict", out=tmp_path / name, **options))
         )
 
-    predict("whole")
+    predict("whole", memory_budget="58GiB")  # at the default budget, the baseline itself wins
     page.goto((tmp_path / "whole/report.html").as_uri())
     page.wait_for_selector("#would-win strong")
     picks = set()
