@@ -82,9 +82,9 @@ def best_trials(study: Study, every: Sequence[dict[str, Any]]) -> list[dict[str,
         pooled = params.objectives(point.result, study.setup.job)
         return trial | {"values": list(pooled), "user_attrs": [place, *trial["user_attrs"]]}
 
-    fitting = [point for point in study.front if study.setup.budget.admits(point.result)]
-    if winner and winner not in fitting:  # a leaner tie took its place on the front
-        fitting.append(winner)
+    # A leaner tie may have taken the winner's place on the front.
+    points = [*study.front, *([winner] if winner and winner not in study.front else [])]
+    fitting = [point for point in points if study.setup.budget.admits(point.result)]
     return [
         entry(point) for point in sorted(fitting, key=lambda point: (point != winner, -point.result.speed))
     ]
