@@ -94,7 +94,7 @@ class RateFit:
 
     @property
     def learned(self) -> Floats:
-        """For each rate, the fraction by which the timings reduced its uncertainty."""
+        """Gives, for each rate, the fraction by which the timings reduced its uncertainty."""
         return (1 - np.sqrt(np.diag(self.covariance)) / self._spreads[: len(SPREADS)])[: len(RATES)]
 
     def errors_left_out(self) -> Floats:

@@ -15,7 +15,7 @@ DEFAULT_BUDGET = "90%"
 
 
 class Flag(NamedTuple):
-    """How the command line shows and parses a field."""
+    """Holds how the command line shows and parses a field."""
 
     help: str
     metavar: str | None

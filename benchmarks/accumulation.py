@@ -1,4 +1,4 @@
-"""How far a gradient that is added up in bf16 is from the same one in fp32, by the number of micro batches.
+"""Measures the error of adding up a gradient in bf16, by the number of micro batches.
 
 python benchmarks/accumulation.py [--trained-steps 30]
 
@@ -44,7 +44,7 @@ def plan_of(name: str, in_fp32: bool) -> RankPlan:
 
 
 def errors(name: str, trained_steps: int) -> list[tuple[float, float]]:
-    """At each depth, the error of the whole vector and that of its norm."""
+    """Returns, at each depth, the error of the whole vector and that of its norm."""
     device = runtime.start(plan_of(name, True))
     from autotune.trials.builtin.trainer import Trainer
 

@@ -60,7 +60,7 @@ def measured(run, name):
 
 
 def errors(answered, tag, name, keep=lambda run: True):
-    """For each data set, an array with a row for each run: our relative error, and the baseline's."""
+    """Returns an array for each data set, with each run's relative error and the baseline's."""
     rows = {}
     for run, pair in answered:
         truth = measured(run, "oom" if name == "fits" else name)
@@ -118,7 +118,7 @@ def print_scores(answered):
 
 
 def print_bands(answered):
-    """How often the memory bands hold. Those of step time are scored in calibrate.py, on held-out fits."""
+    """Prints how often the memory bands hold. calibrate.py scores the bands for step time."""
     for tag, name in (("memory", "peak_allocated_bytes"), ("device", "peak_device_bytes")):
         ratios, inside = [], []
         for run, (ours, _) in answered:

@@ -125,7 +125,7 @@ class Runs:
         return robust_step(self.slopes, errors, used * np.sqrt(self.weights), logs, PULL, NOISE)
 
     def held_out_errors(self, fitted, errors):
-        """For each data set, one more step from the finished fit, as if that set were not there."""
+        """Scores each data set after one more step of the fit, in which that set is left out."""
         held_out = np.empty(len(errors))
         for dataset in set(self.datasets):
             own = self.datasets == dataset

@@ -57,7 +57,7 @@ def main() -> None:
 
 
 def data_sheet(gpu: Gpu) -> Gpu:
-    """As a user would describe it, without the efficiencies that were fitted to these very runs."""
+    """Returns the GPU as a user would describe it, without the efficiencies fitted to these runs."""
     return gpu.but(
         **{name: field.default for name, field in Gpu.model_fields.items() if "efficiency" in name}
     )

@@ -38,7 +38,7 @@ GRACE_S = 20
 
 
 def finished_trials(folder: Path) -> dict[int, Trial]:
-    """From the journal's whole records, without touching the file."""
+    """Reads the finished trials from the journal's whole records, without changing the file."""
     journal = folder / "journal.log"
     records = map(json.loads, journal.read_text().split("\n")[:-1] if journal.exists() else [])
     trials = [Trial.parse(r["user_attr"][RECORD]) for r in records if RECORD in r.get("user_attr", ())]

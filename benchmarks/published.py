@@ -40,7 +40,7 @@ def read_runs(path: str | Path) -> list[Run]:
 
 
 def run_inputs(run: Run) -> Inputs:
-    """Of a run that has `args`. Raises `InputError` wherever the command would refuse it."""
+    """Reads a run that has `args`. It raises `InputError` wherever the command would refuse it."""
     with tempfile.TemporaryDirectory() as folder:
         request = resolve(run_options(run, Path(folder)))
     return Inputs(request.job, config_to_predict(request), request.software)

@@ -34,7 +34,7 @@ def flagship() -> Problem:
 
 
 def sweeps() -> list[Problem]:
-    """Like published sweeps: a grid of layouts and kernels, the whole card, and no memory figures."""
+    """Makes grids of layouts and kernels like the published sweeps, which give no memory figures."""
     jobs = [
         ("llama2-7b", 16, 4096),
         ("llama2-13b", 64, 2048),
@@ -53,7 +53,7 @@ def sweeps() -> list[Problem]:
 
 
 def regret(machine: Machine, sampler: Callable[[Candidates], CandidateSampler]) -> float:
-    """Of the config that seems fastest at the end of a study's search."""
+    """Returns the regret of the config that seems fastest at the end of a study's search."""
     candidates = machine.problem.candidates
     trials = replay(candidates, sampler(candidates), machine.reveal, trials=DEFAULT_TRIALS)
     fitting = [trial for trial in trials if machine.regret(trial.config) < 1]

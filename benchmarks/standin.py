@@ -103,7 +103,7 @@ class Machine:
         )
 
     def regret(self, config: Config) -> float:
-        """How much slower `config` truly is than the best that fits: all of it, if it does not fit."""
+        """Returns how much slower `config` truly is than the best that fits, or 100% if it does not fit."""
         row = self.table.find(config)
         return 1 - self.speed[row] / self.speed[self.fits].max() if self.fits[row] else 1.0
 

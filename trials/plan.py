@@ -1,4 +1,4 @@
-"""What the driver asks of the ranks, as plain data. `autotune.trainers.rank_plan` writes it."""
+"""Describes what the driver asks of the ranks, as plain data. `autotune.trainers.rank_plan` writes it."""
 
 import json
 from dataclasses import dataclass

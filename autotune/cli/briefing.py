@@ -1,4 +1,4 @@
-"""What a study says before it starts: what it will try, and roughly what that costs."""
+"""Describes what a study says before it starts: what it will try, and roughly what that costs."""
 
 import shlex
 

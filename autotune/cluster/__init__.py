@@ -1,1 +1,1 @@
-"""What hardware and software there is, on this machine or in a Slurm allocation."""
+"""Describes what hardware and software there is, on this machine or in a Slurm allocation."""

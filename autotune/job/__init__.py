@@ -1,1 +1,1 @@
-"""What stays fixed in a study: the model, the GPUs, the batch, the precision and the installed software."""
+"""Describes what stays fixed in a study: the model, GPUs, batch, precision and installed software."""

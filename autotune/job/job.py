@@ -1,4 +1,4 @@
-"""What stays fixed while the knobs are searched: the model, the hardware and the batch."""
+"""Describes what stays fixed while the knobs are searched: the model, the hardware and the batch."""
 
 from typing import Annotated, Any, Literal, Self
 

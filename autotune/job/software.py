@@ -28,7 +28,7 @@ class Software(Record):
 
     @property
     def standin_kernels(self) -> bool:
-        """Whether Transformer Engine's Python runs with PyTorch in place of its kernels."""
+        """Says whether Transformer Engine's Python runs with PyTorch in place of its kernels."""
         return self.device == "cpu" and self.transformer_engine
 
 

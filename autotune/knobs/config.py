@@ -77,7 +77,7 @@ class Config(
 
     @property
     def overlaps_sends(self) -> bool:
-        """Whether pipeline sends really overlap compute, which only the interleaved schedule can do."""
+        """Says whether pipeline sends really overlap compute, which only the interleaved schedule can do."""
         return self.overlap_p2p_comm and self.virtual_pipeline_model_parallel_size is not None
 
     def env(self, job: Job) -> dict[str, str]:

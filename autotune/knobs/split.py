@@ -1,4 +1,4 @@
-"""Which layers each model chunk of a pipeline holds, and Megatron's notation for that.
+"""Describes which layers each model chunk of a pipeline holds, and Megatron's notation for that.
 
 Chunks are in the model's order, so chunk `n` is on stage `n % pipeline size`.
 """

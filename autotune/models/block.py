@@ -37,7 +37,7 @@ class Kernels:
 
     @property
     def pytorch_on_cpu(self) -> bool:
-        """Whether PyTorch's own CPU operators run. Stand-in kernels do not: they save what a GPU's do."""
+        """Says whether PyTorch's own CPU operators run, which save other tensors than a GPU's kernels."""
         return self.on_cpu and not self.fused
 
     @property

@@ -1,4 +1,4 @@
-"""What each config class of transformers takes for a key that the file leaves out.
+"""Describes what each config class of transformers takes for a key that the file leaves out.
 
 Sizes such as `hidden_size` are not listed, since a file without them is more likely cut short than meant so.
 """

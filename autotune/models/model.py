@@ -108,7 +108,7 @@ class Model(Trunk):
 
     @cached_property
     def kind_of_layer(self) -> tuple[int, ...]:
-        """For each layer, its index in `distinct_layers`."""
+        """Gives each layer's index in `distinct_layers`."""
         return tuple(map(self.distinct_layers.index, self.layers))
 
     @cached_property

@@ -1,4 +1,4 @@
-"""What fp8 and fp4 training change in Transformer Engine's linear layers."""
+"""Describes what fp8 and fp4 training change in Transformer Engine's linear layers."""
 
 from typing import NamedTuple
 

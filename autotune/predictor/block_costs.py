@@ -1,4 +1,4 @@
-"""What the blocks cost for one micro batch, whatever stage they are on.
+"""Describes what the blocks cost for one micro batch, whatever stage they are on.
 
 Only a few knobs change that, so it is computed once for each setting of those, and copied to the rows.
 """

@@ -1,4 +1,4 @@
-"""How far a real run may be from its prediction, judging by published runs. See docs/accuracy.md."""
+"""Says how far a real run may be from its prediction, judging by published runs. See docs/accuracy.md."""
 
 from typing import NamedTuple
 

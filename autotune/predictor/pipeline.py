@@ -1,4 +1,4 @@
-"""What one rank of each pipeline stage holds. An array has a row per stage and a column per config."""
+"""Counts what a rank of each stage holds. An array has a row per stage and a column per config."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
@@ -35,7 +35,7 @@ def costliest_stages(model: Model) -> tuple[int, ...]:
 
 
 class _Layers(NamedTuple):
-    """What `_stage_contents` needs to know of a model, in a form that is quick to hash."""
+    """Holds what `_stage_contents` needs to know of a model, in a form that is quick to hash."""
 
     kinds: tuple[int, ...]
     mtp_num_layers: int
@@ -44,7 +44,7 @@ class _Layers(NamedTuple):
 
 
 class _Contents(NamedTuple):
-    """What some stages hold under one split. The last axis of each array is the stage."""
+    """Holds what some stages hold under one split. The last axis of each array is the stage."""
 
     number: Floats
     depths: Floats  # the number of multi-token prediction layers
@@ -271,7 +271,7 @@ class Passes(Stages):
 
     @cached_property
     def layers_in_flight(self) -> Array:
-        """How many layers of each kind hold activations at the peak.
+        """Returns how many layers of each kind hold activations at the peak.
 
         With interleaving, a whole group of micro batches has passed through each chunk but the last. The rest
         are in the last chunk, and any beyond a group are in each of the other chunks in turn.

@@ -10,7 +10,7 @@ MAX_SAME_FAILURE = 3
 
 
 def is_outage(latest: Sequence[Trial], earlier: Sequence[Trial]) -> bool:
-    """Whether the `latest` trials all failed with one error that their configs cannot explain.
+    """Says whether the `latest` trials all failed with one error that their configs cannot explain.
 
     That is so if no trial has ever worked, or if one of their configs worked earlier.
     """

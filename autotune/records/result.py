@@ -65,7 +65,7 @@ class Rehearsal(Record):
 
 
 class Projection(Record):
-    """How far to trust a projected result. Each band is a ± fraction that covers nine cases in ten."""
+    """Holds how far to trust a projected result. Each band is a ± fraction that covers nine cases in ten."""
 
     measured_on: int  # GPUs
     speed_band: float

@@ -85,7 +85,7 @@ class Gain(Record):
 
 
 class Resume(Record):
-    """What a study of the user's own run pins. Studies from early releases have no such record."""
+    """Holds what a study of the user's own run pins. Studies from early releases have no such record."""
 
     checkpoint: Checkpoint | None = None  # None with --new-run, or where there is none to load
     held: dict[str, str] = {}  # the knobs that the search would otherwise have varied, with their values

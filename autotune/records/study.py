@@ -41,7 +41,7 @@ class Trial(Point):
 
     @property
     def conclusive(self) -> bool:
-        """Whether the outcome says something about the config."""
+        """Says whether the outcome says something about the config."""
         failure = self.result.failure
         return failure is None or failure.cause not in ("interrupted", "environment")
 
@@ -159,7 +159,7 @@ class Setup(Record):
 
     @property
     def model_is_unknown(self) -> bool:
-        """Whether the user's script trains a model with parts that the predictor does not know."""
+        """Says whether the user's script trains a model with parts that the predictor does not know."""
         return bool(self.script and self.script.unmodelled)
 
     @property

@@ -1,1 +1,1 @@
-"""How a study is shown: report.html, trials.csv, the terminal and the dashboard."""
+"""Describes how a study is shown: report.html, trials.csv, the terminal and the dashboard."""

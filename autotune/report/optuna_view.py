@@ -72,7 +72,7 @@ def storage_of(study: Study, folder: Path, running: Sequence[RunningTrial]) -> I
 
 
 def best_trials(study: Study, every: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Of the dashboard's serialised trials, the report's front within the budget, with the winner first."""
+    """Picks the dashboard's trials that are on the report's front and within the budget, winner first."""
     first = {trial.config: trial.number for trial in study.trials if trial.searched}
     winner = study.recommendation.winner
 
@@ -110,7 +110,7 @@ def restore_notes(storage: InMemoryStorage, study: Study, notes: dict[str, Any])
 
 
 def _lasting_names(storage: InMemoryStorage, study: Study) -> dict[str, str]:
-    """By trial number. Each predicted search numbers its configs anew, and proxies are numbered apart."""
+    """Gives each trial a name that lasts, since a new predicted search numbers its configs anew."""
     if not study.setup.runs_trials:
         return {str(trial.number): str(trial.config) for trial in study.trials}
     kind = "proxy " if study.setup.projects else ""

@@ -1,4 +1,4 @@
-"""What a request gives a search to work on: the predicted candidates, and which configs may win."""
+"""Describes what a request gives a search to work on: the predicted candidates, and which configs may win."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

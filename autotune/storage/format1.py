@@ -1,4 +1,4 @@
-"""What the first release derived from its own knobs and fields, frozen so that its studies go on.
+"""Describes what the first release derived from its own knobs and fields, frozen so that its studies go on.
 
 Nothing here follows the declarations: a new knob, knob value or field must change none of it.
 """

@@ -156,7 +156,7 @@ def _ran_out(rehearsal: Rehearsal) -> bool:
 
 
 def _spares_production(setup: Setup, rehearsal: Rehearsal) -> bool:
-    """Whether a load ran out of memory, although the user's trainer loads in less memory than a trial."""
+    """Says whether a load ran out of memory where the user's trainer would need less than a trial."""
     loads_in_less = not adapter_of(setup.target).doubles_moments_on_load
     return loads_in_less and rehearsal.name == "checkpoint load" and _ran_out(rehearsal)
 
@@ -234,7 +234,7 @@ def _tolerable(loss_gap: float, norm_gap: float) -> bool:
 
 
 def _lag_would_show(plain: Result) -> bool:
-    """Whether the plain run would fail the comparison with itself, shifted by one step."""
+    """Says whether the plain run would fail the comparison with itself, shifted by one step."""
     ahead = plain.but(losses=plain.losses[1:], grad_norms=plain.grad_norms[1:])
     return not _tolerable(*divergence(ahead, plain))
 

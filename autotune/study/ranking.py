@@ -101,7 +101,7 @@ class Ranking:
         return self._searched[config]
 
     def must_pay(self, config: Config) -> bool:
-        """Whether the config lowers precision without the user's asking, and so must be clearly faster."""
+        """Says whether the config lowers precision unasked, and so must be clearly faster."""
         return not set(lowered(config)) <= set(self.setup.lowered_by_user)
 
     def _pays(self, point: Point) -> bool:
@@ -118,7 +118,7 @@ class Ranking:
 
     @property
     def falls_back(self) -> bool:
-        """Whether the baseline wins because too many others failed, at least one over a checkpoint."""
+        """Says whether the baseline wins because too many others failed, at least one over a checkpoint."""
         causes = [point.result.failure.cause for point in self.disqualified if point.result.failure]
         return len(causes) >= MAX_DISQUALIFIED and "cannot_resume" in causes and self.baseline in self.fitting
 

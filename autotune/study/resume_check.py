@@ -63,7 +63,7 @@ def next_trial(setup: Setup, trials: Sequence[Trial], subject: Config, first: in
 
 
 def _is_other(trial: Trial, saved: Trial) -> bool:
-    """Whether the trial ran after the save without loading it, which deletes the checkpoint."""
+    """Says whether the trial ran after the save without loading it, which deletes the checkpoint."""
     return trial.number > saved.number and trial.loads != saved.number
 
 

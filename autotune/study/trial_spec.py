@@ -131,7 +131,7 @@ def request_for(setup: Setup, spec: TrialSpec) -> TrialRequest:
 
 
 def can_stay(request: TrialRequest, setup: Setup) -> bool:
-    """Whether the trial leaves its processes fit for another.
+    """Says whether the trial leaves its processes fit for another.
 
     A rehearsal may end with a rank stuck in a collective, and Megatron remembers a checkpoint that it has
     loaded. Some trainers shut their process group down when they leave their loop.
@@ -141,7 +141,7 @@ def can_stay(request: TrialRequest, setup: Setup) -> bool:
 
 
 def runs_apart(setup: Setup, config: Config, other: Config) -> bool:
-    """Whether a trial of `other` needs new processes after one of `config`."""
+    """Says whether a trial of `other` needs new processes after one of `config`."""
     other_variables = setup.software.device == "cuda" and config.env(setup.job) != other.env(setup.job)
     return other_variables or _leaves_state(config)
 

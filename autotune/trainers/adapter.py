@@ -1,4 +1,4 @@
-"""What every trainer's adapter does: read a user's run, render an export, and set up a trial."""
+"""Describes what every trainer's adapter does: read a user's run, render an export, and set up a trial."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping

@@ -37,7 +37,7 @@ _WEIGHTS: dict[CheckpointFormat, CheckpointFormat] = {
 
 
 class View(NamedTuple):
-    """How much of the run's file system we can see."""
+    """Holds how much of the run's file system we can see."""
 
     cwd: Path | None = None  # the run's working folder, which only a captured command tells us
     blind: bool = False  # its paths may be those of a container

@@ -1,4 +1,4 @@
-"""What a trial changes in any user's script: the run's length, its schedule, and where it writes."""
+"""Lists what a trial changes in any user's script: the run's length, its schedule, and where it writes."""
 
 import math
 from pathlib import Path

@@ -26,7 +26,7 @@ def iteration(step, seconds, batch=64, skipped=0):
 
 
 def write_log(path, gpus, tp, batch, gpu_type=None):
-    """With the step time that `gpu_type` predicts, or with no steps."""
+    """Writes a log with the step time that `gpu_type` predicts, or with no steps."""
     values = DUMP | {"world_size": gpus, "tensor_model_parallel_size": tp, "global_batch_size": batch}
     lines = [f"  {name} {'.' * 20} {value}" for name, value in values.items()]
     lines = ["-" * 24 + " arguments " + "-" * 24, *lines, "-" * 20 + " end of arguments " + "-" * 20]

@@ -19,7 +19,7 @@ SMALL = ["--model", "esm2-650m", "--gpus", "2", "--global-batch-size", "32", "--
 
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
-    """In this process, which saves a start-up for each case."""
+    """Runs the command in this process, which saves a start-up for each case."""
     monkeypatch.chdir(tmp_path)
 
     def call(*arguments):

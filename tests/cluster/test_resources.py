@@ -37,7 +37,7 @@ VERSIONS = {"torch": "2.11.0", "megatron-core": "0.20.1", "nccl": "2.28.9", "tra
 
 
 def select(*arguments):
-    """In a new process, which is where the stand-in for the driver can be loaded."""
+    """Selects resources in a new process, where the stand-in for the driver can be loaded."""
     return json.loads(subprocess.check_output([sys.executable, "-P", "-c", SELECT, json.dumps(arguments)]))
 
 

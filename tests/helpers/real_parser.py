@@ -64,7 +64,7 @@ def _plain_fields(holder):
 
 
 def _plain(value):
-    """What the other process can take without importing torch or Megatron."""
+    """Returns what the other process can take without importing torch or Megatron."""
     if isinstance(value, Enum):
         return value.name
     if isinstance(value, list | tuple):

@@ -65,7 +65,7 @@ def _same_step(ours, theirs):
 
 
 def difference(resumed, expected):
-    """How a resumed run left the expected one. It is empty if it did not."""
+    """Returns how a resumed run left the expected one. It is empty if it did not."""
     if resumed["error"]:
         return resumed["error"]
     ours, theirs = resumed["steps"], expected["steps"][-(LAST - SAVED_AT) :]

@@ -70,7 +70,7 @@ def run_trials(root, requests, **options):
 
 
 def assert_same_training(reports, plain, loss=5e-4, grad_norm=2e-2):
-    """To bf16's rounding, over the steps that both ran. Each step moves the loss by far more than that."""
+    """Compares the steps that both ran, to bf16's rounding. Each step moves the loss by far more."""
     pairs = list(zip(reports[0].steps, plain[0].steps, strict=False))
     assert len(pairs) >= 2
     for step, reference in pairs:

@@ -176,7 +176,7 @@ def runs(tmp_path_factory):
 
 
 def resumed(runs, format, job, saving, loading, loading_job=None):
-    """How the resumed run differs from the one that stayed with the saving config."""
+    """Returns how the resumed run differs from the one that stayed with the saving config."""
     flags = SAVE_FLAGS.get(format, ())
     saved = expected = runs.save(job, saving, *flags)
     if format.endswith("weights"):

@@ -24,7 +24,7 @@ def error(kind, message, time=1.0, phase="timed", traceback=""):
 
 
 def summary(*exits):
-    """As torchrun prints it, with the first failure last."""
+    """Returns a summary as torchrun prints it, with the first failure last."""
     return "".join(
         f"  rank      : {rank} (local_rank: 0)\n  exitcode  : {code} (pid: 7)\n" for rank, code in exits
     )

@@ -1,4 +1,4 @@
-"""What must hold for every kind of block in the registry."""
+"""Tests what must hold for every kind of block in the registry."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""What a resumed study keeps from its first command."""
+"""Tests what a resumed study keeps from its first command."""
 
 from dataclasses import replace
 from pathlib import Path

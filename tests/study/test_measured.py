@@ -165,7 +165,7 @@ def test_trials_with_tensor_overlap_take_turns_on_a_shared_node(model, tmp_path,
     executor = MeasuredExecutor(replace(plan, request=replace(plan.request, resources=resources)), print)
 
     def met(**knobs):
-        """Whether two such trials were running at once."""
+        """Says whether two such trials were running at once."""
         meeting = threading.Barrier(2, timeout=1)
 
         def run(*_, **__):

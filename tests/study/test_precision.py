@@ -100,7 +100,7 @@ def test_the_user_s_arguments_decide_how_far_bf16_is_searched(tmp_path, flag, de
 
 @pytest.fixture(scope="module")
 def real_checks(tmp_path_factory):
-    """By the number of micro batches, the checks of a config with bf16 gradients, on a CPU rank."""
+    """Runs the checks of a config with bf16 gradients on a CPU rank, for each number of micro batches."""
     subject, cases = Config(micro_batch_size=8, grad_reduce_in_fp32=False), {}
     for depth in (16, 384):
         job = tiny_job(gpus=1, global_batch_size=8 * depth, num_layers=1)

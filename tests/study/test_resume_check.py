@@ -1,4 +1,4 @@
-"""What a study makes of a winner that cannot resume the baseline's checkpoint, or restore its own."""
+"""Tests what a study makes of a winner that cannot resume the baseline's checkpoint, or restore its own."""
 
 from dataclasses import replace
 

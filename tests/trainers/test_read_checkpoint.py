@@ -1,4 +1,4 @@
-"""Which checkpoint a run would load. None is assumed only where we can see that there is none."""
+"""Tests which checkpoint a run would load. None is assumed only where we can see that there is none."""
 
 import pytest
 from export_cases import bridge_config

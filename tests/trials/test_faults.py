@@ -1,4 +1,4 @@
-"""What a rank says when something goes wrong."""
+"""Tests what a rank says when something goes wrong."""
 
 import pytest
 from support import tiny_job

@@ -216,7 +216,7 @@ def test_a_short_step_has_the_peak_of_a_whole_one(runs):
 
 
 def test_meta_tensors_have_the_peak_of_real_ranks(runs, tmp_path):
-    """Where activations make the peak. Otherwise it is gloo's copy of the gradients, which NCCL lacks."""
+    """This holds if activations make the peak. Otherwise gloo's extra copy of the gradients does."""
     cases = {"plain": 0, "uniform2": 0, "sp": 1, "vpp": 1}
     requests = {
         name: request(JOB, CONFIGS[name], steps=2, meta=True, meta_rank=rank) for name, rank in cases.items()

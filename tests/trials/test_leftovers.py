@@ -1,4 +1,4 @@
-"""What one trial leaves in its processes, and what one step length teaches Megatron about the next."""
+"""Tests what one trial leaves in its processes, and what one step length teaches Megatron about the next."""
 
 import pytest
 from support import needs_te_standin, tiny_job, tiny_moe_job

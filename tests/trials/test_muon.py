@@ -46,7 +46,7 @@ def runs(root):
 
 @needs_muon
 def test_batched_and_unbatched_updates_agree_to_rounding(runs, root):
-    """On the same gradients: Newton-Schulz would magnify their last bits into a tenth of the update."""
+    """Both get the same gradients, since Newton-Schulz would magnify their last bits greatly."""
     for rank in range(2):
         single, batched = (
             np.load(root / name / f"update{rank}.npy") for name in ("held-single", "held-batched")

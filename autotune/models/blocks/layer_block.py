@@ -1,4 +1,4 @@
-"""What a block of a layer declares besides its costs: its place, its rules and its spelling."""
+"""Describes what a block of a layer declares besides its costs: its place, its rules and its spelling."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence

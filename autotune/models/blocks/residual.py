@@ -1,4 +1,4 @@
-"""What most blocks share: a norm, a column-parallel and a row-parallel linear layer, and a residual."""
+"""Holds what most blocks share: a norm, a column- and a row-parallel linear layer, and a residual."""
 
 from typing import Any
 

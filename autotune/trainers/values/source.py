@@ -1,4 +1,4 @@
-"""What an adapter finds in the user's file or captured command."""
+"""Describes what an adapter finds in the user's file or captured command."""
 
 from typing import Any, NamedTuple
 
