@@ -15,8 +15,7 @@ from statistics import geometric_mean
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import least_squares
-from scipy.special import softmax
+import scipy  # Its parts load on first use. They are slow to import, and a predicted study needs none.
 
 from autotune.job.job import Job
 from autotune.job.software import Software
@@ -116,7 +115,7 @@ class RateFit:
             -(self.errors @ np.linalg.solve(covariance, self.errors) + np.linalg.slogdet(covariance)[1]) / 2
             for covariance in covariances
         ]
-        scale, run_error = np.exp(softmax(log_odds) @ np.log(cases))
+        scale, run_error = np.exp(scipy.special.softmax(log_odds) @ np.log(cases))
         return run_error, np.array([*scale * SPREADS, *[run_error] * len(self._tables)])
 
     def _step(self, used: Floats) -> Floats:
@@ -143,4 +142,4 @@ def robust_step(
         linear = errors + slopes @ (new - start)
         return np.concatenate([weights * linear / (1 + (linear / noise) ** 2) ** 0.25, pull * new])
 
-    return np.asarray(least_squares(residuals, start).x)
+    return np.asarray(scipy.optimize.least_squares(residuals, start).x)

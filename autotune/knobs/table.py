@@ -287,7 +287,7 @@ class ConfigTable:
 
     @cached_property
     def counted_ends(self) -> NDArray[np.int64]:
-        """Has a row for the embedding and one for the loss, which is 1 if it counts as a layer in the split."""
+        """Has a row for the embedding and one for the loss, with 1 where it counts as a layer."""
         ends = [self[f"account_for_{end}_in_pipeline_split"] for end in ("embedding", "loss")]
         return np.stack(ends).astype(np.int64)
 

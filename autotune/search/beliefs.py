@@ -12,7 +12,7 @@ from statistics import median, pstdev
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr
+import scipy
 
 from autotune.error_model import TYPICAL_SPREADS, sensitivity
 from autotune.knobs.arrays import Floats, Mask, Rows
@@ -233,7 +233,7 @@ class Learner:
         that each draw guesses, so a failure is never proof.
         """
         card = np.log(self.candidates.table.job.gpu.memory_gib / self.candidates.memory[list(results)])
-        too_large = ndtr((errors - card[:, None]) / FRAGMENTATION)
+        too_large = scipy.special.ndtr((errors - card[:, None]) / FRAGMENTATION)
         spurious = random.beta(PRIOR_FAILED, PRIOR_RAN + measured, errors.shape[1])
         total = np.zeros(errors.shape[1])
         for result, chance in zip(results.values(), too_large, strict=True):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean, median, variance
 from typing import Any
 
-from scipy.special import stdtrit
+import scipy
 
 from autotune.knobs.config import Config
 from autotune.knobs.table import ConfigTable
@@ -215,9 +215,8 @@ class Ranking:
             return max(LEAST_TIE, tie_of_single_runs(median(within or [0.0])))
         spread = math.sqrt(fmean(variance(speeds) / fmean(speeds) ** 2 for speeds in groups))
         freedom = sum(len(speeds) - 1 for speeds in groups)
-        return min(
-            0.5, max(LEAST_TIE, stdtrit(freedom, 0.95) * spread * math.sqrt(2 / fmean(map(len, groups))))
-        )
+        error = spread * math.sqrt(2 / fmean(map(len, groups)))
+        return min(0.5, max(LEAST_TIE, scipy.special.stdtrit(freedom, 0.95) * error))
 
     def _finalists(self) -> list[Point]:
         """Picks the finalists by their short trials alone, so the list is stable while they are repeated."""

@@ -8,10 +8,10 @@
 # Predicted to be 8.8% faster than the default baseline.
 # Baseline: tp4 mbs8 sp tp-overlap grad-overlap param-overlap average-in-collective (5,224 tokens/s/GPU,
 # 64.3 GiB, predicted)
-# Safer on memory: tp2 pp2 mbs4 vpp4 sp tp-overlap grad-overlap param-overlap bucket:160000000
-# average-in-collective precision-aware (5,454 tokens/s/GPU, 62.9 GiB, predicted)
+# Safer (more headroom): pp4 mbs2 vpp4 grad-overlap param-overlap bucket:160000000 average-in-collective
+# precision-aware (5,389 tokens/s/GPU, 63.3 GiB, predicted)
 format: 1
-digest: cb1f58193316
+digest: 88c4e88f5b48
 job:
   model:
     name: esm2-15b
@@ -192,4 +192,6 @@ stack:
   transformer_engine: true
   gradient_accumulation_fusion: true
   deep_ep: true
+  hybrid_ep: true
   bf16_moments_kernel: false
+  old_megatron: null
