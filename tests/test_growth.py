@@ -159,6 +159,7 @@ def test_a_study_that_ignored_the_users_flags_goes_on_as_it_began_and_keeps_them
     assert theirs in " ".join((folder / "megatron-lm.sh").read_text().split())
 
 
+@pytest.mark.slow
 def test_a_stored_trial_can_be_run_again(tmp_path):
     folder = shutil.copytree(STORED / "format-1-from" / "trials" / "0000", tmp_path / "trial")
     named = shlex.join([sys.executable, "-P", "-m", "autotune.backends", str(folder)])

@@ -80,6 +80,7 @@ def exported(folder, monkeypatch, arguments):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_at_five_budgets_the_pick_is_a_new_study_s_and_the_text_is_that_config_s(page, tmp_path, monkeypatch):
     def predict(name, **options):
         return run_study(

@@ -22,6 +22,7 @@ def story(study):
     return [(trial.role, trial.config) for trial in study.trials if trial.conclusive]
 
 
+@pytest.mark.slow
 def test_a_journal_cut_anywhere_resumes_to_the_same_study(tmp_path):
     """optuna#815: a torn last record, and a lock left by a killed process."""
     whole = run(as_predicted, trials=3, path=tmp_path / "whole.log")

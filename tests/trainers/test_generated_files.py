@@ -39,6 +39,7 @@ def test_the_flagships_examples_are_current_and_labelled_as_predicted(tmp_path):
         ), stale
 
 
+@pytest.mark.slow
 def test_the_python_example_runs(tmp_path):
     script = ROOT / "examples" / "own_loop.py"
     done = subprocess.run([sys.executable, "-P", script], cwd=tmp_path, capture_output=True, text=True)
