@@ -46,6 +46,15 @@ class Options:
     precision: str | None = _job(
         "NAME", "bf16, fp16, fp8, fp8-delayed, fp8-blockwise, mxfp8 or nvfp4. [bf16]", choices=_PRECISIONS
     )
+    lora_rank: int | None = _job("N", "Train LoRA adapters of this rank, and freeze the rest.")
+    lora_targets: str | Sequence[str] | None = _job(
+        "A,B", "Megatron's names of the modules with adapters. [linear_qkv,linear_proj,linear_fc1,linear_fc2]"
+    )
+    packed: bool = _job(
+        None, "A row holds several documents, which do not attend to each other.", default=False
+    )
+    mean_length: float | None = _job("N", "The documents' mean length in tokens. [the sequence length]")
+    data: str | Path | None = _job("FILE", "Take the documents' lengths from a FASTA or JSONL file.")
     from_file: str | Path | None = _job("FILE", "Your run's Megatron-LM arguments or log.", name="from")
     vocab_size: int | None = _job("N", "If your tokenizer is unreadable. [the model's]")
     memory_budget: str | None = _job("SIZE", "The limit per GPU, like 72GiB or 90%. [90%]")

@@ -13,9 +13,12 @@ from autotune.cluster.selection import select_resources
 from autotune.cluster.settings import performance_settings
 from autotune.cluster.slurm import OPTIONS_VARIABLE
 from autotune.errors import InputError
+from autotune.job.data_file import read_documents
+from autotune.job.documents import Documents
 from autotune.job.gpus import load_gpu
 from autotune.job.job import Job
 from autotune.job.loading import check_gpu_count, load_model, make_job
+from autotune.job.lora import Lora, linear_modules, make_lora
 from autotune.knobs.config import Config
 from autotune.models.model import Model
 from autotune.models.presets import Preset
@@ -49,6 +52,9 @@ def resolve(options: Options, default_gpus: int | None = None) -> Request:
     if completed.gpus is None:
         completed = replace(completed, gpus=default_gpus)
     job, resources = _place(completed, usual, run, script)
+    documents, data_notes = _documents(options, job, run)
+    packed = options.packed or bool(run and run.packed)
+    job = job.but(lora=_lora(options, job.model, run), packed=packed, documents=documents)
     users_config = run.config if run else None
     if options.baseline:
         users_config = _read_baseline(Path(options.baseline).expanduser(), job, users_config)
@@ -65,7 +71,7 @@ def resolve(options: Options, default_gpus: int | None = None) -> Request:
         user_arguments=run.arguments if run else (),
         extra_rules=(run.rules,) if run else (),
         checkpoint=checkpoint,
-        warnings=run.warnings if run else _model_warnings(job.model),
+        warnings=(*(run.warnings if run else _model_warnings(job.model)), *data_notes, *_lora_warnings(job)),
     )
     request = _for_script(request, script) if script else _for_builtin_trainer(request)
     return request.drop_unsupported_knobs(resources.software)
@@ -111,6 +117,40 @@ def _model_warnings(model: Model) -> tuple[str, ...]:
     )
 
 
+def _lora(options: Options, model: Model, run: UserRun | None) -> Lora | None:
+    if not (run and run.lora):
+        return make_lora(model, options.lora_rank, options.lora_targets)
+    rank = run.lora.rank if options.lora_rank is None else options.lora_rank
+    lora = make_lora(model, rank, options.lora_targets or run.lora.targets)
+    return lora and run.lora.but(rank=lora.rank, targets=lora.targets)
+
+
+def _lora_warnings(job: Job) -> tuple[str, ...]:
+    present = linear_modules(job.model) if job.lora else []
+    absent = [name for name in (job.lora.targets if job.lora else ()) if name not in present]
+    if not absent:
+        return ()
+    return (f"{job.model.name} has no {' or '.join(absent)} to adapt. It has {', '.join(present)}.",)
+
+
+def _documents(options: Options, job: Job, run: UserRun | None) -> tuple[Documents | None, tuple[str, ...]]:
+    """Returns the documents' lengths, and what the user should know about them."""
+    mean = options.mean_length
+    if options.data is not None:
+        if mean is not None:
+            raise InputError("--data and --mean-length both give the documents' lengths. Keep one.")
+        documents, note = read_documents(Path(options.data).expanduser(), proteins=job.model.family == "esm2")
+        return documents, (note,)
+    if mean is None:
+        return run.documents if run else None, ()
+    if not 1 <= mean <= job.seq_length:
+        raise InputError(
+            f"--mean-length must be from 1 to the sequence length of {job.seq_length:,}, not {mean:,}. "
+            "Longer documents are cut to the sequence length, so give their mean after that."
+        )
+    return (Documents(lengths=(round(mean),)) if round(mean) < job.seq_length else None), ()
+
+
 def _capture(options: Options) -> "tuple[UserScript, Captured] | tuple[None, None]":
     if not options.command:
         return None, None
@@ -119,6 +159,11 @@ def _capture(options: Options) -> "tuple[UserScript, Captured] | tuple[None, Non
 
     if options.model is not None or options.from_file:
         raise InputError("Your command already describes the model. Leave out --model and --from.")
+    if options.lora_rank is not None or options.lora_targets is not None or options.packed:
+        raise InputError(
+            "Your command itself says whether it uses LoRA and packing. "
+            "Leave out --lora-rank, --lora-targets and --packed."
+        )
     if options.gpus is not None:
         check_gpu_count(options.gpus, "--gpus")
     command = shlex.split(options.command) if isinstance(options.command, str) else list(options.command)

@@ -13,6 +13,7 @@ Callback = Callable[..., Any]
 _GROUPS = {
     "What you train": (
         *("model", "from_file", "seq_length", "global_batch_size", "optimizer", "precision", "vocab_size"),
+        *("lora_rank", "lora_targets", "packed", "mean_length", "data"),
     ),
     "Where you train": ("gpus", "gpu_type", "gpus_per_node", "memory_budget", "host_memory_budget"),
     "What to search": ("fix", "space", "baseline", "target", "new_run"),
@@ -52,6 +53,15 @@ class _Count(click.ParamType):
         return int(click.INT.convert(digits, param, ctx))
 
 
+class _Mean(_Count):
+    """Reads a mean of counts, which may have a fraction."""
+
+    name = "number"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        return float(value) if re.fullmatch(r"\d+\.\d+", str(value)) else super().convert(value, param, ctx)
+
+
 def choice(*names: str) -> click.Choice:
     return _Choice(names, case_sensitive=False)
 
@@ -85,6 +95,7 @@ def _click_option(option: dataclasses.Field[Any]) -> Callable[[Callback], Callba
     if option.type is bool:
         spelling = f"--{name}/--no-{name}" if option.default else f"--{name}"
         return click.option(spelling, is_flag=True, default=option.default, help=flag.help)
-    kind = choice(*flag.choices) if flag.choices else _Count() if option.type in (int, int | None) else str
+    numbers: dict[Any, Any] = {int: _Count(), int | None: _Count(), float | None: _Mean()}
+    kind = choice(*flag.choices) if flag.choices else numbers.get(option.type, str)
     repeats: dict[str, Any] = {"multiple": True} if option.name == "fix" else {"default": option.default}
     return click.option(f"--{name}", option.name, type=kind, metavar=flag.metavar, help=flag.help, **repeats)

@@ -5,7 +5,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from autotune.errors import InputError
+from autotune.job.documents import Documents, packed_share
 from autotune.job.gpus import DEFAULT_GPU, Gpu, load_gpu
+from autotune.job.lora import Lora
 from autotune.models.model import Model
 from autotune.models.quantization import RECIPES, Quantization, usual_fp8_format
 from autotune.models.trunk import Size
@@ -33,6 +35,9 @@ class Job(Record):
     precision: Literal["bf16", "fp16", "fp8", "mxfp8", "nvfp4"] = "bf16"
     # used only if the precision is "fp8"
     fp8_recipe: Literal["tensorwise", "delayed", "blockwise"] = "tensorwise"
+    lora: Lora | None = None
+    packed: bool = False  # whether a row holds several documents, which do not attend to each other
+    documents: Documents | None = None  # without them, every document is as long as the sequence
     gpu: Gpu  # the figures behind `gpu_type`, so that a stored job needs no other file
 
     @model_validator(mode="before")
@@ -102,8 +107,43 @@ class Job(Record):
     def nodes(self) -> int:
         return self.gpus // self.gpus_per_node
 
+    @property
+    def document_lengths(self) -> tuple[int, ...]:
+        """Equally likely lengths of a document, once it is cut to the sequence length."""
+        return self.documents.cut_to(self.seq_length) if self.documents else (self.seq_length,)
+
+    @property
+    def mean_length(self) -> float:
+        return sum(self.document_lengths) / len(self.document_lengths)
+
+    @property
+    def real_share(self) -> float:
+        """The share of the rows' tokens that are not padding."""
+        if self.packed:
+            return packed_share(self.document_lengths, self.seq_length)
+        return self.mean_length / self.seq_length
+
+    @property
+    def real_tokens_per_row(self) -> float:
+        return self.real_share * self.seq_length
+
+    @property
+    def attended_pairs(self) -> float:
+        """The mean number of pairs of a row's tokens that are in one document. A causal mask halves it."""
+        lengths = self.document_lengths
+        return self.real_tokens_per_row * sum(length**2 for length in lengths) / sum(lengths)
+
+    @property
+    def worst_row(self) -> tuple[int, ...]:
+        """The lengths of the documents in the costliest row that the loader can make."""
+        longest = min((self.documents and self.documents.longest) or self.seq_length, self.seq_length)
+        if not self.packed:
+            return (longest,)
+        count, rest = divmod(self.seq_length, longest)
+        return (longest,) * count + (rest,) * (rest > 0)
+
     def tokens_per_s_per_gpu(self, step_time_s: Any) -> Any:
-        """Converts a step time, or an array of step times, to a throughput."""
+        """Converts a step time, or an array of step times, to a throughput that counts padding."""
         return self.global_batch_size * self.seq_length / self.gpus / step_time_s
 
     def mfu(self, tokens_per_s_per_gpu: float) -> float:
@@ -130,4 +170,7 @@ class Job(Record):
             f"{self.model.name} on {self.gpus} x {self.gpu_type}, "
             f"sequence {self.seq_length}, global batch {self.global_batch_size}"
             + ("" if self.precision == "bf16" else f", {self.precision_name}")
+            + (", packed" if self.packed else "")
+            + (f", documents of {self.mean_length:,.0f} tokens on average" if self.documents else "")
+            + (f", {self.lora}" if self.lora else "")
         )

@@ -4,8 +4,10 @@ import re
 from pathlib import Path
 
 from autotune.errors import InputError, unknown_name
+from autotune.job.documents import Documents
 from autotune.job.gpus import DEFAULT_GPU, Gpu, load_gpu
 from autotune.job.job import MAX_GPUS, PRECISIONS, Job
+from autotune.job.lora import Lora
 from autotune.models.huggingface import download_config, read_hf_config
 from autotune.models.presets import PRESETS, Preset, preset
 
@@ -45,6 +47,9 @@ def make_job(
     global_batch_size: int | None = None,
     optimizer: str = "adam",
     precision: str = "bf16",
+    lora: Lora | None = None,
+    packed: bool = False,
+    documents: Documents | None = None,
 ) -> Job:
     """Builds the job for a model. The sequence length and the batch default to the model's usual ones."""
     check_gpu_count(gpus, "--gpus")
@@ -69,5 +74,8 @@ def make_job(
             "optimizer": optimizer.lower(),
             "precision": precision,
             "fp8_recipe": recipe or "tensorwise",
+            "lora": lora,
+            "packed": packed,
+            "documents": documents,
         }
     )

@@ -48,6 +48,9 @@ class Sizing:
             global_batch_size=None if request.usual_batch else old.global_batch_size,
             optimizer=old.optimizer,
             precision=old.precision_name,
+            lora=old.lora,
+            packed=old.packed,
+            documents=old.documents,
         )
         budget = request.budget.but(memory_gib=job.budget_gib(request.options.budget_text))
         return replace(self, request=replace(request, job=job, budget=budget))

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from autotune.errors import InputError
+from autotune.job.documents import Documents
 from autotune.job.gpus import load_gpu
+from autotune.job.lora import Lora
 from autotune.knobs.config import KNOBS, Config
 from autotune.knobs.knob import Knob
 from autotune.models.model import Model
@@ -31,6 +33,9 @@ class UserRun:
     global_batch_size: int
     optimizer: str
     precision: str
+    lora: Lora | None = None
+    packed: bool = False
+    documents: Documents | None = None
     config: Config  # the baseline
     own_config: Config  # as the run itself has it, and so as its checkpoints were saved
     arguments: tuple[str, ...]  # without secrets

@@ -11,7 +11,7 @@
 # Safer (more headroom): pp4 mbs2 vpp4 grad-overlap param-overlap bucket:160000000 average-in-collective
 # precision-aware (5,389 tokens/s/GPU, 63.3 GiB, predicted)
 format: 1
-digest: 88c4e88f5b48
+digest: 912811259ee0
 job:
   model:
     name: esm2-15b
@@ -61,6 +61,9 @@ job:
   optimizer: adam
   precision: bf16
   fp8_recipe: tensorwise
+  lora: null
+  packed: false
+  documents: null
   gpu:
     name: h100-80gb
     memory_gib: 79.11

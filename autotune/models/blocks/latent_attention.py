@@ -168,8 +168,9 @@ class LatentAttention(Attention):
 
     def _up(self, sharding: Sharding) -> list[Parameter]:
         heads = self.num_attention_heads / sharding.tp
+        query = "linear_q_up_proj" if self.q_lora_rank else "linear_q_proj"
         sizes = {
-            "linear_q_up_proj": (heads * self.query_head_dim, self.q_lora_rank or self.trunk.hidden_size),
+            query: (heads * self.query_head_dim, self.q_lora_rank or self.trunk.hidden_size),
             "linear_kv_up_proj": (heads * (self.qk_head_dim + self.v_head_dim), self.kv_lora_rank),
         }
         return [

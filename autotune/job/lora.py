@@ -1,0 +1,61 @@
+"""Describes LoRA: the model is frozen, and some of its linear layers get a small trainable adapter."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import Field
+
+from autotune.errors import InputError, unknown_name
+from autotune.models.costs import Sharding
+from autotune.models.model import Model
+from autotune.schema import Record
+
+DEFAULT_TARGETS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
+MAX_RANK = 4096
+# Hugging Face splits the layers that Megatron fuses, so its names have no exact counterpart.
+_HUGGING_FACE = {
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "linear_qkv"),
+    **dict.fromkeys(("gate_proj", "up_proj"), "linear_fc1"),
+    **{"o_proj": "linear_proj", "down_proj": "linear_fc2"},
+}
+
+
+class Lora(Record):
+    rank: Annotated[int, Field(gt=0, le=MAX_RANK)]
+    targets: Annotated[tuple[str, ...], Field(min_length=1)] = DEFAULT_TARGETS  # Megatron's module names
+    # As in Megatron-Bridge, the routed experts of one rank share an adapter, unless this is false.
+    share_expert_adapters: bool = True
+
+    def __str__(self) -> str:
+        return f"LoRA of rank {self.rank} on {', '.join(self.targets)}"
+
+
+def linear_modules(model: Model) -> list[str]:
+    """Returns the names of the linear modules in the model's layers, any of which can have an adapter."""
+    matrices = (matrix for block in model.blocks for matrix in block.matrices(Sharding()))
+    return list(dict.fromkeys(matrix.name.rpartition(".")[2] for matrix in matrices))
+
+
+def make_lora(model: Model, rank: int | None, targets: str | Sequence[str] | None) -> Lora | None:
+    """Reads `--lora-rank` and `--lora-targets`. The order in which the targets are typed does not matter."""
+    if rank is None:
+        if targets is not None:
+            raise InputError("--lora-targets needs --lora-rank, like --lora-rank 16.")
+        return None
+    if not 0 < rank <= MAX_RANK:
+        raise InputError(f"--lora-rank must be from 1 to {MAX_RANK:,}, not {rank:,}.")
+    present = linear_modules(model)
+    if targets is None:
+        return Lora(rank=rank, targets=tuple(name for name in DEFAULT_TARGETS if name in present))
+    text = targets if isinstance(targets, str) else ",".join(targets)
+    names = {name.strip("[]'\"") for name in text.lower().replace(",", " ").split()} - {""}
+    if not names:
+        raise InputError(f"--lora-targets names no module. {model.name} has {', '.join(present)}.")
+    for name in sorted(names - {*present, *DEFAULT_TARGETS}):
+        if name in _HUGGING_FACE and _HUGGING_FACE[name] in present:
+            raise InputError(f"--lora-targets takes Megatron's names. {name} is in {_HUGGING_FACE[name]}.")
+        raise unknown_name("LoRA target", name, present)
+    if not names & set(present):
+        raise InputError(f"{model.name} has no {' or '.join(sorted(names))}. It has {', '.join(present)}.")
+    ordered = dict.fromkeys((*DEFAULT_TARGETS, *present))
+    return Lora(rank=rank, targets=tuple(name for name in ordered if name in names))
