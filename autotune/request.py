@@ -54,7 +54,7 @@ def resolve(options: Options, default_gpus: int | None = None) -> Request:
     job, resources = _place(completed, usual, run, script)
     documents, data_notes = _documents(options, job, run)
     packed = options.packed or bool(run and run.packed)
-    job = job.but(lora=_lora(options, job.model, run), packed=packed, documents=documents)
+    job = Job.parse(dict(job, lora=_lora(options, job.model, run), packed=packed, documents=documents))
     users_config = run.config if run else None
     if options.baseline:
         users_config = _read_baseline(Path(options.baseline).expanduser(), job, users_config)

@@ -1,5 +1,6 @@
 """Describes what stays fixed while the knobs are searched: the model, the hardware and the batch."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -70,6 +71,8 @@ class Job(Record):
                 f"The sequence length {self.seq_length} exceeds the {positions} learned positions "
                 f"of {self.model.name}."
             )
+        if self.lora and self.optimizer == "muon":
+            raise ValueError("autotune cannot predict LoRA with Muon. Use --optimizer adam.")
         if self.recipe and self.gpu_type != "cpu":
             capability, generation = _FIRST_GPUS[self.recipe]
             if self.gpu.compute_capability < capability:
@@ -108,6 +111,11 @@ class Job(Record):
         return self.gpus // self.gpus_per_node
 
     @property
+    def fine_tunes(self) -> bool:
+        """Whether this is a language model with LoRA or packed rows, which only fine-tuning recipes have."""
+        return (self.packed or self.lora is not None) and not self.model.masked_lm
+
+    @property
     def document_lengths(self) -> tuple[int, ...]:
         """Equally likely lengths of a document, once it is cut to the sequence length."""
         return self.documents.cut_to(self.seq_length) if self.documents else (self.seq_length,)
@@ -130,8 +138,14 @@ class Job(Record):
     @property
     def attended_pairs(self) -> float:
         """The mean number of pairs of a row's tokens that are in one document. A causal mask halves it."""
+        return self.real_tokens_per_row * self.mean_over_tokens(float)
+
+    def mean_over_tokens(self, measure: Callable[[int], float]) -> float:
+        """Returns the mean over the real tokens of a figure that depends on their document's length."""
         lengths = self.document_lengths
-        return self.real_tokens_per_row * sum(length**2 for length in lengths) / sum(lengths)
+        if len(lengths) == 1:
+            return measure(*lengths)
+        return sum(length * measure(length) for length in lengths) / sum(lengths)
 
     @property
     def worst_row(self) -> tuple[int, ...]:
@@ -149,7 +163,24 @@ class Job(Record):
     def mfu(self, tokens_per_s_per_gpu: float) -> float:
         """Returns the model's FLOPs utilisation, relative to the GPU's peak at the job's precision."""
         peak = self.gpu.tflops(self.quantization.bits if self.quantization else 16) * 1e12
-        return tokens_per_s_per_gpu * self.model.training_flops(self.seq_length) / peak
+        return tokens_per_s_per_gpu * self.training_flops / peak
+
+    @property
+    def training_flops(self) -> float:
+        """The FLOPs of the two passes for each token of a row. Padding needs none."""
+        model = self.model
+        flops = self.mean_over_tokens(model.training_flops)
+        if self.lora:  # Of a frozen weight's three products, the one for its gradient is left out.
+            flops -= model.training_flops(1) / 3  # One token alone has next to no attention.
+        return self.real_share * flops
+
+    @property
+    def trainable_parameters(self) -> int:
+        return (
+            self.lora.parameters(self.model)
+            if self.lora
+            else self.model.parameters + self.model.mtp_parameters
+        )
 
     def budget_gib(self, size: str) -> float:
         """Converts a memory budget that the user typed, like 72GiB or 90%, to GiB."""

@@ -1,12 +1,14 @@
 """Describes LoRA: the model is frozen, and some of its linear layers get a small trainable adapter."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Annotated
 
 from pydantic import Field
 
 from autotune.errors import InputError, unknown_name
-from autotune.models.costs import Sharding
+from autotune.models.block import Block
+from autotune.models.costs import Parameter, Sharding
 from autotune.models.model import Model
 from autotune.schema import Record
 
@@ -25,6 +27,34 @@ class Lora(Record):
     targets: Annotated[tuple[str, ...], Field(min_length=1)] = DEFAULT_TARGETS  # Megatron's module names
     # As in Megatron-Bridge, the routed experts of one rank share an adapter, unless this is false.
     share_expert_adapters: bool = True
+
+    def adapts(self, weight: Parameter) -> bool:
+        return weight.kind == "matrix" and weight.name.rpartition(".")[2] in self.targets
+
+    def adapter(self, weight: Parameter, sharding: Sharding) -> tuple[Parameter, Parameter]:
+        """Returns one rank's part of the matrix that narrows the input, and of the one that widens it again.
+
+        Megatron-Bridge splits the first as the weight is split, and the second always by its outputs.
+        """
+        ranks = sharding.expert_tp if weight.expert else sharding.tp
+        inner = self.rank / ranks if weight.split == "column" else self.rank
+        outputs = weight.outputs / ranks if weight.split == "row" else weight.outputs
+        whole = replace(weight, quantized=False, copies=1 if self.share_expert_adapters else weight.copies)
+        return (
+            replace(whole, name=f"{weight.name}.linear_in", outputs=inner),
+            replace(whole, name=f"{weight.name}.linear_out", outputs=outputs, inputs=self.rank),
+        )
+
+    def adapters(self, weights: Iterable[Parameter], sharding: Sharding) -> list[Parameter]:
+        return [part for weight in weights if self.adapts(weight) for part in self.adapter(weight, sharding)]
+
+    def parameters(self, model: Model) -> int:
+        """Returns the number of parameters in all the adapters, with those of multi-token prediction."""
+
+        def count(block: Block) -> float:
+            return sum(part.size for part in self.adapters(block.parameters(Sharding()), Sharding()))
+
+        return round(model.sum_layers(count) + model.mtp_num_layers * sum(map(count, model.layers[-1])))
 
     def __str__(self) -> str:
         return f"LoRA of rank {self.rank} on {', '.join(self.targets)}"

@@ -64,6 +64,7 @@ class MicroBatch:
         self.hidden_bytes: Array = 2 * self.hidden_elements
         # This is the size of an element of the inputs that linear layers save.
         self.operand_dtype = kernels.quantization.element_bytes if kernels.quantization else Dtype.HALF
+        self.frozen = table.job.lora is not None  # whether the model's own weights get no gradients
 
 
 class Block(Record):
@@ -151,4 +152,4 @@ class Block(Record):
 
 def weight_gradient_bytes(batch: MicroBatch, weight: Parameter) -> Array:
     """Returns the size of the temporary gradient that is computed before it is added to the buffer."""
-    return 0 if batch.kernels.accumulation_fusion else 2 * weight.size
+    return 0 if batch.kernels.accumulation_fusion or batch.frozen else 2 * weight.size

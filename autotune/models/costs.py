@@ -73,6 +73,8 @@ class SavedTensor:
     _: KW_ONLY
     offload: str | None = None  # the module whose fine-grained offload moves it to the host
     routed: bool = False  # it grows with the tokens that the rank's experts get
+    # The linear layers that read it, if only their weights' gradients need it. Frozen ones do not keep it.
+    input_of: tuple[str, ...] = ()
 
     @property
     def size(self) -> Array:
@@ -98,6 +100,7 @@ class Operation:
     part: str
     repeats: Array = 1
     modules: tuple[str, ...] = ()  # recomputing any of these runs it again
+    for_weights: bool = False  # only weights' gradients need it, so a frozen model skips it
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,7 @@ class Matmul(Operation):
     kernels: Array = field(default=1, kw_only=True)  # how many kernels run the batch, one after another
     result_bytes: float = field(default=2, kw_only=True)  # the bytes moved for each element of the result
     ragged: bool = field(default=False, kw_only=True)  # whether the products differ in their number of tokens
+    weight: Parameter | None = field(default=None, kw_only=True)  # that the m tokens pass through, either way
 
 
 @dataclass(frozen=True)

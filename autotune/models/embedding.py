@@ -64,11 +64,13 @@ class Embedding(Block):
         ]
 
     def backward(self, batch: MicroBatch) -> list[Operation]:
+        if batch.frozen:
+            return []
         # The gradient is dense: it is zeroed, then added to the buffer.
         return [Stream("gradient", 12 * self.words(batch.tp).size), Launches("embedding", 5)]
 
     def backward_peaks(self, batch: MicroBatch) -> list[Peak]:
-        return [Peak(2 * self.words(batch.tp).size + batch.gathered_bytes)]
+        return [] if batch.frozen else [Peak(2 * self.words(batch.tp).size + batch.gathered_bytes)]
 
 
 class Head(Block):
@@ -94,7 +96,8 @@ class Head(Block):
 
     def saved_tensors(self, batch: MicroBatch) -> list[SavedTensor]:
         elements = batch.hidden_elements
-        norm = [*self.norm_tensors(batch, elements), SavedTensor("norm output", elements)]
+        output = SavedTensor("norm output", elements, input_of=("output_layer",))
+        norm = [*self.norm_tensors(batch, elements), output]
         return [*norm, SavedTensor("dense output", elements), *norm] if self.trunk.masked_lm else norm
 
     def forward(self, batch: MicroBatch) -> list[Operation]:
@@ -109,7 +112,10 @@ class Head(Block):
         weights = self._weights(batch)
         return [
             *(Matmul(f"{w.name} input gradient", batch.tokens, w.inputs, w.outputs) for w in weights),
-            *(Matmul(f"{w.name} gradient", w.outputs, w.inputs, batch.tokens) for w in weights),
+            *(
+                Matmul(f"{w.name} gradient", w.outputs, w.inputs, batch.tokens, for_weights=True)
+                for w in weights
+            ),
             Stream("loss", _LOSS[batch.kernels.loss_fusion].backward * self.logits(batch), 10),
             tensor_transfer("input gradient", batch.gathered_bytes, repeats=2),
             Launches("head", 12.5),

@@ -40,7 +40,8 @@ class Option:
 
     @property
     def days(self) -> float | None:
-        return self.tokens and self.tokens / self.tokens_per_s / DAY_S
+        """The run's tokens are real ones, so padding only adds time."""
+        return self.tokens and self.tokens / (self.tokens_per_s * self.job.real_share) / DAY_S
 
     @property
     def gpu_hours(self) -> float | None:
@@ -86,6 +87,7 @@ class Forecast:
             "evidence": "predicted",
             "parameters": self.request.job.model.parameters,
             "active_parameters": self.request.job.model.active_parameters,
+            "trainable_parameters": self.request.job.trainable_parameters,
             "fewest_gpus": self.fewest_gpus,
             "options": [self._entry(option) for option in self.options],
             "left_out": [each._asdict() for each in self.left_out],
@@ -100,6 +102,7 @@ class Forecast:
             "global_batch_size": option.job.global_batch_size,
             "config": option.config.to_dict(),
             "tokens_per_s_per_gpu": option.tokens_per_s_per_gpu,
+            "real_tokens_per_s_per_gpu": option.tokens_per_s_per_gpu * option.job.real_share,
             "tokens_per_s": option.tokens_per_s,
             "mfu": option.job.mfu(option.tokens_per_s_per_gpu),
             "scaling_efficiency": self.scaling_efficiency(option),

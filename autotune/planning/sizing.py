@@ -18,7 +18,7 @@ from autotune.space.pruning import candidates_for_any_budget, select_candidates
 
 MOST_GPUS = 2**16
 # Whatever is offloaded, the GPUs hold each weight in a byte or more, and its gradient in two.
-LEAST_BYTES_PER_PARAMETER = 3
+LEAST_BYTES_PER_PARAMETER, LEAST_BYTES_PER_FROZEN_PARAMETER = 3, 1
 # Within this fraction of the budget, the quick search cannot tell whether anything fits.
 CLOSE_CALL = 0.03
 # Doubling the GPUs stops once it saves less than this fraction of the memory.
@@ -121,7 +121,8 @@ class Sizes:
     def fewest(self) -> int | None:
         """Returns the fewest GPUs that fit. Every count is tried, since more GPUs do not always help."""
         request = self[1].request
-        state_gib = LEAST_BYTES_PER_PARAMETER * request.job.model.parameters / 2**30
+        each = LEAST_BYTES_PER_FROZEN_PARAMETER if request.job.lora else LEAST_BYTES_PER_PARAMETER
+        state_gib = each * request.job.model.parameters / 2**30
         least = math.ceil(state_gib / request.budget.memory_gib)
         enough = self._enough(least)
         counts = (n for n in range(least, enough + 1) if n <= self.node or n % self.node == 0)

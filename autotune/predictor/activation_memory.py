@@ -10,6 +10,7 @@ from autotune.models.blocks.dispatcher import buffer_factor
 from autotune.models.blocks.experts import EARLY_SPREAD
 from autotune.models.costs import Array, Peak, saved_bytes
 from autotune.predictor.block_costs import BlockCosts, LayerBytes
+from autotune.predictor.lora import as_trained
 from autotune.predictor.pipeline import Parts, Passes, total
 from autotune.units import MIB
 
@@ -39,7 +40,9 @@ class ActivationMemory:
         held = other_chunks + checkpoints + plain
         if model.mtp_num_layers:
             held = held + p.depths * saved_bytes(model.next_token_input.saved_tensors(batch))
-        with_head = held + np.where(p.last, saved_bytes(model.head.saved_tensors(batch)), 0)
+        with_head = held + np.where(
+            p.last, saved_bytes(as_trained(model.head, p.job).saved_tensors(batch)), 0
+        )
         waiting = self._deferred_bytes()
         earlier_logits = model.mtp_num_layers * model.head.waiting_logit_bytes(batch)
 
@@ -104,7 +107,7 @@ class ActivationMemory:
         p, kernels, batch = self.p, self.p.kernels, self.batch
         sizes = [self.costs.workspace_bytes]
         # Megatron's own linear layers, the output layer among them, gather their input into one buffer.
-        has_own_linears = p.last | (not kernels.transformer_engine)
+        has_own_linears = (p.last | (not kernels.transformer_engine)) & (not batch.frozen)
         sizes.append(np.where(batch.sequence_parallel & has_own_linears, batch.gathered_bytes, 0))
         from_hopper = p.job.gpu.compute_capability >= 9
         if not kernels.on_cpu:
@@ -116,7 +119,8 @@ class ActivationMemory:
                 1 + np.where(p.table["tp_comm_overlap"], 3, 0) + np.where(p.table["moe_grouped_gemm"], 4, 0)
             )
             sizes.append((32 if from_hopper else 4) * MIB * streams)
-        if kernels.accumulation_fusion and kernels.transformer_engine:  # It keeps a dummy gradient per shape.
+        # It also keeps a dummy gradient for each shape of weight that is trained.
+        if kernels.accumulation_fusion and kernels.transformer_engine and not batch.frozen:
             shapes = sum(m.outputs * m.inputs for own, _ in p.layer_parameters for m in own if m.quantized)
             sizes.append(2 * (shapes + np.where(p.last, p.output_layer.size, 0)))
         return sum(sizes)

@@ -27,6 +27,7 @@ from autotune.models.costs import (
 )
 from autotune.models.model import Layer
 from autotune.predictor.kernel_time import KernelTimer, OperationTimer
+from autotune.predictor.lora import as_trained
 from autotune.predictor.pipeline import Parts
 
 # The smallest tensor that Transformer Engine offloads, and the smallest that Megatron's own offloader does.
@@ -104,9 +105,10 @@ class _Cases:
         model = self.model
         self.mtp_blocks = [model.next_token_input] if model.mtp_num_layers else []
         blocks = (model.embedding, *model.blocks, model.head, *self.mtp_blocks)
-        self.forward = {block: self._eager(block.forward(self.batch)) for block in blocks}
-        self.backward = {block: self._eager(block.backward(self.batch)) for block in blocks}
-        self.block_bytes = {block: self._block_bytes(block) for block in model.blocks}
+        run = {block: as_trained(block, table.job) for block in blocks}
+        self.forward = {block: self._eager(run[block].forward(self.batch)) for block in blocks}
+        self.backward = {block: self._eager(run[block].backward(self.batch)) for block in blocks}
+        self.block_bytes = {block: self._block_bytes(run[block]) for block in model.blocks}
 
     def costs(self) -> BlockCosts:
         model, kinds = self.model, self.model.distinct_layers

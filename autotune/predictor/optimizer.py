@@ -34,7 +34,8 @@ class Optimizer(NamedTuple):
 def optimizer(s: Updates, timer: KernelTimer) -> Optimizer:
     table, is_muon = s.table, s.job.optimizer == "muon"
     matrices = muon(s, timer) if is_muon else Muon()
-    buffer = s.sum_parameters(lambda parameter: parameter.size) + matrices.padding
+    # Under LoRA a stage may train nothing, and its traffic is priced as shares of this size.
+    buffer = np.maximum(s.sum_parameters(lambda parameter: parameter.size) + matrices.padding, 1)
     adam = s.sum_parameters(lambda p: 0 if is_muon and p.kind == "matrix" else p.size / s.shards_of(p))
     master, moments, reads_narrow = _adam_bytes(s)
     offloaded = adam * np.where(table["optimizer_cpu_offload"], table["optimizer_offload_fraction"], 0)

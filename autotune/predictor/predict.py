@@ -13,9 +13,10 @@ from autotune.knobs.table import ConfigTable
 from autotune.predictor.activation_memory import fullest
 from autotune.predictor.block_costs import layer_cases
 from autotune.predictor.kernel_time import CONSTANTS, Constants
+from autotune.predictor.lora import updates_of
 from autotune.predictor.optimizer import moments_share
 from autotune.predictor.overhead_memory import CUDA_CONTEXT
-from autotune.predictor.pipeline import Parts, Updates, costliest_stages, total
+from autotune.predictor.pipeline import Parts, costliest_stages, total
 from autotune.predictor.prediction import Prediction, Predictions
 from autotune.predictor.step import PassCosts, PassSide, UpdateCosts, UpdateSide, WholeStep, take
 from autotune.units import GIB
@@ -78,7 +79,7 @@ def load_peak_gib(table: ConfigTable) -> Floats:
 
     def tensors(piece: ConfigTable) -> list[Floats]:
         update = UpdateSide(piece, costliest_stages(table.model), CONSTANTS)
-        again = moments_share(Updates(piece, costliest_stages(table.model))) if twice else 0
+        again = moments_share(updates_of(piece, costliest_stages(table.model))) if twice else 0
         return [(update.costs.state_bytes + again * update.state["optimizer state"]).max(axis=0)]
 
     names = knob_names("kernels", "layout", "optimizer")

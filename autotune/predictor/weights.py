@@ -3,6 +3,7 @@
 import numpy as np
 
 from autotune.models.costs import Array, Parameter
+from autotune.predictor.lora import AdapterUpdates
 from autotune.predictor.pipeline import Parts, Updates
 
 # FSDP holds two layers whole: the one that runs, and the one that is being fetched or reduced.
@@ -13,6 +14,9 @@ def weights_and_gradients(s: Updates, buffer: Array, padding: Array) -> Parts:
     table = s.table
     weights = s.sum_parameters(lambda parameter: parameter.size * _weight_bytes(s, parameter)) + 2 * padding
     gradients = s.gradient_bytes * buffer
+    if isinstance(s, AdapterUpdates):
+        frozen = s.frozen.sum_parameters(lambda parameter: parameter.size * _weight_bytes(s, parameter))
+        return {"weights": frozen + weights, "gradients": gradients}
     if not table.shards_gradients.any():
         return {"weights": weights, "gradients": gradients}
 

@@ -21,6 +21,8 @@ def prediction_document(request: Request, config: Config) -> dict[str, Any]:
         "parameters": job.model.parameters,
         "active_parameters": job.model.active_parameters,
         "mtp_parameters": job.model.mtp_parameters,
+        "trainable_parameters": job.trainable_parameters,
+        "real_tokens_per_s_per_gpu": prediction.tokens_per_s_per_gpu * job.real_share,
         "mfu": job.mfu(prediction.tokens_per_s_per_gpu),
         "routing_imbalance": routing_imbalance(job, config),
         "error_band": {"coverage": COVERAGE, **ranges} if ranges else None,

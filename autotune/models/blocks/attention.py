@@ -1,6 +1,7 @@
 """Self-attention, with grouped queries and context parallelism."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -195,9 +196,15 @@ class Attention(ResidualBlock):
         """Returns the saved tensors from the queries, keys and values up to the projection's input."""
         kernels, context = batch.kernels, self.sizes(batch).context
         tensors = self._scored_tensors(batch) if kernels.keeps_scores else self._fused_tensors(batch)
-        if kernels.quantization and not kernels.keeps_scores:  # The kernel also saves its unquantized output.
+        saved = SavedTensor("context", context, batch.operand_dtype, offload="attn_proj")
+        if kernels.keeps_scores:
+            return [*tensors, replace(saved, input_of=("linear_proj",))]
+        if batch.frozen:  # The kernel keeps its output, and an adapter keeps the same tensor.
+            adapted = "linear_proj" in batch.table.job.lora.targets
+            return [*tensors, replace(saved, dtype=Dtype.HALF, modules=() if adapted else CORE)]
+        if kernels.quantization:  # The kernel also saves its unquantized output.
             tensors.append(SavedTensor("attention output", context, offload="core_attn"))
-        return [*tensors, SavedTensor("context", context, batch.operand_dtype, offload="attn_proj")]
+        return [*tensors, saved]
 
     def checkpoint_inputs(self, batch: MicroBatch) -> list[SavedTensor]:
         return [*self.norm_checkpoint(batch, "attn_norm"), *self._core_inputs(batch)]
@@ -252,6 +259,17 @@ class Attention(ResidualBlock):
         window = min(self.window_size or seq_length, seq_length)
         return window * (1 - window / seq_length / 2)
 
+    def _keys_in_row(self, batch: MicroBatch) -> float:
+        """Returns the mean of `_keys_met` over a row's tokens.
+
+        A kernel skips the pairs across packed documents. Transformer Engine's also skips what a padding mask
+        hides, but a causal model has no such mask.
+        """
+        job = batch.table.job
+        if not (job.packed or (self.trunk.masked_lm and batch.kernels.transformer_engine)):
+            return self._keys_met(batch.seq_length)
+        return job.real_share * job.mean_over_tokens(self._keys_met)
+
     def _score_bytes(self, batch: MicroBatch) -> Array:
         """Returns the size of one tensor of attention scores, or 0 for a kernel that stores none."""
         if not batch.kernels.keeps_scores:
@@ -305,7 +323,8 @@ class Attention(ResidualBlock):
             tensors.append(SavedTensor("cosines and sines", 4 * batch.seq_length * self.kv_channels))
         # The kernel keeps its output. The projection keeps the same tensor, unless it has to be rearranged
         # first: flash-attn's is batch first, and unpadded, and an all-to-all's is split by head.
-        by_flash = (kernels.attention == "flash") & ((batch.samples > 1) | self.trunk.masked_lm)
+        unpacked_flash = kernels.attention == "flash" and not batch.table.job.packed
+        by_flash = unpacked_flash & ((batch.samples > 1) | self.trunk.masked_lm)
         rearranged = np.where(batch.cp > 1, batch.table.all_to_all_ranks > 1, by_flash)
         return [
             *tensors,
@@ -353,7 +372,7 @@ class Attention(ResidualBlock):
     def _fused_core(self, batch: MicroBatch, backward: bool) -> list[Operation]:
         kernels, ring = batch.kernels, batch.table.ring_ranks
         queries = batch.tokens * self.sizes(batch).heads
-        keys = self._keys_met(batch.seq_length) / ring
+        keys = self._keys_in_row(batch) / ring
         cost = 1.0
         if backward:
             cost = DETERMINISTIC_BACKWARD_COST if kernels.deterministic else BACKWARD_COST

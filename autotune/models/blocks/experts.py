@@ -147,9 +147,9 @@ class Experts(ResidualBlock):
         if self.trunk.add_bias_linear:
             parameters.append(Parameter("router.bias", self.num_moe_experts))
         copies = self.num_moe_experts / sharding.ep
-        parameters += self._routed(sharding).parameters("experts.", expert=True, copies=copies)
+        parameters += self._routed(sharding).parameters(expert=True, copies=copies)
         if shared := self._shared(sharding):
-            parameters += shared.parameters("shared_experts.")
+            parameters += shared.parameters()
             if self.moe_shared_expert_gate:
                 parameters.append(Parameter("shared_experts.gate_weight", h))
         return parameters
@@ -165,6 +165,10 @@ class Experts(ResidualBlock):
         most = max(self.moe_expert_capacity_factor or self.num_moe_experts / self.moe_router_topk, 1)
         return np.minimum(1 + spread * np.sqrt(2 * np.log(sharding.ep)), most)
 
+    def norm_readers(self) -> tuple[str, ...]:
+        """The router saves its input even when it is frozen."""
+        return ()
+
     def saved_tensors(self, batch: MicroBatch) -> list[SavedTensor]:
         dispatcher = Dispatcher(self, batch)
         scores = batch.own_tokens * self.num_moe_experts
@@ -177,7 +181,7 @@ class Experts(ResidualBlock):
         if shared := self._shared(batch.sharding):
             modules = (*MOE, "shared_experts")
             tensors += shared.saved_tensors(batch, batch.tokens, *modules)
-            if batch.kernels.quantization:
+            if batch.kernels.quantization and not batch.frozen:
                 tensors.append(
                     SavedTensor("shared input", batch.hidden_elements, batch.operand_dtype, modules)
                 )
@@ -239,7 +243,7 @@ class Experts(ResidualBlock):
         return [
             *in_graph("moe_router", before),
             *(self._grouped(batch, product) for product in products),
-            *self._around_products(batch, between, operators=2),
+            *self._around_products(batch, between, operators=1 if batch.frozen else 2),
             *Dispatcher(self, batch).operations(tokens, shared, backward=True),
         ]
 
@@ -268,11 +272,11 @@ class Experts(ResidualBlock):
         return Parameter("router", self.num_moe_experts, self.trunk.hidden_size, kind="matrix")
 
     def _routed(self, sharding: Sharding) -> FeedForward:
-        return FeedForward(self.trunk, self.moe_ffn_hidden_size / sharding.expert_tp)
+        return FeedForward(self.trunk, self.moe_ffn_hidden_size / sharding.expert_tp, "experts.")
 
     def _shared(self, sharding: Sharding) -> FeedForward | None:
         width = self.moe_shared_expert_intermediate_size
-        return FeedForward(self.trunk, width / sharding.tp) if width else None
+        return FeedForward(self.trunk, width / sharding.tp, "shared_experts.") if width else None
 
     def _routed_weights(self, batch: MicroBatch) -> list[Parameter]:
         return [matrix for matrix in self.matrices(batch.sharding) if matrix.expert]
@@ -289,8 +293,9 @@ class Experts(ResidualBlock):
         # The router's weights are applied apart.
         if not (self.trunk.gated_linear_unit and batch.kernels.fused):
             activations.append(SavedTensor("unweighted", tokens * routed.width, modules=fc1.modules))
+        received = SavedTensor("routed input", tokens * h, batch.operand_dtype, MOE, offload="expert_fc1")
         tensors = [
-            SavedTensor("routed input", tokens * h, batch.operand_dtype, MOE, offload="expert_fc1"),
+            replace(received, input_of=("experts.linear_fc1",)),
             replace(fc1, modules=MOE, offload="moe_act"),
             *activations,
         ]

@@ -1,5 +1,6 @@
 """Multi-latent attention: queries, keys and values are compressed, then projected up for each head."""
 
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -84,9 +85,13 @@ class LatentAttention(Attention):
             parameters += self.norm_parameters("latent_layernorm", rank)
         return parameters
 
+    def norm_readers(self) -> tuple[str, ...]:
+        return (*(weight.name for weight in self._down()), *([] if self.q_lora_rank else ["linear_q_proj"]))
+
     def saved_tensors(self, batch: MicroBatch) -> list[SavedTensor]:
         tensors = self.outer_tensors(batch, "attention", "attn_norm", "qkv_linear")
-        if batch.kernels.quantization:  # each of the two layers that read the norm's output keeps a copy
+        # Each of the two layers that read the norm's output keeps a quantized copy.
+        if batch.kernels.quantization and not batch.frozen:
             tensors = [tensor for tensor in tensors if tensor.name != "norm output"]
             copies = 2 * batch.hidden_elements
             tensors.append(
@@ -96,8 +101,9 @@ class LatentAttention(Attention):
         if self.qk_layernorm:
             tensors += self.norm_tensors(batch, latent, offload="qkv_linear")
         modules = (UP,) if self.qk_layernorm and batch.kernels.transformer_engine else ()
-        tensors.append(SavedTensor("latent", latent, batch.operand_dtype, modules, offload="qkv_linear"))
-        return [*tensors, *self.core_tensors(batch)]
+        saved = SavedTensor("latent", latent, batch.operand_dtype, modules, offload="qkv_linear")
+        ups = ("linear_q_up_proj", "linear_kv_up_proj")
+        return [*tensors, replace(saved, input_of=ups), *self.core_tensors(batch)]
 
     def checkpoint_inputs(self, batch: MicroBatch) -> list[SavedTensor]:
         return self.norm_checkpoint(batch, "attn_norm")

@@ -30,13 +30,14 @@ class FeedForward(NamedTuple):
 
     trunk: Trunk
     width: Array  # the activation's width on one rank
+    prefix: str = ""  # of the linear layers' names
 
     @property
     def fc1_width(self) -> Array:
         return self.width * (2 if self.trunk.gated_linear_unit else 1)
 
-    def parameters(self, prefix: str = "", **details: Any) -> list[Parameter]:
-        h, fc1, fc2 = self.trunk.hidden_size, f"{prefix}linear_fc1", f"{prefix}linear_fc2"
+    def parameters(self, **details: Any) -> list[Parameter]:
+        h, fc1, fc2 = self.trunk.hidden_size, f"{self.prefix}linear_fc1", f"{self.prefix}linear_fc2"
         parameters = [
             Parameter(fc1, self.fc1_width, h, kind="matrix", split="column", quantized=True, **details),
             Parameter(fc2, h, self.width, kind="matrix", split="row", quantized=True, **details),
@@ -51,9 +52,10 @@ class FeedForward(NamedTuple):
         return 2 * tokens * self.fc1_width, 2 * tokens * self.width
 
     def saved_tensors(self, batch: MicroBatch, tokens: Array, *modules: str) -> list[SavedTensor]:
+        fc2 = (f"{self.prefix}linear_fc2",)
         tensors = [
             SavedTensor("fc1 output", tokens * self.fc1_width, modules=modules),
-            SavedTensor("activation", tokens * self.width, batch.operand_dtype, modules),
+            SavedTensor("activation", tokens * self.width, batch.operand_dtype, modules, input_of=fc2),
         ]
         if self.trunk.gated_linear_unit and not batch.kernels.fused:
             tensors += [SavedTensor(name, tokens * self.width, modules=modules) for name in ("gate", "value")]
@@ -125,7 +127,8 @@ class Mlp(ResidualBlock):
         in_fc2 = activation + np.maximum(gathered, dropout) + weight_gradient_bytes(batch, fc2_weight)
         in_fc1 = fc1 - freed + batch.gathered_bytes + weight_gradient_bytes(batch, fc1_weight)
         in_fc1 += np.where(batch.sequence_parallel, batch.hidden_bytes, 0)
-        if batch.kernels.transformer_engine:  # Megatron's own layers gather into a buffer that they keep
+        # Megatron's own layers gather the input into a buffer that they keep, and frozen ones need no input.
+        if batch.kernels.transformer_engine and not batch.frozen:
             in_fc1 += gathered
         recomputed_output = np.where(batch.table.recomputes("mlp"), batch.hidden_bytes, 0)
         inside = largest(in_fc2, fc1, in_fc1) + recomputed_output

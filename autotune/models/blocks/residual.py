@@ -1,5 +1,6 @@
 """Holds what most blocks share: a norm, a column- and a row-parallel linear layer, and a residual."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,10 @@ class ResidualBlock(LayerBlock):
         """Returns whether the norm runs inside the first linear layer, so it cannot be recomputed alone."""
         return self.fusable_norm and batch.kernels.transformer_engine
 
+    def norm_readers(self) -> tuple[str, ...]:
+        """Names the linear layers for whose weights' gradients the norm's output is saved."""
+        return (self.linears(Sharding())[0].name,)
+
     def outer_tensors(
         self, batch: MicroBatch, module: str, norm: str, linear: str | None = None
     ) -> list[SavedTensor]:
@@ -44,15 +49,14 @@ class ResidualBlock(LayerBlock):
 
         `norm` and `linear` are fine-grained offload's names for the norm and for the first linear layer.
         """
-        elements = batch.hidden_elements
+        elements, readers = batch.hidden_elements, self.norm_readers()
+        output = SavedTensor("norm output", elements, offload=linear, input_of=readers)
         if self.fuses_norm(batch):
             tensors = self.norm_tensors(batch, elements, offload=linear)
-            tensors.append(
-                SavedTensor("norm output", elements, batch.operand_dtype, (module,), offload=linear)
-            )
+            tensors.append(replace(output, dtype=batch.operand_dtype, modules=(module,)))
         else:
             tensors = self.norm_tensors(batch, elements, "layernorm", offload=norm)
-            tensors.append(SavedTensor("norm output", elements, modules=("layernorm",), offload=linear))
+            tensors.append(replace(output, modules=("layernorm",)))
         if self.trunk.norms_per_block == 2:
             tensors += self.norm_tensors(batch, elements)
         return [*tensors, *self.dropout_masks(batch)]
@@ -96,17 +100,17 @@ class ResidualBlock(LayerBlock):
 
 
 def forward_product(weight: Parameter, tokens: Array, **details: Any) -> Matmul:
-    return Matmul(weight.name, tokens, weight.outputs, weight.inputs, quantized=weight.quantized, **details)
+    details |= {"quantized": weight.quantized, "weight": weight}
+    return Matmul(weight.name, tokens, weight.outputs, weight.inputs, **details)
 
 
 def backward_products(weight: Parameter, tokens: Array, **details: Any) -> tuple[Matmul, Matmul]:
     """Returns the product for the input's gradient, and the product for the weight's gradient."""
     name, details = weight.name, details | {"quantized": weight.quantized}
+    of_weight = details | {"result_bytes": ADDED_BYTES, "for_weights": True}
     return (
-        Matmul(f"{name} input gradient", tokens, weight.inputs, weight.outputs, **details),
-        Matmul(
-            f"{name} gradient", weight.outputs, weight.inputs, tokens, result_bytes=ADDED_BYTES, **details
-        ),
+        Matmul(f"{name} input gradient", tokens, weight.inputs, weight.outputs, weight=weight, **details),
+        Matmul(f"{name} gradient", weight.outputs, weight.inputs, tokens, **of_weight),
     )
 
 
@@ -140,12 +144,12 @@ def linears_backward(batch: MicroBatch, column: Parameter, row: Parameter) -> li
         *(row_input, row_weight, column_input, column_weight),
         *pipelined(batch, row_input, operand_bytes, repeats=sharded),
         # The column-parallel layer always hides its collectives behind its two products.
-        tensor_transfer("input", operand_bytes, beside=[column_input], repeats=sharded),
+        tensor_transfer("input", operand_bytes, beside=[column_input], repeats=sharded, for_weights=True),
         tensor_transfer(
             "input gradient", halves * batch.gathered_bytes, calls=halves, beside=[column_weight]
         ),
         *casts(batch, batch.hidden_elements, batch.tokens * column.outputs),
-        Launches("linears", 4 + _collective_operators(batch)),
+        Launches("linears", (2 if batch.frozen else 4) + _collective_operators(batch)),
     ]
 
 
