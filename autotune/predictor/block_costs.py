@@ -166,7 +166,8 @@ class _Cases:
 
     def _layer_bytes(self, layer: Layer) -> LayerBytes:
         first, *others = (self.block_bytes[block] for block in layer)
-        inputs = np.where(self.layer_graphs, 2 * self.batch.hidden_bytes, 0)  # A CUDA graph keeps a copy.
+        # A layer's graph has its own buffers for the input and the output. The layer saves the first anyway.
+        inputs = np.where(self.layer_graphs, self.batch.hidden_bytes, 0)
         first = first._replace(kept=first.kept + inputs, backward_peak=first.backward_peak - inputs)
         return reduce(_followed_by, others, first)
 

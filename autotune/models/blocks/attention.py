@@ -40,6 +40,9 @@ CORE = ("core_attn",)
 BACKWARD_COST, DETERMINISTIC_BACKWARD_COST = 2.6, 3.5
 # An unfused rotation makes this many passes over the queries and keys, and issues this many operators.
 UNFUSED_ROPE_PASSES, UNFUSED_ROPE_OPERATORS = 5, 12
+# Transformer Engine's unfused attention builds its s x s mask from int32 positions in every call. This is
+# the bytes that it moves for each element, and its number of small operators.
+MASK_BYTES, MASK_OPERATORS = 40, 12
 
 
 class Sizes(NamedTuple):
@@ -274,7 +277,15 @@ class Attention(ResidualBlock):
         """Returns the size of one tensor of attention scores, or 0 for a kernel that stores none."""
         if not batch.kernels.keeps_scores:
             return 0
-        return (4 if batch.kernels.softmax_in_fp32 else 2) * self.sizes(batch).scores
+        return np.where(self._softmax_in_fp32(batch), 4, 2) * self.sizes(batch).scores
+
+    def _lacks_softmax_kernel(self, batch: MicroBatch) -> Array:
+        """Transformer Engine's softmax kernel takes only some sizes. Others get PyTorch's, in fp32."""
+        fits = (batch.samples * self.sizes(batch).heads % 4 == 0) & (batch.seq_length < 16384)
+        return np.logical_not(fits) & batch.kernels.transformer_engine
+
+    def _softmax_in_fp32(self, batch: MicroBatch) -> Array:
+        return self._lacks_softmax_kernel(batch) | batch.kernels.softmax_in_fp32
 
     def _core_inputs(self, batch: MicroBatch) -> list[SavedTensor]:
         """Returns the inputs as Megatron passes them. The values are a view that keeps all of `qkv` alive."""
@@ -288,12 +299,13 @@ class Attention(ResidualBlock):
         """Returns what the kernels that store their scores save. They repeat keys and values per head."""
         kernels, sizes = batch.kernels, self.sizes(batch)
         dtype = Dtype.FLOAT if kernels.attention == "math" else Dtype.HALF
-        scores = {"probabilities": Dtype.FLOAT if kernels.softmax_in_fp32 else dtype}
+        in_fp32 = self._softmax_in_fp32(batch)
+        scores = {"probabilities": np.where(in_fp32, Dtype.FLOAT, dtype)}
         if self.attention_dropout:
             mask = dtype if kernels.attention == "math" else Dtype.BYTE
             scores |= {"attention dropout mask": mask, "dropped probabilities": dtype}
-        elif kernels.softmax_in_fp32:
-            scores["narrowed probabilities"] = dtype
+        else:
+            scores["narrowed probabilities"] = np.where(in_fp32, dtype, 0)
         inputs = self._operands(sizes.query, sizes.query, sizes.context, dtype)
         megatrons_own = kernels.attention == "unfused" and not kernels.transformer_engine
         if megatrons_own and self.kv_size == self.query_size and self.has_qkv_tensor:
@@ -351,10 +363,12 @@ class Attention(ResidualBlock):
     def _scored_core(self, batch: MicroBatch, backward: bool) -> list[Operation]:
         kernels, sizes = batch.kernels, self.sizes(batch)
         s, products, (key_size, value_size) = batch.seq_length, batch.samples * sizes.heads, self.head_sizes
-        score_bytes = 6 if backward else 4  # the bytes that the softmax moves for each score
-        if kernels.softmax_in_fp32:  # twice the bytes, and a cast each way
-            score_bytes = 2 * score_bytes + 12
-        if not kernels.softmax_fusion:  # the mask, and any scale, makes a pass of its own
+        score_bytes: Array = 6 if backward else 4  # the bytes that the softmax moves for each score
+        # In fp32 it moves twice the bytes, and there is a cast each way.
+        score_bytes = score_bytes + np.where(self._softmax_in_fp32(batch), score_bytes + 12, 0)
+        if kernels.softmax_fusion:  # Without the kernel, the mask makes a pass of its own in fp32.
+            score_bytes += np.where(self._lacks_softmax_kernel(batch), 8, 0)
+        else:  # the mask, and any scale, makes a pass of its own
             score_bytes += 12 if kernels.layer_scaling else 4
         if self.attention_dropout:
             score_bytes += 5
@@ -367,6 +381,11 @@ class Attention(ResidualBlock):
         ]
         if self.attention_dropout and not backward:
             operations.append(RandomDraws("dropout", sizes.scores))
+        if kernels.transformer_engine and not backward:
+            operations += [
+                Stream("mask", MASK_BYTES * s * s, MASK_OPERATORS, part=ATTENTION),
+                Launches("mask", MASK_OPERATORS / 2),
+            ]
         return operations
 
     def _fused_core(self, batch: MicroBatch, backward: bool) -> list[Operation]:
@@ -391,6 +410,11 @@ class Attention(ResidualBlock):
         sizes, ring = self.sizes(batch), batch.table.ring_ranks
         keys_and_values = 2 * (sizes.key + sizes.value)
         copies = 2 if backward else 1  # The gradients of the keys and values travel with them.
+        # Each step round the ring copies halves of its inputs, and adds its results to the totals. The
+        # backward kernel also clears and narrows an fp32 gradient of the queries.
+        merged = 8 * sizes.query + keys_and_values / 2
+        if backward:
+            merged = 22 * sizes.query + 4 * keys_and_values
         transfer = partial(Transfer, group="context", part=CONTEXT)
         operations: list[Operation] = [
             transfer(
@@ -410,7 +434,7 @@ class Attention(ResidualBlock):
                 overlap=1 / ring / copies,
                 repeats=copies * (ring - 1),
             ),
-            Stream("merging outputs", 8 * sizes.query, 3, part=CONTEXT, repeats=ring - 1),
+            Stream("merging outputs", merged, 3, part=CONTEXT, repeats=ring - 1),
         ]
         if backward:
             operations.append(
