@@ -71,6 +71,8 @@ class Job(Record):
                 f"The sequence length {self.seq_length} exceeds the {positions} learned positions "
                 f"of {self.model.name}."
             )
+        if self.optimizer == "muon" and self.precision == "fp16":
+            raise ValueError("Megatron does not run Muon in fp16. Set --precision bf16.")
         if self.lora and self.optimizer == "muon":
             raise ValueError("autotune cannot predict LoRA with Muon. Use --optimizer adam.")
         if self.recipe and self.gpu_type != "cpu":
