@@ -27,7 +27,6 @@ from autotune.records.result import Budget
 from autotune.records.resume import Checkpoint
 from autotune.search.request import Request
 from autotune.space.rules import check_config
-from autotune.space.script_limits import script_rules
 from autotune.space.space import parse_fixes
 from autotune.trainers.builtin.adapter import UNSUPPORTED_KNOBS, check_trainable, trial_rules
 from autotune.trainers.captured import Captured
@@ -89,7 +88,6 @@ def _for_script(request: Request, script: "UserScript") -> Request:
         script=script.record,
         program=replace(script.program, python=script.interpreter.python),
         trainer=script.record.trainer,
-        extra_rules=(*request.extra_rules, script_rules(request.software)),
         warnings=(*request.warnings, *filter(None, [script.record.weak_prior_warning])),
         env=performance_settings({**inherited, **script.program.env}),
     )

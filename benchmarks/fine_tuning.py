@@ -48,7 +48,7 @@ def main(path):
         verdict = "" if fits else " (said not to fit)"
         print(f"{time:>6}{prediction.peak_memory_gib:>7.1f}{device:>8}  {run['id']}{verdict}")
     print(f"\nOf {len(runs)} runs, {len(runs) - unread} are read and {fitting} are said to fit.")
-    for name, own in {**errors, "all": [error for own in errors.values() for error in own]}.items():
+    for name, own in {**errors, "all": [error for each in errors.values() for error in each]}.items():
         print(f"{name}: the median time error of {len(own)} runs is {median(map(abs, own)):.1%}")
 
 

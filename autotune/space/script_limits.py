@@ -2,10 +2,7 @@
 
 from dataclasses import replace
 
-from autotune.job.software import Software
 from autotune.knobs.config import KNOBS
-from autotune.knobs.knob import Rule
-from autotune.space.rules import ExtraRules
 from autotune.space.space import BASELINE, Space
 
 SAFE_KNOBS = [name for name, knob in KNOBS.items() if knob.safe_for_any_model]
@@ -15,13 +12,3 @@ def safe_part(space: Space) -> Space:
     """Holds all but the safe knobs at the baseline's values. What the user's own space lists is searched."""
     unsafe = {name: BASELINE for name, knob in KNOBS.items() if name not in SAFE_KNOBS and not knob.held}
     return replace(space, knobs={**space.knobs, **unsafe} if space.shipped else {**unsafe, **space.knobs})
-
-
-def script_rules(software: Software) -> ExtraRules:
-    """Returns the rules against what only the built-in trainer can do without Transformer Engine."""
-    reason = "In a script, sequence parallelism needs Transformer Engine."
-    return {
-        "sequence_parallel": [
-            Rule(reason, lambda t: t["sequence_parallel"] & (not software.transformer_engine))
-        ]
-    }
