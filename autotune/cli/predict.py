@@ -13,6 +13,7 @@ from autotune.options import Options
 from autotune.predictor.assumptions import assumptions, likely_range
 from autotune.predictor.predict import predict_config
 from autotune.predictor.prediction import Prediction
+from autotune.report.padding import packing_advice, real_speed
 from autotune.report.prediction import prediction_document
 from autotune.request import config_to_predict, resolve
 from autotune.search.request import Request
@@ -52,7 +53,8 @@ def _lines(request: Request, config: Config, prediction: Prediction) -> Iterator
     more = (
         f", and {job.model.mtp_parameters:,} for multi-token prediction" if job.model.mtp_num_layers else ""
     )
-    yield f"Job     {job}, {job.model.parameters:,} parameters{active}{more}"
+    trained = f", and {job.trainable_parameters:,} trainable ones in the adapters" if job.lora else ""
+    yield f"Job     {job}, {job.model.parameters:,} parameters{active}{more}{trained}"
     yield f"Config  {config}, data-parallel size {config.data_parallel_size(job):,}"
     yield ""
     place = f"stage {prediction.peak_stage}'s" if len(stages) > 1 else "the"
@@ -72,10 +74,13 @@ def _lines(request: Request, config: Config, prediction: Prediction) -> Iterator
         f"{prediction.tokens_per_s_per_gpu:,.0f} tokens/s/GPU, MFU "
         f"{job.mfu(prediction.tokens_per_s_per_gpu):.0%}"
     )
+    if real := real_speed(job, prediction.tokens_per_s_per_gpu):
+        yield _bold(real)
     yield from _bars(prediction.time_s, format_seconds)
     yield ""
     yield from likely_range(job, prediction.result())
     yield from assumptions(job, config)
+    yield from packing_advice(job, config, request.software)
     headroom = request.budget.memory_gib - prediction.peak_memory_gib
     host_over = prediction.host_memory_gib - (request.budget.host_memory_gib or math.inf)
     yield _verdict(request, headroom, host_over)

@@ -80,6 +80,7 @@ class Result(Record):
     backend: Literal["cuda", "cpu", "predict"]
     device: str = ""
     tokens_per_s_per_gpu: float | None = None
+    real_tokens_per_s_per_gpu: float | None = None  # without padding; only in a padded job's best.yaml
     step_time_s: float | None = None  # at the job's global batch
     peak_memory_gib: float | None = None  # the whole device, on the worst rank
     peak_allocated_gib: float | None = None

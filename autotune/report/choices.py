@@ -13,7 +13,7 @@ from autotune.records.study import Study
 from autotune.report import wording
 from autotune.storage.choose import TRIAL_PREFIX, as_best
 from autotune.trainers.draft import comment, shell_exports
-from autotune.trainers.export import export_legal, script_changes
+from autotune.trainers.export import able_targets, export_legal, script_changes
 from autotune.trainers.registry import BUILTIN, DEFAULT, TARGETS
 
 # Past this many points, only those with a name get the text for every trainer. Others get their command.
@@ -108,7 +108,7 @@ def _budgets(study: Study) -> dict[Config, float]:
 
 def _texts(study: Study, point: Point, winner: Best | None, in_full: bool) -> dict[str, dict[str, Any]]:
     """Maps each tab's title to what `autotune export` prints for the point."""
-    target = study.setup.target or DEFAULT.name
+    target = study.setup.target or [*able_targets(study.setup.job), DEFAULT][0].name
     best, caveats = as_best(study.setup, point, winner)
     notes = [*caveats, *best.warnings, *best.config.precision_warnings(best.job)]
     texts = {KNOBS_TAB: {"text": _knobs_text(best), "notes": notes}}

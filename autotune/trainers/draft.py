@@ -74,6 +74,8 @@ def provenance(best: Best) -> list[str]:
     figures = []
     if result.tokens_per_s_per_gpu is not None:
         figures.append(f"{result.tokens_per_s_per_gpu:,.0f} tokens/s/GPU")
+        if best.job.real_share < 1:
+            figures.append(f"{result.tokens_per_s_per_gpu * best.job.real_share:,.0f} of them real")
     if result.peak_memory_gib is not None:
         figures.append(f"peak memory {format_gib(result.peak_memory_gib)}")
     source = "Predicted, not measured"

@@ -85,12 +85,18 @@ def _first_line(trainer: Adapter) -> str:
     return f"{trainer.title} settings from autotune."
 
 
+def able_targets(job: Job) -> list[Adapter]:
+    return [trainer for trainer in TARGETS.values() if not trainer.refusal(job)]
+
+
 def _trainer(target: str, job: Job) -> Adapter:
     trainer = TRAINERS.get(target.strip().lower())
     if trainer is None:
         raise unknown_name("trainer", target, TARGETS)
     if reason := trainer.refusal(job):
-        raise InputError(f"{trainer.title} cannot run this job: {reason}")
+        able = " or ".join(f"{each.title} (`{each.name}`)" for each in able_targets(job))
+        instead = f" {able} can." if able and (job.lora or job.packed) else ""
+        raise InputError(f"{trainer.title} cannot run this job: {reason}{instead}")
     return trainer
 
 

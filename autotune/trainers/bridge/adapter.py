@@ -10,6 +10,7 @@ from autotune.knobs.knob import spell_value
 from autotune.records.best import Best
 from autotune.records.protocol import TrialRequest
 from autotune.records.result import Result
+from autotune.trainers.bridge.fine_tuning import fine_tuning_warnings, with_fine_tuning
 from autotune.trainers.bridge.read import HEADING, find_run_config, read_config
 from autotune.trainers.bridge.recipe import for_recipe, merge_lines
 from autotune.trainers.captured import Captured
@@ -116,12 +117,12 @@ class Bridge(KeyedAdapter):
             keys["optimizer.main_grads_dtype"] = torch_dtype("fp32")
         if best.user_arguments and not same_overlap_shapes(given, job, config):
             keys["comm_overlap.tp_comm_overlap_cfg"] = None  # the recipe's was made for other shapes
-        keys = for_recipe(keys, best, given)
+        keys = with_fine_tuning(for_recipe(keys, best, given), job, config)
         keys["model.gradient_accumulation_fusion"] = best.kernels.accumulation_fusion
         # OmegaConf would evaluate a `${…}`.
         keys |= {f"env_vars.{name}": value.replace("${", r"\${") for name, value in environment(best).items()}
 
-        warnings = []
+        warnings = list(fine_tuning_warnings(job, config))
         if job.optimizer == "muon":
             if replaces_optimizer(given, job, config):  # otherwise the user's own Muon settings stay
                 keys |= {f"optimizer.{key}": value for key, value in optimizer_values("muon").items()}
@@ -135,10 +136,15 @@ class Bridge(KeyedAdapter):
             warnings.append(
                 "Bridge has no ESM-2 recipe. Build one on its BERT provider, with rotary positions."
             )
+        kind = "PEFT " if job.lora else "SFT " if job.fine_tunes else ""
         usage = [
-            f"Merge it into the recipe for this model, and launch on {job.gpus} GPUs:",
+            f"Merge it into the {kind}recipe for this model, and launch on {job.gpus} GPUs:",
             *merge_lines(job),
         ]
+        if job.lora:
+            usage.append(
+                "The recipe's own LoRA alpha and dropout stay. Dropout adds memory that is not predicted."
+            )
         if best.config.tp_comm_overlap and not best.user_arguments:
             usage.append(
                 "The recipe's tp_comm_overlap_cfg stays. It was tuned at the recipe's own tensor "

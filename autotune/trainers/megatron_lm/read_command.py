@@ -1,5 +1,6 @@
 """Finds Megatron-LM's arguments in what people paste: a command, bare flags, Bash arrays or a JSON list."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -39,14 +40,15 @@ _CODE_FENCE = re.compile(r"^ *```\w* *$", re.MULTILINE)
 FlagLists = dict[str, list[Word]]  # the script's arrays and strings of flags, by variable name
 
 
-def launch_esm2(token_dropout: bool) -> str:
-    """Returns the end of an ESM-2 export. --token-dropout goes here, since only that script knows it."""
-    return _LAUNCH_ESM2.replace('"$@"', '--token-dropout "$@"') if token_dropout else _LAUNCH_ESM2
+def launch_esm2(token_dropout: bool, packed: bool = False) -> str:
+    """Returns the end of an ESM-2 export. These two flags go here, since only that script knows them."""
+    own = ["--token-dropout"] * token_dropout + ["--packed"] * packed
+    return _LAUNCH_ESM2.replace('"$@"', " ".join([*own, '"$@"']))
 
 
 def read_command(text: str) -> Source:
-    for token_dropout in (False, True):
-        text = text.replace(launch_esm2(token_dropout).strip(), "")
+    for token_dropout, packed in itertools.product((False, True), repeat=2):
+        text = text.replace(launch_esm2(token_dropout, packed).strip(), "")
     text = _LONG_DASH.sub("--", text)
     before, script, after = _around_script(_command(text))
     notes = list(_check_words(after))

@@ -50,6 +50,8 @@ class Bionemo(Adapter):
             return f"train_esm2 trains only ESM-2, and {model.name} is a {model.family} model."
         if job.optimizer == "muon":
             return "train_esm2 has no Muon."
+        if job.lora or job.packed:
+            return "train_esm2 has no LoRA or packed rows."
         if job.precision != "bf16":
             return "this export is for bf16."
         if blocks := other_blocks(model, ("Attention", "Mlp")):

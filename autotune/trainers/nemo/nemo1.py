@@ -46,6 +46,8 @@ class Nemo1(KeyedAdapter):
     def refusal(self, job: Job) -> str | None:
         if job.optimizer == "muon":
             return "it has no Muon."
+        if job.lora or job.packed:
+            return "this export is for pretraining, without LoRA or packed rows."
         if job.model.moe or job.model.mla or job.model.mtp_num_layers:
             return "this export is for dense models with plain attention."
         if blocks := other_blocks(job.model, ("Attention", "Mlp")):

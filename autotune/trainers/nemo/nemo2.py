@@ -67,6 +67,8 @@ class Nemo2(KeyedAdapter):
     def refusal(self, job: Job) -> str | None:
         if job.optimizer == "muon":
             return "it predates Megatron-Core's batched Muon."
+        if job.lora or job.packed:
+            return "this export overrides a pretraining recipe, which has no LoRA or packed rows."
         return "this export overrides a bf16 recipe." if job.precision != "bf16" else None
 
     def parse(self, text: str) -> dict[str, Any]:
