@@ -17,10 +17,11 @@ from autotune.predictor.activation_memory import ActivationMemory
 from autotune.predictor.block_costs import block_costs
 from autotune.predictor.data_parallel import data_parallel
 from autotune.predictor.kernel_time import CONSTANTS, Constants, KernelTimer, exposed
+from autotune.predictor.lora import updates_of
 from autotune.predictor.optimizer import optimizer
 from autotune.predictor.overhead_memory import allocator_reserve, host_bytes, outside_allocator
 from autotune.predictor.pass_time import pass_time
-from autotune.predictor.pipeline import Parts, Passes, Stages, Updates, total
+from autotune.predictor.pipeline import Parts, Passes, Stages, total
 from autotune.predictor.prediction import Predictions
 from autotune.units import GIB
 
@@ -93,7 +94,7 @@ class PassSide:
 
 class UpdateSide:
     def __init__(self, table: ConfigTable, stages: Sequence[int], constants: Constants) -> None:
-        s = Updates(table, stages)
+        s = updates_of(table, stages)
         timer = KernelTimer(s.job, s.kernels, constants)
         buffer, self.state, self.temporaries, seconds, host = optimizer(s, timer)
         accumulate, reduce, gather, sharding = data_parallel(s, timer, buffer)
