@@ -50,9 +50,14 @@ def predict(model: str | Path | None = None, gpus: int | None = None, **flags: A
     """Returns what `autotune predict --json` prints for one config. The keywords are that command's flags."""
     from autotune.report.prediction import prediction_document
     from autotune.request import config_to_predict, resolve
+    from autotune.study.one_config import trace_config, traced_document
+    from autotune.study.trust import check_formulas
 
-    request = resolve(Options(model, gpus, backend="predict", **flags))
-    return json.loads(json.dumps(prediction_document(request, config_to_predict(request))))
+    request = check_formulas(resolve(Options(model, gpus, backend="predict", **flags)))
+    config = config_to_predict(request)
+    if request.cannot_predict:
+        return json.loads(json.dumps(traced_document(request, config, trace_config(request, config))))
+    return json.loads(json.dumps(prediction_document(request, config)))
 
 
 def plan(
@@ -70,6 +75,7 @@ def plan(
     The keywords are that command's flags. `price` may also map each GPU type to its own price.
     """
     from autotune.planning.plan import make_plan
+    from autotune.study.trust import require_formulas
 
     prices = [f"{name}={each}" for name, each in price.items()] if isinstance(price, Mapping) else [price]
     return make_plan(
@@ -79,6 +85,7 @@ def plan(
         tokens=None if tokens is None else str(tokens),
         prices=[str(each) for each in prices if each is not None],
         deadline=deadline,
+        vet=require_formulas,
     ).document()
 
 

@@ -88,7 +88,6 @@ def _for_script(request: Request, script: "UserScript") -> Request:
         script=script.record,
         program=replace(script.program, python=script.interpreter.python),
         trainer=script.record.trainer,
-        warnings=(*request.warnings, *filter(None, [script.record.weak_prior_warning])),
         env=performance_settings({**inherited, **script.program.env}),
     )
 

@@ -43,6 +43,7 @@ def user_script(
         path=captured.script,
         digest=_source_digest(captured),
         unmodelled=stored(unmodelled),
+        cannot_predict=bool(unmodelled),
     )
     notes = (*captured.notes, *captured.lacks, *_container_notes(captured))
     run = replace(run, arguments=stored(run.arguments), warnings=stored((*run.warnings, *notes)))

@@ -16,6 +16,7 @@ from autotune.study.cost import (
     predicted_resume_s,
 )
 from autotune.study.recommendation import predicted_point
+from autotune.study.traced_search import MOST_TRACES
 from autotune.trainers.resume_notes import harm_warnings, holding_notes
 from autotune.units import format_gib, format_seconds
 
@@ -36,10 +37,11 @@ def announce(terminal: Terminal, problem: SearchProblem) -> None:
         announce_holding(terminal, problem)
     weighed = len(candidates.table)
     pruned = f", pruned to {weighed:,} candidates" if weighed < setup.candidates else ""
-    terminal.say(
-        f"Space: {setup.space}, {setup.candidates:,} legal configs{pruned}, "
-        f"{candidates.fits.sum():,} predicted to fit"
-    )
+    fitting = "" if setup.cannot_predict else f", {candidates.fits.sum():,} predicted to fit"
+    terminal.say(f"Space: {setup.space}, {setup.candidates:,} legal configs{pruned}{fitting}")
+    if setup.evidence == "traced":
+        terminal.say(f"Plan: trace your config. If it does not fit, trace up to {MOST_TRACES - 1} others.")
+        return
     if not setup.runs_trials:
         terminal.say("Plan: no trials. Every figure below is PREDICTED.")
         return
@@ -71,6 +73,9 @@ def announce_cost(terminal: Terminal, problem: SearchProblem, slots: int = 1) ->
     checks = "" if problem.setup.measure_on else " and checks of the winner"
     then = f", then repeats of the finalists{checks}" if problem.request.options.confirm else ""
     terminal.say(f"Plan: up to {trials} short trials, the baseline first{then}.")
+    if problem.setup.cannot_predict:
+        terminal.say("Cost: unknown, since the step time cannot be predicted. --time-budget limits it.")
+        return
     trial_s, confirm_s = predicted_cost_s(problem)
     seconds = min(
         (trials * trial_s + confirm_s) / slots, problem.request.options.seconds("time_budget") or float("inf")
@@ -118,7 +123,9 @@ def preview(terminal: Terminal, problem: SearchProblem, ran_setup: bool) -> None
         "Baseline": problem.baseline(),
         "Predicted best": row is not None and candidates.table.config(row),
     }
-    for name, config in first.items():
+    if setup.cannot_predict:
+        terminal.say(f"Baseline: {problem.baseline()}")
+    for name, config in () if setup.cannot_predict else first.items():
         terminal.say(
             f"{name}: {wording.describe(predicted_point(setup, config)) if config else 'none that fits'}"
         )

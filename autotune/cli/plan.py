@@ -17,6 +17,7 @@ from autotune.options import Options
 from autotune.planning.plan import Forecast, Option, make_plan
 from autotune.predictor.error_bands import COVERAGE, error_bands
 from autotune.report.wording import printable
+from autotune.study.trust import require_formulas
 from autotune.units import format_gib
 
 MUCH_HOST_GIB = 128
@@ -63,9 +64,10 @@ def command(launch: tuple[str, ...], as_json: bool, report: str | None, **flags:
         plan = make_plan(
             Options(backend="predict", command=launch, **flags),
             **asked,
+            vet=require_formulas,
             on_progress=lambda doing, share: bar.update(task, description=printable(doing), completed=share),
         )
-    for note in plan.request.warnings:
+    for note in plan.request.all_warnings:
         click.echo(printable(note), err=True)
     click.echo(json.dumps(plan.document(), indent=2) if as_json else printable("\n".join(_lines(plan))))
     if not plan.options:

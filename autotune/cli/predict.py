@@ -36,10 +36,14 @@ def command(launch: tuple[str, ...], as_json: bool, trace: bool, **job_flags: An
     optimizer. The exit status is 0 whether or not the config fits.
     """
     request = resolve(Options(backend="predict", command=launch, **job_flags))
+    if request.cannot_predict:
+        from autotune.study.trust import check_formulas
+
+        request = check_formulas(request)
     config = config_to_predict(request)
     for note in (*request.notes(**request.fixed), *refused_now(request.job, request.software, config)):
         click.echo(note, err=True)
-    if trace:
+    if trace or request.cannot_predict:
         _show_trace(request, config, as_json)
     elif as_json:
         click.echo(json.dumps(prediction_document(request, config), indent=2))
@@ -90,29 +94,14 @@ def _lines(request: Request, config: Config, prediction: Prediction) -> Iterator
 
 
 def _show_trace(request: Request, config: Config, as_json: bool) -> None:
-    """In JSON, the trace replaces the prediction's memory figures."""
-    from autotune.study.traced import TracedExecutor
-    from autotune.study.trial_spec import TrialSpec
+    from autotune.study.one_config import trace_config, traced_document
 
-    job, budget = request.job, request.budget
-    trace = TracedExecutor(request).evaluate(0, TrialSpec(config, "search"))
-    prediction = predict_config(job, config, request.software)
+    job, trace = request.job, trace_config(request, config)
     allocated = max(trace.traced_stages.values())
-    overhead, headroom = trace.memory - allocated, budget.memory_gib - trace.memory
     for note in trace.notes:
         click.echo(note, err=True)
     if as_json:
-        figures = {
-            "evidence": trace.evidence,
-            "peak_allocated_gib": allocated,
-            "peak_memory_gib": trace.memory,
-            "traced_stage_allocated_gib": trace.traced_stages,
-            "traced_offloaded_gib": trace.offloaded_gib,
-            "predicted_peak_allocated_gib": prediction.peak_allocated_gib,
-            "headroom_gib": headroom,
-            "fits": headroom >= 0,
-        }
-        click.echo(json.dumps(prediction_document(request, config) | figures, indent=2))
+        click.echo(json.dumps(traced_document(request, config, trace), indent=2))
         return
     click.echo(f"Job     {job}\nConfig  {config}, data-parallel size {config.data_parallel_size(job):,}\n")
     click.secho(f"Traced peak memory: {format_gib(allocated)} allocated per GPU", bold=True)
@@ -120,9 +109,13 @@ def _show_trace(request: Request, config: Config, as_json: bool) -> None:
         click.echo(f"  stage {stage:<4}{format_gib(gib):>12}")
     if trace.offloaded_gib:
         click.echo(f"Offloaded to host memory: {format_gib(trace.offloaded_gib)} per GPU")
-    click.echo(f"The formulas predict {format_gib(prediction.peak_allocated_gib)}.")
-    click.echo(f"The allocator, CUDA and NCCL are predicted to add {format_gib(overhead)}.\n")
-    click.echo(_verdict(request, headroom))
+    if request.cannot_predict:
+        click.echo("The step time cannot be predicted. A study on GPUs measures it.")
+    else:
+        predicted = predict_config(job, config, request.software).peak_allocated_gib
+        click.echo(f"The formulas predict {format_gib(predicted)}.")
+    click.echo(f"The allocator, CUDA and NCCL are predicted to add {format_gib(trace.memory - allocated)}.\n")
+    click.echo(_verdict(request, request.budget.memory_gib - trace.memory))
 
 
 def _verdict(request: Request, headroom: float, host_over: float = 0.0) -> str:

@@ -33,7 +33,7 @@ def submit(terminal: Terminal, options: Options, batch: BatchJob, dry_run: bool)
     )
     job = problem.setup.job
     folder = Path(options.out or f"{default_folder(problem.setup)}-slurm").expanduser().absolute()
-    for warning in problem.request.warnings:
+    for warning in problem.request.all_warnings:
         terminal.say(warning, "yellow")
     if options.backend != "cpu":
         terminal.say(
@@ -65,7 +65,7 @@ def submit(terminal: Terminal, options: Options, batch: BatchJob, dry_run: bool)
 
 def _refuse_unless_something_fits(options: Options, problem: SearchProblem) -> None:
     """Compares with the whole GPU and not the budget, since trials may find the prediction too high."""
-    if problem.setup.model_is_unknown:
+    if problem.setup.cannot_predict:
         return
     job, least_gib = problem.setup.job, problem.candidates.memory.min()
     if least_gib > job.gpu.memory_gib:

@@ -92,6 +92,7 @@ class ExpertKnobs:
         trades="Spreads the experts over GPUs. That saves memory, but every layer then exchanges tokens.",
         group="layout",
         label="ep{}",
+        splits="between layers or experts",
         resumes=RESHARDED | {"fsdp_dtensor"},
         lean="auto",
         partitions_work=True,

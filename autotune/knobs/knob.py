@@ -94,6 +94,8 @@ class Knob:
     outlives_trial: tuple[Any, ...] = ()  # the values that leave state in a process, so it is not reused
     # It moves no weight and changes no layer's code, so it is searched even if the model has unknown layers.
     safe_for_any_model: bool = False
+    # It spreads such a model over GPUs. A user's own layers may not know how to be split within themselves.
+    splits: Literal["between layers or experts", "within layers"] | None = None
     within_layer: bool = True  # false if it does not change one layer's cost for one micro batch
     speed_only: bool = False  # it saves no memory, so a trainer that lacks it can run the config without it
     validated: bool = True  # false if its predicted effect has not been checked against a GPU run

@@ -120,6 +120,7 @@ class Forecast:
 def make_plan(
     options: Options,
     *,
+    vet: Callable[[Request, str], Request],
     sizes: Sequence[int] = (),
     gpu_types: Sequence[str] = (),
     tokens: str | None = None,
@@ -127,6 +128,7 @@ def make_plan(
     deadline: str | None = None,
     on_progress: Callable[[str, float], None] = lambda doing, share: None,
 ) -> Forecast:
+    """`vet` refuses a job for which the formulas do not hold."""
     sizes = sorted(set(sizes))
     for gpus in sizes:
         check_gpu_count(gpus, "--gpus")
@@ -140,6 +142,7 @@ def make_plan(
     # The global batch in a file of arguments may depend on the number of GPUs.
     first = sizes[0] if sizes and options.from_file else None
     request = resolve(replace(options, gpus=first, gpu_type=next(iter(gpu_types), None)), default_gpus=1)
+    request = vet(request, "A plan")
     gpus_by_name = gpus_by_name or {request.job.gpu_type: request.job.gpu}
     price_of = _prices(prices, gpus_by_name)
     # A plan sizes a whole run from its start, so no checkpoint holds its knobs.

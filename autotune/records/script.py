@@ -2,6 +2,9 @@
 
 from autotune.schema import Record
 
+# Entries of `Script.unmodelled` begin with these. Folder names are made from them, so they must not change.
+OWN_FLAGS, OWN_LAYERS, UNPRICED_SETTING = "your own flags", "your own layers", "this setting"
+
 
 class Script(Record):
     command: tuple[str, ...]  # the launch command, with its secrets redacted
@@ -12,13 +15,25 @@ class Script(Record):
     # The parts of the run that the predictor does not know. If there are any, only safe knobs are searched.
     unmodelled: tuple[str, ...] = ()
     seq_length: int | None = None  # the script may take this from its code or a checkpoint, not from a flag
+    # Whether the formulas' figures are withheld. They are if anything is unmodelled, until a trace agrees.
+    cannot_predict: bool = False
 
     @property
-    def weak_prior_warning(self) -> str | None:
+    def has_own_code(self) -> bool:
+        """Says whether the model may have layers that are not Megatron's."""
+        return any(part.startswith((OWN_FLAGS, OWN_LAYERS)) for part in self.unmodelled)
+
+    @property
+    def only_settings_are_unknown(self) -> bool:
+        """Says whether the unmodelled parts are only flags, which may well cost nothing."""
+        return all(part.startswith((OWN_FLAGS, UNPRICED_SETTING)) for part in self.unmodelled)
+
+    @property
+    def unmodelled_warning(self) -> str | None:
         if not self.unmodelled:
             return None
-        return (
-            "Predictions may be wrong severalfold, because autotune cannot predict "
-            f"{'; '.join(self.unmodelled)}. Trials and the export keep that part of your run unchanged. "
-            "To get its memory without a GPU, run `autotune predict --trace`."
-        )
+        parts = "; ".join(self.unmodelled)
+        kept = "Trials and the export keep that part of your run unchanged."
+        if self.cannot_predict:
+            return f"autotune cannot predict {parts}, so it relies on traces and trials alone. {kept}"
+        return f"Predictions leave out {parts}. {kept}"

@@ -95,7 +95,7 @@ class Recommendation(Record):
     @property
     def doubts(self) -> tuple[str, ...]:
         """Warnings about the winner's failed or missing checks. They accompany its config everywhere."""
-        if self.winner is None or self.winner.result.evidence == "predicted":
+        if self.winner is None or self.winner.result.backend == "predict":
             return ()
         if self.winner.result.projection:
             return ("This config has run only as a proxy on fewer GPUs, and is unchecked.",)
@@ -155,7 +155,14 @@ class Setup(Record):
 
     @property
     def evidence(self) -> str:
-        return "predicted" if not self.runs_trials else "projected" if self.measure_on else "measured"
+        if self.runs_trials:
+            return "projected" if self.measure_on else "measured"
+        return "traced" if self.cannot_predict else "predicted"
+
+    @property
+    def cannot_predict(self) -> bool:
+        """Says whether the formulas may be far off for this job, so that none of their figures is shown."""
+        return bool(self.script and self.script.cannot_predict)
 
     @property
     def model_is_unknown(self) -> bool:

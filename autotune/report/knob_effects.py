@@ -76,6 +76,8 @@ def knob_effects(study: Study, winner: Point) -> list[Effect]:
         for config, one in zip(configs, predictions, strict=True)
     }
     effects += [_compare(effect, study, base, config, measured, predicted) for effect, base, config in pairs]
+    if study.setup.cannot_predict:
+        effects = [e._replace(cause="") for e in effects if e.evidence not in ("", "predicted")]
     if target := study.setup.target and TARGETS[study.setup.target]:
         effects = [
             e if target.supports(KNOBS[e.knob]) else e._replace(missing_in=target.title) for e in effects

@@ -51,7 +51,7 @@ def render_report(study: Study, folder: Path, *, live: str = "", bare: bool = Fa
         front_numbers=study.front_numbers,
         terms=wording.legend(point.config for point in listed),
         breakdowns=_breakdowns(study, compared) if winner else [],
-        effects=knob_effects(study, winner) if winner else [],
+        effects=knob_effects(study, winner) if winner and winner.result.speed else [],
         log_tails=_log_tails(study, folder),
         files={trial.number: trial_files(study.setup, trial, folder) for trial in study.trials},
         data=plot_data(study),
@@ -91,6 +91,8 @@ def _breakdowns(study: Study, points: list[Point]) -> list[Breakdown]:
         ),
         Breakdown("Time in a step", "predicted", "seconds", side_by_side([p.time_s for p in predictions])),
     ]
+    if study.setup.cannot_predict:
+        breakdowns = []
     profiles = [point.result.profile_s for point in points if sum(point.result.profile_s.values())]
     if points[0].result.profile_s:  # Shares are shown, since the profiled steps differ in length.
         shares = [{name: s / sum(profile.values()) for name, s in profile.items()} for profile in profiles]

@@ -87,7 +87,7 @@ function select(point) {
     };
   }
   open(tabs.find((tab) => tab.textContent === chosen.tab) ?? tabs[0]);
-  byId("copied-config").textContent = point.winner ? "" : `${point.label}: ${rate(point.speed)}, ${size(point.memory)}`;
+  byId("copied-config").textContent = point.winner ? "" : `${point.label}: ${[point.speed && rate(point.speed), size(point.memory)].filter(Boolean).join(", ")}`;
   byId("back").hidden = point.winner || !study.points.some((p) => p.winner);
 }
 
@@ -221,7 +221,7 @@ function start() {
   onClick("#trials th", sortBy);
   onClick("[data-config]", (button) => pick(labelled(button.dataset.config)));
   select(labelled(chosen.config) ?? (chosen.budget ? bestUnder(chosen.budget) : study.points.find((p) => p.winner)));
-  if (study.points.length) drawFront();
+  if (byId("front")) drawFront();
   if (study.points.length && study.measured) drawEvidence();
 }
 

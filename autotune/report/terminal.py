@@ -54,13 +54,14 @@ class Terminal:
         if study.setup.backend != "predict":
             self.say(f"\nThe search stopped because {recommendation.stopped_because}.")
         if winner:
-            self._front(study)
+            if winner.result.speed:  # A trace has memory only.
+                self._front(study)
             self._legend(study)
             self.say(f"\nWinner: {winner.config}", "bold")
-            step = format_seconds(winner.result.step_time_s or 0)
+            step = f", {format_seconds(step_s)} per step" if (step_s := winner.result.step_time_s) else ""
             mfu = f", MFU {share}" if (share := wording.mfu(study, winner.result)) else ""
             evidence = wording.evidence(winner.result)
-            self.say(f"  {wording.figures(winner.result)}, {step} per step{mfu} ({evidence}).")
+            self.say(f"  {wording.figures(winner.result)}{step}{mfu} ({evidence}).")
             self.say(f"  {wording.comparison(study)}", "bold")
             self.say(f"  {wording.headroom(study, winner)}")
             for name, point in wording.other_choices(study).items():

@@ -23,8 +23,8 @@ def printable(text: str) -> str:
 
 
 def evidence(result: Result) -> str:
-    if result.evidence == "predicted":
-        return "predicted"
+    if result.backend == "predict":
+        return result.evidence
     place = "CPU ranks" if result.backend == "cpu" else result.device
     if result.evidence == "projected":
         return f"projected from proxies on {place}"
@@ -46,7 +46,7 @@ def figures(result: Result) -> str:
 
 def mfu(study: Study, result: Result) -> str:
     """Returns the MFU as text. It is empty on CPU ranks, which have no known peak rate."""
-    return "" if result.backend == "cpu" else f"{study.setup.job.mfu(result.speed):.1%}"
+    return "" if result.backend == "cpu" or not result.speed else f"{study.setup.job.mfu(result.speed):.1%}"
 
 
 def describe(point: Point) -> str:
@@ -109,6 +109,10 @@ def comparison(study: Study) -> str:
         return "No baseline ran, so the gain is unknown."
     if baseline.result.failure:
         return f"The gain is unknown, because {name} failed ({cause(baseline.result.failure.cause)})."
+    if winner.result.evidence == "traced":
+        if recommendation.keep_baseline:
+            return "Keep what you have: it fits. Only a study on GPUs can find a faster config."
+        return "This config fits, and its speed is unknown. Only a study on GPUs can find the fastest."
     predicted = winner.result.evidence == "predicted"
     if recommendation.keep_baseline:
         how = study.setup.evidence
@@ -229,9 +233,11 @@ def caveats(study: Study) -> list[str]:
     lines += recommendation.warnings
     if notes := holding_notes(study.setup):  # They are joined, since the terminal reverses the list.
         lines.append("\n".join(notes))
-    if study.setup.script and (weak := study.setup.script.weak_prior_warning):
-        lines.append(weak)
-    if study.setup.backend == "predict":
+    if study.setup.script and (unmodelled := study.setup.script.unmodelled_warning):
+        lines.append(unmodelled)
+    if study.setup.evidence == "traced":
+        lines.insert(0, "TRACED on meta tensors, not measured. Run the study on the GPUs before you train.")
+    elif study.setup.evidence == "predicted":
         if recommendation.winner:
             lines[:0] = likely_range(study.setup.job, recommendation.winner.result)
         lines.insert(

@@ -107,10 +107,14 @@ class Request:
         more = {name: why for name, why in reasons.items() if name in own and name not in self.fixed}
         return replace(self, ignored={**self.ignored, **more})
 
+    @property
+    def all_warnings(self) -> list[str]:
+        return [*self.warnings, *filter(None, [self.script.unmodelled_warning if self.script else None])]
+
     def notes(self, **changes: Any) -> Iterator[str]:
         """Yields the sentences to print before any work starts."""
         yield from self.resources.notes
-        yield from self.warnings
+        yield from self.all_warnings
         for name, why in self.ignored.items():
             yield f"Trials run without your {name}, which stays in the export. {why}"
         for name, why in self.runnable_config(**changes)[1].items():
@@ -169,6 +173,10 @@ class Request:
     def model_is_unknown(self) -> bool:
         return bool(self.script and self.script.unmodelled)
 
+    @property
+    def cannot_predict(self) -> bool:
+        return bool(self.script and self.script.cannot_predict)
+
     @cached_property
     def _listed_space(self) -> Space:
         return load_space(str(self.options.space)).fix(self.fixed).holding(self.held)
@@ -181,7 +189,7 @@ class Request:
             space = space.around(baseline or self._usual_config())
         elif self._own_config:
             space = space.around(self._own_config)
-        return safe_part(space) if self.model_is_unknown else space
+        return safe_part(space, self.script.has_own_code) if self.script and self.model_is_unknown else space
 
     @cached_property
     def pinned(self) -> dict[str, Any]:

@@ -29,6 +29,11 @@ def advise(problem: SearchProblem, points: Sequence[Point]) -> Iterator[str]:
     ran = [point for point in points if point.result.evidence != "predicted"]
     if out_of_memory := sum(point.result.ran_out_of_memory for point in ran):
         yield f"{out_of_memory} of {len(ran)} trials ran out of GPU memory."
+    if problem.setup.cannot_predict:
+        if any(point.result.ok for point in ran):
+            yield from _budgets(problem, problem.candidates, ran)
+        yield "This model cannot be predicted, so a config that was not tried may still fit."
+        return
     factor = _memory_factor(problem, ran)
     candidates = replace(problem.candidates, memory=factor * problem.candidates.memory)
     yield from _budgets(problem, candidates, ran)
@@ -58,7 +63,8 @@ def _budgets(problem: SearchProblem, candidates: Candidates, ran: Sequence[Point
     budget, card_gib = problem.setup.budget, problem.setup.job.gpu.memory_gib
     if leanest := min((p for p in ran if p.result.ok), key=lambda p: p.result.memory, default=None):
         config, gib, host_gib = leanest.config, leanest.result.memory, leanest.result.host_memory_gib or 0
-        needs = "was measured at" if leanest.result.evidence == "measured" else "is projected to need"
+        evidence = leanest.result.evidence
+        needs = "is projected to need" if evidence == "projected" else f"was {evidence} at"
     else:
         # If only the host budget is in the way, show the config that needs the least host memory.
         on_gpu = candidates.memory <= budget.memory_gib

@@ -10,6 +10,7 @@ from autotune.search.optuna_samplers import OPTUNA_SAMPLERS
 from autotune.search.problem import SearchProblem, basic_setup, prepare
 from autotune.storage.study_dir import check_folder
 from autotune.study.continuing import as_first_asked, folder_of, under_first_settings
+from autotune.study.trust import check_formulas, require_formulas
 
 MAX_TRIALS = 10_000
 MAX_SEED = 2**31 - 1
@@ -19,6 +20,10 @@ SAMPLERS = ("guided", *OPTUNA_SAMPLERS)
 def plan_study(options: Options) -> SearchProblem:
     _check(options)
     request = as_first_asked(resolve(options))
+    if request.options.fewer_gpus(request.job.gpus):
+        request = require_formulas(request, "--measure-on")
+    elif request.resources.backend == "predict":
+        request = check_formulas(request)
     setup, folder = basic_setup(request), folder_of(request)
     stored = check_folder(folder, setup)
     chose_python = stored or options.python or options.command or request.resources.python

@@ -7,7 +7,7 @@ import numpy as np
 
 from autotune.job.software import STANDIN_KERNELS
 from autotune.knobs.arrays import Mask
-from autotune.knobs.config import Config
+from autotune.knobs.config import KNOBS, Config
 from autotune.knobs.table import ConfigTable
 from autotune.predictor.assumptions import assumptions, measured_routing
 from autotune.predictor.predict import predict_config
@@ -119,6 +119,8 @@ def _fastest_untried(ranking: Ranking, candidates: Candidates, allowed: Mask) ->
     """Returns the fastest allowed untried config, corrected by the predictor's error on the winner."""
     winner = ranking.winner
     assert winner
+    if ranking.setup.cannot_predict:
+        return None
     predicted = predicted_point(ranking.setup, winner.config).result
     error = winner.result.memory / predicted.memory
     allowed = allowed & candidates.host_fits & (candidates.memory * error <= candidates.budget.memory_gib)
@@ -171,6 +173,16 @@ def _full_precision(ranking: Ranking, candidates: Candidates) -> Point | None:
     return _fastest(tried) or untried
 
 
+def unchecked_layout(setup: Setup, winner: Point, baseline: Point | None) -> Iterator[str]:
+    """Unknown layers draw other initial weights under another layout, so losses cannot be compared."""
+    changes = winner.config.changes(baseline.config) if baseline and setup.model_is_unknown else ()
+    if moved := [name for name in changes if KNOBS[name].splits]:
+        yield (
+            f"The winner changes your {' and '.join(moved)}. autotune does not know all your layers, so it "
+            "cannot check that they train alike in both layouts. Compare the first losses with your run's."
+        )
+
+
 def _warnings(ranking: Ranking) -> Iterator[str]:
     setup, winner, baseline = ranking.setup, ranking.winner, ranking.baseline
     for point in ranking.by_config.values():
@@ -189,7 +201,8 @@ def _warnings(ranking: Ranking) -> Iterator[str]:
         yield "The baseline is over the memory budget."
     if winner is None:
         return
-    if warning := load_warning(setup, winner.config):
+    yield from unchecked_layout(setup, winner, baseline)
+    if not setup.cannot_predict and (warning := load_warning(setup, winner.config)):
         yield warning
     if ranking.noise > MOST_CONCEDED:
         yield (

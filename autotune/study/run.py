@@ -24,6 +24,7 @@ from autotune.study.projected import ProjectedExecutor
 from autotune.study.recommendation import conclude
 from autotune.study.scheduler import Scheduler
 from autotune.study.search_loop import search
+from autotune.study.traced_search import run_traced_study
 
 # Up to this fraction of a time budget is kept from the search, for confirming its result.
 CONFIRM_SHARE = 0.4
@@ -31,6 +32,8 @@ CONFIRM_SHARE = 0.4
 
 def run_study(problem: SearchProblem, lines: TrialLines | None = None) -> Study:
     """`lines` shows the trials' progress."""
+    if problem.setup.evidence == "traced":
+        return run_traced_study(problem, lines)
     with claimed(problem.folder, problem.setup), closing(executor_for(problem, lines)) as executor:
         if executor.listed is None:
             return _run_sampled(problem, executor, lines)
@@ -72,7 +75,8 @@ def _run_sampled(problem: SearchProblem, executor: Executor, lines: TrialLines |
     def on_finish(trial: Trial) -> None:
         if lines:
             lines.finished(trial)
-            if len(journal.trials) == 1 and (startup_s := trial.result.startup_s):
+            is_first = len(journal.trials) == 1
+            if is_first and (startup_s := trial.result.startup_s) and not setup.cannot_predict:
                 trial_s, confirm_s = predicted_cost_s(problem, startup_s)
                 left_s = (min(problem.trial_limit, setup.candidates) - 1) * trial_s + confirm_s
                 lines.estimated(startup_s, min(left_s / executor.slots, scheduler.seconds_left))

@@ -5,6 +5,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from autotune.cluster.interpreter import choose_interpreter
@@ -39,6 +40,7 @@ class TracedResult(Result):
 
     traced_stages: dict[int, float]  # the allocated GiB of each stage that was traced
     offloaded_gib: float  # in host memory, per GPU
+    formulas_error: float  # how far the predicted allocated memory is from the traced, as a share of that
     notes: tuple[str, ...]
 
 
@@ -50,12 +52,15 @@ class TracedExecutor(Executor):
         self._standin = Standin(**survey_packages(Interpreter(self._python)).get("te_standin", {}))
 
     def evaluate(self, number: int, spec: TrialSpec) -> TracedResult:
-        """Traces the first pipeline stage, the last, and the one that is predicted to need the most."""
+        """Traces the first pipeline stage, the last, and the one that is predicted to need the most.
+
+        If the model cannot be predicted and those stages fit, it traces all the others too.
+        """
         request, predicted = self._request, predict_config(self.setup.job, spec.config, self.setup.software)
         job, software = request.job, Software() if self._standin.version else plain_torch("cuda")
         config, notes = _traceable(request, spec.config, software, self._standin)
         depth = config.pipeline_model_parallel_size
-        stages = sorted({0, depth - 1, predict_config(job, config, software).peak_stage})
+        as_traced = predict_config(job, config, software)
         steady = shortest_step(job, config)
         first = depth if config.virtual_pipeline_model_parallel_size else 1
         trial = TrialRequest(
@@ -73,17 +78,31 @@ class TracedExecutor(Executor):
         )
         shards = config.tensor_model_parallel_size * config.context_parallel_size
         stride = shards if config.use_tp_pp_dp_mapping else shards * config.data_parallel_size(job)
-        with ThreadPoolExecutor(PROCESSES) as pool:
-            reports = list(pool.map(lambda s: _run(trial.but(meta_rank=s * stride), request.program), stages))
-        allocated = {report.pipeline_stage: (report.peak_allocated_bytes or 0) / GIB for report in reports}
+
+        def trace(stages: set[int]) -> list[RankReport]:
+            trials = [trial.but(meta_rank=stage * stride) for stage in sorted(stages)]
+            with ThreadPoolExecutor(PROCESSES) as pool:
+                return list(pool.map(lambda one: _run(one, request.program), trials))
+
+        def allocated(report: RankReport) -> float:
+            return (report.peak_allocated_bytes or 0) / GIB
+
+        reports = trace(likeliest := {0, depth - 1, as_traced.peak_stage})
+        if request.cannot_predict and max(map(allocated, reports)) <= request.budget.memory_gib:
+            reports += trace(set(range(depth)) - likeliest)
+        peak_gib = max(map(allocated, reports))
+        # The allocator's reserve grows with the tensors. What CUDA and NCCL take does not.
+        reserve_gib = predicted.memory_gib.get("allocator reserve", 0.0)
+        outside_gib = predicted.peak_memory_gib - predicted.peak_allocated_gib - reserve_gib
+        # No trace has cuBLAS's workspaces, which are a large part of a small model's memory.
+        gap_gib = abs(peak_gib - as_traced.peak_allocated_gib) - as_traced.memory_gib.get("workspaces", 0.0)
         return TracedResult(
             evidence="traced",
             backend="predict",
-            peak_allocated_gib=max(allocated.values()),
-            peak_memory_gib=max(allocated.values())
-            + predicted.peak_memory_gib
-            - predicted.peak_allocated_gib,
-            traced_stages=allocated,
+            peak_allocated_gib=peak_gib,
+            peak_memory_gib=peak_gib * (1 + reserve_gib / predicted.peak_allocated_gib) + outside_gib,
+            traced_stages=dict(sorted((report.pipeline_stage, allocated(report)) for report in reports)),
+            formulas_error=max(gap_gib, 0) / peak_gib,
             offloaded_gib=max(report.peak_offloaded_bytes for report in reports) / GIB,
             notes=tuple(notes),
         )
@@ -96,7 +115,7 @@ def _traceable(
     if not software.transformer_engine:
         remedy = standin.why_not or ""
         try:
-            local = config_to_predict(request.drop_unsupported_knobs(software))
+            local = config_to_predict(replace(request, users_config=config).drop_unsupported_knobs(software))
         except InputError as error:
             raise InputError(f"{error} {remedy}") from None
         if config.transformer_impl == "local":

@@ -7,6 +7,7 @@ from pathlib import Path
 from autotune.errors import OWN_SCRIPT, InputError
 from autotune.files import MAX_FILE_BYTES, read_lines, read_text
 from autotune.records.resume import Checkpoint
+from autotune.records.script import OWN_FLAGS, OWN_LAYERS, UNPRICED_SETTING
 from autotune.redaction import REDACTED
 from autotune.trainers.captured import Captured
 from autotune.trainers.read_checkpoint import View, find_checkpoint
@@ -57,7 +58,7 @@ def read_captured(captured: Captured, gpus: int | None, vocab_size: int | None) 
     source = TARGETS[captured.trainer].read_captured(captured, vocab_size)
     found = others.unmodelled(source.values, source.script)
     for flag, words in others.in_use(source.values, others.UNPRICED).items():
-        found.append(("this setting", shlex.join([flag, *words])))
+        found.append((UNPRICED_SETTING, shlex.join([flag, *words])))
     causes = [cause.split()[0] for _, cause in found]
     values = {key: value for key, value in source.values.items() if key not in map(key_of, causes)}
     nearest = source._replace(
@@ -70,9 +71,9 @@ def read_captured(captured: Captured, gpus: int | None, vocab_size: int | None) 
     # Folder names depend on this order.
     unmodelled = [*source.unmodelled, *others.describe(found)]
     if source.own_flags:
-        unmodelled.append(f"your own flags ({', '.join(source.own_flags)})")
+        unmodelled.append(f"{OWN_FLAGS} ({', '.join(source.own_flags)})")
     if captured.own_layers:
-        unmodelled.append(f"your own layers ({', '.join(sorted(captured.own_layers))})")
+        unmodelled.append(f"{OWN_LAYERS} ({', '.join(sorted(captured.own_layers))})")
     if captured.tokenizer_error and not vocab_size:
         warning = f"Your tokenizer did not load here ({captured.tokenizer_error[:200]})."
         run = replace(run, warnings=(warning, *run.warnings))

@@ -18,6 +18,7 @@ from autotune.storage.choose import choose
 from autotune.study.plan import plan_study
 from autotune.study.recommendation import predicted_point
 from autotune.study.run import run_study
+from autotune.study.trust import require_formulas
 from autotune.trainers.export import export
 from autotune.trainers.resume_notes import holding_notes
 
@@ -203,7 +204,8 @@ def test_where_nothing_fits_the_advice_names_a_new_run(options):
 
 def test_a_plan_is_for_a_new_run_and_says_so(options):
     asked = options()
-    (held,), (free,) = (make_plan(each, sizes=[8]).options for each in (asked, options("")))
+    plans = (make_plan(each, vet=require_formulas, sizes=[8]) for each in (asked, options("")))
+    (held,), (free,) = (plan.options for plan in plans)
     assert held.config == free.config
     said = in_process("plan", "--from", options().from_file, "--gpus", "8")
     assert "These configs are for a new run" in said.stdout, said.stderr

@@ -121,7 +121,8 @@ def test_a_layer_that_the_predictor_does_not_know_is_measured_and_traced(tmp_pat
     )
     flags = ["--backend=cpu", "--no-confirm", "--sampler=random", "--space", tmp_path / "space.yaml"]
     said = run(*flags, "--out", tmp_path / "study", "--", "bash", "train.sh", cwd=project, **env)
-    assert "wrong severalfold" in said and "WideMixer" in said
+    assert "cannot predict your own layers" in said and "WideMixer" in said
+    assert "predicted to fit" not in said and "GPU-hours" not in said
 
     study = load_study(tmp_path / "study")
     (refused,) = [trial for trial in study.trials if trial.result.failure]

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.nn import functional
+from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -111,8 +112,12 @@ def _replace_cuda(device: torch.device) -> torch.device:
         return call
 
     # Wrappers, since a TorchFunctionMode slows every operator and is off during the backward pass.
+    of_weights = [getattr(torch, name) for name in ("empty", "full", "ones", "rand", "randn", "zeros")]
     for name in _FACTORIES:
         setattr(torch, name, redirected(getattr(torch, name)))
+    # `with torch.device("meta")` finds the factories by name, and would miss the wrapped ones. A user's own
+    # layers would then really be allocated. Tables of indices stay on the CPU, since code reads their values.
+    _device_constructors().update(of_weights)
     patch(torch.Tensor, new_empty=redirected(torch.Tensor.new_empty))
     to, type_name = redirected(torch.Tensor.to), torch.Tensor.type
     patch(
