@@ -79,7 +79,7 @@ def test_no_imports_form_a_circle():
 
 def test_trials_import_only_what_a_training_environment_has():
     theirs = {"torch", "numpy", "megatron", "transformer_engine", "autotune_trials", *sys.stdlib_module_names}
-    theirs.add("esm2_data")  # which an export puts beside the script that imports it
+    theirs |= {"esm2_data", "esm2_batch"}  # An export puts these beside the script that imports them.
     for path in (ROOT / "trials").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 10))):
             if isinstance(node, ast.Import):

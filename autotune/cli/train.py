@@ -115,6 +115,7 @@ def command(
 
 def _count_proteins(data: Path, job: Job, steps: int) -> int:
     """Reads what the ranks will, so that a bad file is refused before they start."""
+    from autotune.trials.builtin.train import proteins_to_read
     from autotune.trials.esm2.esm2_data import VOCAB_SIZE, FastaError, read_proteins
 
     if job.model.family != "esm2" or job.model.vocab_size != VOCAB_SIZE:
@@ -124,6 +125,8 @@ def _count_proteins(data: Path, job: Job, steps: int) -> int:
     if job.seq_length < 3:
         raise InputError(f"A sequence length of {job.seq_length} leaves no room for a residue.")
     try:
-        return len(read_proteins(data, steps * job.global_batch_size))
+        return len(
+            read_proteins(data, proteins_to_read(steps * job.global_batch_size, job.seq_length, job.packed))
+        )
     except FastaError as error:
         raise InputError(str(error)) from None

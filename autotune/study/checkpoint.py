@@ -34,6 +34,8 @@ def checkpoint_s(job: Job) -> float:
 def why_no_checkpoint(setup: Setup, config: Config) -> str | None:
     if not setup.checkpoint:
         return SKIPPED_BY_USER
+    if setup.job.lora and not setup.script:
+        return "Your trainer saves LoRA's adapters in its own way, so only your own script can test that."
     job, budget_gib = setup.job, setup.budget.host_memory_gib
     training_gib = predict_config(job, config, setup.software).host_memory_gib
     needed_gib = training_gib + HOST_COPY * checkpoint_gib(job) / job.nodes

@@ -143,3 +143,30 @@ def test_indexing_reports_progress_so_that_waiting_ranks_do_not_time_out(tmp_pat
     esm2_data.write_index(fasta, index, on_progress=lambda: finished.append(index.exists()))
     assert finished == [False] * 3
     assert len(esm2_data.IndexedProteins(index)) == 13
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_packing_uses_every_document_once_and_leaves_no_room_for_a_later_one(seed):
+    random = np.random.default_rng(seed)
+    lengths = random.integers(1, random.integers(2, 66), size=random.integers(1, 300))
+    packs = esm2_data.Packs(lengths, 64)
+    rows = [packs.members(row) for row in range(len(packs))]
+    assert sorted(member for row in rows for member in row) == list(range(len(lengths)))
+    for number, row in enumerate(rows):
+        later = [lengths[member] for other in rows[number + 1 :] for member in other]
+        assert 0 <= 64 - lengths[row].sum() < min(later, default=65)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_epoch_of_packed_rows_holds_each_protein_whole_and_aligned(ranks):
+    proteins = [b"L" * length for length in range(1, 41)]
+    source, seen, place = esm2_data.packed_proteins(proteins, 48, 1, 0, ranks), [], 0
+    while len(seen) < len(proteins):
+        inputs, labels, documents = source(place, 0)
+        place += 1
+        assert (labels[documents == 0] == NO_LABEL).all()
+        for number in range(1, documents.max() + 1):
+            (own,) = np.nonzero(documents == number)
+            assert (inputs[own[0]], inputs[own[-1]]) == (CLS, EOS) and (ranks == 1 or own[0] % 4 == 0)
+            seen.append(len(own) - 2)
+    assert sorted(seen) == list(range(1, 41))

@@ -1,21 +1,21 @@
-"""ESM-2's token dropout, on a module that is called as Megatron's embedding is."""
+"""ESM-2's token dropout, on padded and on packed rows."""
 
-import pytest
+import numpy as np
 
-from autotune.trials.esm2.esm2_data import CLS, EOS, MASK, PAD, add_token_dropout
+from autotune.trials.esm2.esm2_data import CLS, EOS, MASK, PAD, token_dropout_scales
+
+FIRST, SECOND = [CLS, MASK, 5, EOS], [CLS, 7, MASK, MASK, 9, EOS]
+ONE, TWO = 0.88 / (3 / 4), 0.88 / (4 / 6)
+EXPECTED = [ONE, 0, ONE, ONE, TWO, TWO, 0, 0, TWO, TWO]
 
 
-@pytest.mark.parametrize(("rank", "places"), [(0, slice(0, 6)), (0, slice(0, 3)), (1, slice(3, 6))])
-def test_masked_tokens_are_zeroed_and_the_rest_rescaled_for_each_sample(rank, places):
-    import torch
+def test_masked_tokens_are_zeroed_and_the_rest_rescaled_for_each_sample():
+    documents = np.array([[1, 1, 1, 1, 0, 0], [1] * 6])
+    scales = token_dropout_scales(np.array([[*FIRST, PAD, PAD], SECOND]), documents)
+    np.testing.assert_allclose(scales[documents > 0], EXPECTED, rtol=1e-6)
 
-    class Embedding(torch.nn.Module):
-        def forward(self, input_ids):
-            return torch.ones(6, 2, 1)[places]  # sequence parallelism leaves a rank only its own places
 
-    embedding = Embedding()
-    add_token_dropout(embedding, rank)
-    tokens = torch.tensor([[CLS, MASK, 5, EOS, PAD, PAD], [CLS, 7, MASK, MASK, 9, EOS]])
-    first, second = 0.88 / (3 / 4), 0.88 / (4 / 6)
-    expected = torch.tensor([[first, 0, first, first, first, first], [second, second, 0, 0, second, second]])
-    torch.testing.assert_close(embedding(input_ids=tokens)[..., 0], expected.T[places])
+def test_a_packed_protein_is_rescaled_by_its_own_masked_share():
+    documents = np.array([[1] * 4 + [2] * 6 + [0]])
+    scales = token_dropout_scales(np.array([[*FIRST, *SECOND, PAD]]), documents)
+    np.testing.assert_allclose(scales[documents > 0], EXPECTED, rtol=1e-6)

@@ -75,9 +75,24 @@ class FusedAttention(torch.nn.Module):
         self.sequence_parallel = config.sequence_parallel
 
     def forward(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, *_: Any, **__: Any
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        mask: Any,
+        *_: Any,
+        packed_seq_params: Any = None,
+        **__: Any,
     ) -> torch.Tensor:
-        """Takes [s, b, heads, channels], and a [b, 1, 1, s] mask that is true at padding."""
+        """Takes [s, b, heads, channels] and a mask, or packed documents as [tokens, heads, channels]."""
+        if packed_seq_params is None:
+            return self._attend(query, key, value, mask)
+        lengths = [len(query)] if query.is_meta else packed_seq_params.cu_seqlens_q.diff().tolist()
+        documents = zip(*(x[:, None].split(lengths) for x in (query, key, value)), strict=True)
+        return torch.cat([self._attend(q, k, v, None) for q, k, v in documents])
+
+    def _attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any) -> torch.Tensor:
+        """The mask is [b, 1, 1, s], and is true at padding."""
         dropout = self.dropout if self.training else 0.0
         # Each tensor-parallel rank drops its own heads' weights. Under sequence parallelism Megatron has
         # already switched to that rank's generator.
@@ -91,7 +106,7 @@ class FusedAttention(torch.nn.Module):
                 query.permute(1, 2, 0, 3),
                 key.permute(1, 2, 0, 3),
                 value.permute(1, 2, 0, 3),
-                attn_mask=None if self.causal else ~mask,
+                attn_mask=None if self.causal or mask is None else ~mask,
                 dropout_p=dropout,
                 is_causal=self.causal,
                 scale=self.scale,

@@ -17,6 +17,7 @@ from megatron.core.transformer.module import Float16Module
 from ..readback import default_bucket_size
 from .configs import MegatronConfigs
 from .layers import chunk_specs
+from .lora import add_adapters
 from .weights import seed_weights
 
 
@@ -27,7 +28,13 @@ class _LocalBertModel(BertModel):
 
 
 def build_chunks(
-    model: Any, seq_length: int, kernels: Any, config: TransformerConfig, device: torch.device, seed: int
+    model: Any,
+    seq_length: int,
+    kernels: Any,
+    config: TransformerConfig,
+    device: torch.device,
+    seed: int,
+    lora: dict[str, Any] | None = None,
 ) -> list[Any]:
     """Returns one module for each virtual pipeline stage."""
     chunks = []
@@ -37,9 +44,13 @@ def build_chunks(
         with device if device.type == "meta" else contextlib.nullcontext():
             chunk = _build_chunk(model, seq_length, kernels, config, vp_stage)
         chunk.model_type = ModelType.encoder_or_decoder
+        # Weights that were left on the meta device are made by FSDP, one module at a time.
+        chunk._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(device))
+        seed_weights(chunk, model, seed)
+        if lora:
+            add_adapters(chunk, model, lora, device, seed)
         for parameter in chunk.parameters():
             tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
-        seed_weights(chunk.to(device), model, seed)
         if chunk.post_process:
             _hide_padded_vocabulary(chunk.output_layer, model.vocab_size)
         chunks.append(Float16Module(config, chunk))
@@ -112,8 +123,7 @@ def wrap_in_ddp(chunks: list[Any], configs: MegatronConfigs) -> list[Any]:
         if plan_layout and ddp.use_distributed_optimizer:
             bucketed = index == 0 and parallel_state.get_pipeline_model_parallel_rank() == 0
             size = ddp.bucket_size if bucketed else None
-            options["full_param_layout"] = plan_layout(
-                list(chunk.parameters()), size, shards, ddp, expert_shards
-            )
+            trainable = [weight for weight in chunk.parameters() if weight.requires_grad]
+            options["full_param_layout"] = plan_layout(trainable, size, shards, ddp, expert_shards)
         wrapped.append(DistributedDataParallel(configs.transformer, ddp, chunk, **options))
     return wrapped

@@ -12,11 +12,12 @@ from statistics import median
 from .. import runtime
 from ..affinity import bind_near_gpu
 from ..errors import SetupError
-from ..esm2.esm2_data import FastaError, masked_proteins, read_proteins
+from ..esm2.esm2_data import FastaError, masked_proteins, packed_proteins, read_proteins
 from ..plan import RankPlan
 
 # The first two steps allocate the optimizer's state and show the peak. Their times are not typical.
 SETTLING_STEPS = 2
+SHORT_PROTEIN = 64  # tokens
 HEADER = "  step      loss  grad norm  tokens/s/GPU  peak memory"
 ROW = "{:6}  {:8.4f}  {:9.3f}  {:12,.0f}  {:>11}"
 
@@ -34,6 +35,11 @@ class Run:
     memory_budget_gib: float | None
 
 
+def proteins_to_read(rows: int, seq_length: int, packed: bool) -> int:
+    """Packed rows need more proteins. If those are very short, some are used twice."""
+    return rows * (max(seq_length // SHORT_PROTEIN, 1) if packed else 1)
+
+
 def train(plan: RankPlan, run: Run, data: Path | None) -> None:
     device = runtime.start(plan)
     runtime.join(device)
@@ -48,22 +54,27 @@ def train(plan: RankPlan, run: Run, data: Path | None) -> None:
         if dist.get_rank() == 0:
             print(text, flush=True)
 
-    source = None
+    source, packed = None, bool(plan.trainer["packed_lengths"])
     if data:
-        proteins = read_proteins(data, run.steps * run.global_batch_size)
-        source = masked_proteins(proteins, plan.seq_length, run.global_batch_size, plan.seed)
+        proteins = read_proteins(
+            data, proteins_to_read(run.steps * run.global_batch_size, plan.seq_length, packed)
+        )
+        batch = plan.seq_length, run.global_batch_size, plan.seed
+        ranks = plan.knobs["context_parallel_size"]
+        source = packed_proteins(proteins, *batch, ranks) if packed else masked_proteins(proteins, *batch)
     forget_existing_objects()
     trainer = Trainer(plan, device, source)
     read_back(plan, trainer)
 
     say(HEADER)
-    peak, speeds, peak_gib = Peak(device), [], 0.0
+    peak, speeds, real_speeds, peak_gib = Peak(device), [], [], 0.0
     for number in range(1, run.steps + 1):
         # Watching slows a CPU's steps, and on a GPU it is free.
         watched = device.type == "cuda" or number <= SETTLING_STEPS
         with peak.watch() if watched else contextlib.nullcontext():
             step = trainer.step("timed", plan.micro_batches)
         speeds.append(run.global_batch_size * plan.seq_length / plan.ranks / step.seconds)
+        real_speeds.append(trainer.real_tokens / plan.ranks / step.seconds)
         peak_gib = trainer.reduce(peak.device_bytes, dist.ReduceOp.MAX) / 2**30
         say(ROW.format(number, step.loss, step.grad_norm, speeds[-1], _size(peak_gib)))
         if not math.isfinite(step.loss) or not step.applied:
@@ -72,6 +83,8 @@ def train(plan: RankPlan, run: Run, data: Path | None) -> None:
     say(f"Measured on {torch.cuda.get_device_name() if device.type == 'cuda' else 'CPU ranks'}:")
     if run.steps > SETTLING_STEPS:
         say("\n".join(_comparison(run, plan.device, median(speeds[SETTLING_STEPS:]), peak_gib)))
+        if data:
+            say(f"Without padding: {median(real_speeds[SETTLING_STEPS:]):,.0f} real tokens/s/GPU (median)")
     else:
         say(f"Speed and memory settle after {SETTLING_STEPS} steps. Run more to compare them with best.yaml.")
     dist.barrier()

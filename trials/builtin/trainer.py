@@ -12,9 +12,11 @@ from megatron.core import parallel_state
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.optimizer import get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from numpy.typing import NDArray
 
 from ..errors import SetupError
-from ..esm2.esm2_data import NO_LABEL, Source, Tokens, add_token_dropout
+from ..esm2.esm2_batch import packing_of, run_bert
+from ..esm2.esm2_data import NO_LABEL, Source, Tokens, token_dropout_scales
 from ..plan import RankPlan
 from ..standins.experts import mend_local_layers
 from ..training import Step, Training, Update
@@ -37,12 +39,19 @@ class Trainer(Training):
         self.model = model = SimpleNamespace(**plan.trainer["model"])
         self.config = config = SimpleNamespace(**plan.knobs)
         self.seq_length, self.on_micro_batch = plan.seq_length, on_micro_batch
-        self.source = source or synthetic(model, plan.seq_length, plan.seed)
-        self.steps_done = 0
+        lengths = plan.trainer.get("packed_lengths")
+        self.source = source or synthetic(
+            model, plan.seq_length, plan.seed, lengths, config.context_parallel_size
+        )
+        # Synthetic tokens have no mask of ESM-2's, and are only there to be measured.
+        self.packed, self.token_dropout = bool(lengths), bool(source and model.token_dropout)
+        self.steps_done, self.real_tokens = 0, 0.0  # the latest step's tokens that were not padding
         if config.cuda_graph_impl != "none" or config.moe_paged_stash:
             raise SetupError("The built-in trainer runs no CUDA graphs or paged stash. Export this config.")
 
         configs, kernels = megatron_configs(plan.trainer), SimpleNamespace(**plan.trainer["kernels"])
+        # Meta tensors cannot tell FSDP which weights it has still to make.
+        configs.transformer.init_model_with_meta_device &= device.type != "meta"
         torch.use_deterministic_algorithms(config.deterministic_mode)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         if configs.transformer.num_moe_experts or configs.transformer.multi_latent_attention:
@@ -52,10 +61,8 @@ class Trainer(Training):
         initialize_parallelism(plan, config, model.hidden_size)
         self.positions = own_positions(plan.seq_length)
         self.position_ids = torch.tensor(self.positions, device=device).repeat(config.micro_batch_size, 1)
-        chunks = build_chunks(model, plan.seq_length, kernels, configs.transformer, device, plan.seed)
-        # Synthetic tokens have no padding or mask of ESM-2's, and are only there to be measured.
-        if source and model.token_dropout and chunks[0].module.pre_process:
-            add_token_dropout(chunks[0].module.embedding, parallel_state.get_tensor_model_parallel_rank())
+        lora = plan.trainer.get("lora")
+        chunks = build_chunks(model, plan.seq_length, kernels, configs.transformer, device, plan.seed, lora)
         chunks = wrap_in_ddp(chunks, configs)
         optimizer = get_megatron_optimizer(
             configs.optimizer, chunks, use_gloo_process_groups=device.type != "meta"
@@ -116,11 +123,12 @@ class Trainer(Training):
         size, replicas = self.config.micro_batch_size, parallel_state.get_data_parallel_world_size()
         places = np.arange(micro_batches * replicas * size).reshape(micro_batches, replicas, size)
         batches = [
-            np.stack([self.source(self.steps_done, place) for place in batch], 1).take(self.positions, 2)
+            np.stack([self.source(self.steps_done, place) for place in batch], 1)
             for batch in places[:, parallel_state.get_data_parallel_rank()].tolist()
         ]
+        group = parallel_state.get_data_parallel_group()
+        self.real_tokens = self.reduce(sum(np.count_nonzero(batch[2]) for batch in batches), group=group)
         labelled = sum(np.count_nonzero(batch[1] != NO_LABEL) for batch in batches)
-        group = parallel_state.get_data_parallel_group(with_context_parallel=True)
         return batches, self.reduce(labelled, group=group)
 
     def _run_schedule(self, batches: list[Tokens], labelled: float, forward_only: bool) -> list[Any]:
@@ -133,9 +141,15 @@ class Trainer(Training):
             iterator: Iterator[Tokens], chunk: Any, return_schedule_plan: bool = False
         ) -> tuple[Any, Any]:
             self.on_micro_batch()
-            batch = torch.from_numpy(next(iterator))
-            batch = batch.pin_memory() if self.device.type == "cuda" else batch
-            inputs, labels, visible = batch.to(self.device, non_blocking=True, copy=True)
+            rows = next(iterator)
+            packing = packing_of(rows[2], self.device) if self.packed else None
+
+            def on_device(values: NDArray[Any]) -> torch.Tensor:
+                own = torch.from_numpy(packing.own(values) if packing else values.take(self.positions, 1))
+                own = own.pin_memory() if self.device.type == "cuda" else own
+                return own.to(self.device, non_blocking=True, copy=True)
+
+            inputs, labels, visible = map(on_device, rows)
 
             def loss(token_losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
                 total = (token_losses.float() * (labels != NO_LABEL)).sum()
@@ -143,24 +157,28 @@ class Trainer(Training):
                     return total, (labels != NO_LABEL).sum(dtype=torch.int), {"total": total.detach()}
                 return total * scale, labels.new_ones((), dtype=torch.int), {"total": total.detach()}
 
-            if return_schedule_plan:  # the schedule that overlaps experts' exchanges runs the layers itself
-                return chunk.build_schedule_plan(
-                    inputs, self.position_ids, self._causal_mask(), labels=labels
+            if self.model.masked_lm:
+                scales = on_device(token_dropout_scales(rows[0], rows[2])) if self.token_dropout else None
+                types = torch.zeros_like(inputs) if self.model.num_tokentypes else None
+                options = {"tokentype_ids": types, "lm_labels": labels}
+                return run_bert(chunk, inputs, visible, packing=packing, scales=scales, **options), loss
+            # The schedule that overlaps experts' exchanges runs the layers itself.
+            run = chunk.build_schedule_plan if return_schedule_plan else chunk
+            if packing:
+                return run(
+                    inputs, packing.position_ids, None, labels=labels, packed_seq_params=packing.params
                 ), loss
-            if not self.model.masked_lm:
-                return chunk(inputs, self.position_ids, self._causal_mask(), labels=labels), loss
-            types = torch.zeros_like(inputs) if self.model.num_tokentypes else None
-            output = chunk(inputs, visible, tokentype_ids=types, lm_labels=labels)
-            return output[0] if isinstance(output, tuple) else output, loss
+            return run(inputs, self.position_ids, self._causal_mask(), labels=labels), loss
 
+        joined = self.config.micro_batch_size if self.packed else 1  # A packed micro batch is one long row.
         iterators = [iter(batches) for _ in self.chunks]
         return get_forward_backward_func()(
             forward_step_func=forward,
             data_iterator=iterators if len(iterators) > 1 else iterators[0],
             model=self.chunks,
             num_microbatches=len(batches),
-            seq_length=self.seq_length,
-            micro_batch_size=self.config.micro_batch_size,
+            seq_length=self.seq_length * joined,
+            micro_batch_size=self.config.micro_batch_size // joined,
             forward_only=forward_only,
         )
 

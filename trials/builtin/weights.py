@@ -1,5 +1,6 @@
 """Initial weights that depend on the seed alone, so that any two layouts train the same model."""
 
+import functools
 import re
 import zlib
 from typing import Any
@@ -8,27 +9,45 @@ import torch
 from megatron.core import parallel_state
 
 
-@torch.no_grad()
 def seed_weights(chunk: Any, model: Any, seed: int) -> None:
     """Draws each matrix whole, from a generator seeded by its name in the whole model, and keeps our shard.
 
     The deviations are Megatron's. Biases and norms are constants already.
     """
+
+    @torch.no_grad()
+    def seed_module(module: Any, prefix: str) -> None:
+        for name, weight in module.named_parameters(prefix, recurse=False):
+            if weight.dim() != 2 or weight.is_meta:
+                continue
+            if name == "output_layer.weight" and model.share_embeddings_and_output_weights:
+                name = "embedding.word_embeddings.weight"  # the last pipeline stage's copy
+            name = _with_global_expert(name, chunk.config)
+            generator = generator_for(chunk, model, name, weight.device, seed)
+            values = _shard(name, weight, model, chunk.config.init_method_std, generator).to(weight.dtype)
+            weight.copy_(values)
+            if hasattr(weight, "_high_precision_init_val"):  # from which a quantized weight's master is made
+                weight._high_precision_init_val = values.cpu()
+
+    def reset_and_seed(module: Any, prefix: str) -> None:
+        del module.reset_parameters
+        module.reset_parameters()
+        seed_module(module, prefix)
+
+    for prefix, module in chunk.named_modules():
+        seed_module(module, prefix)
+        # FSDP makes a module's weights with this method, just before it shards them.
+        if chunk.config.init_model_with_meta_device and any(w.is_meta for w in module.parameters(False)):
+            module.reset_parameters = functools.partial(reset_and_seed, module, prefix)
+
+
+def generator_for(chunk: Any, model: Any, local_name: str, device: torch.device, seed: int) -> Any:
+    """Returns a generator that is the same on any pipeline stage, or None on meta tensors."""
     block = chunk.encoder if model.masked_lm else chunk.decoder
-    for local_name, weight in chunk.named_parameters():
-        if weight.dim() != 2 or weight.is_meta:
-            continue
-        name = re.sub(
-            r"(?<=coder\.layers\.)\d+", lambda n: str(block.layers[int(n[0])].layer_number), local_name
-        )
-        name = _with_global_expert(name, chunk.config)
-        if name == "output_layer.weight" and model.share_embeddings_and_output_weights:
-            name = "embedding.word_embeddings.weight"  # the last pipeline stage's copy
-        generator = torch.Generator(weight.device).manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-        values = _shard(name, weight, model, chunk.config.init_method_std, generator).to(weight.dtype)
-        weight.copy_(values)
-        if hasattr(weight, "_high_precision_init_val"):  # from which a quantized weight's master is made
-            weight._high_precision_init_val = values.cpu()
+    name = re.sub(r"(?<=coder\.layers\.)\d+", lambda n: str(block.layers[int(n[0])].layer_number), local_name)
+    if device.type == "meta":
+        return None
+    return torch.Generator(device).manual_seed(zlib.crc32(f"{seed} {name}".encode()))
 
 
 def _with_global_expert(name: str, config: Any) -> str:

@@ -1,1 +1,1 @@
-"""The ESM-2 training script. An export copies it and its data module, so neither imports our other code."""
+"""The ESM-2 training script. An export copies these files, so they import none of our other code."""

@@ -4,6 +4,7 @@
 """
 
 import array
+import bisect
 import codecs
 import gzip
 import io
@@ -14,13 +15,13 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Tokens = NDArray[np.int64]
-# This maps a step and a place in its batch to three rows: the inputs, the labels and the padding mask.
+# This maps a step and a place in its batch to three rows: the inputs, the labels, and the number of each
+# token's document within the row. That number starts at 1, and is 0 for padding.
 Source = Callable[[int, int], Tokens]
 
 NO_LABEL = -1
@@ -62,6 +63,9 @@ class IndexedProteins(Sequence[bytes]):
     def __getitem__(self, number: int) -> bytes:  # type: ignore[override]
         row = self.rows[number]
         return self.residues[self.ends[row] : self.ends[row + 1]].tobytes()
+
+    def lengths(self) -> Tokens:
+        return np.diff(self.ends)[self.rows]
 
 
 def index_path(fasta: Path, folder: Path) -> Path:
@@ -134,52 +138,108 @@ def _lines(path: Path) -> Iterator[str]:
 
 def masked_proteins(proteins: Sequence[bytes], seq_length: int, global_batch_size: int, seed: int) -> Source:
     """Shuffles the proteins in each epoch. A long one gives a random window, and a short one is padded."""
+    return _rows(proteins, len(proteins), lambda row: [row], seq_length, global_batch_size, seed, multiple=1)
 
+
+def packed_proteins(
+    proteins: Sequence[bytes], seq_length: int, global_batch_size: int, seed: int, context_parallel_size: int
+) -> Source:
+    """Fills each row with several whole proteins, and shuffles the rows in each epoch."""
+    multiple = 2 * context_parallel_size if context_parallel_size > 1 else 1  # Each is split in that many.
+    residues = (
+        proteins.lengths() if isinstance(proteins, IndexedProteins) else np.array([*map(len, proteins)])
+    )
+    packs = Packs(np.minimum(-((residues + 2) // -multiple) * multiple, seq_length), seq_length)
+    return _rows(proteins, len(packs), packs.members, seq_length, global_batch_size, seed, multiple)
+
+
+class Packs:
+    """Groups documents into rows, each of which takes the longest that are left and still fit.
+
+    Rows with the same lengths are planned together, so that millions of documents take only seconds.
+    """
+
+    def __init__(self, lengths: Tokens, seq_length: int) -> None:
+        self._by_length = np.argsort(lengths.astype(np.min_scalar_type(seq_length)), kind="stable")
+        left = np.bincount(lengths).tolist()
+        taken = [0, *itertools.accumulate(left)]  # where each length's next document is in `_by_length`
+        present = np.flatnonzero(left).tolist()
+        self._first_rows, self._firsts = [0], []
+        while present:
+            uses, room, below = {}, seq_length, len(present)
+            while below := bisect.bisect_right(present, room, hi=below):
+                length = present[below := below - 1]
+                uses[length] = min(left[length], room // length)
+                room -= uses[length] * length
+            rows = min(left[length] // count for length, count in uses.items())
+            self._first_rows.append(self._first_rows[-1] + rows)
+            self._firsts.append([taken[length] + n * rows for length in uses for n in range(uses[length])])
+            for length, count in uses.items():
+                taken[length] += count * rows
+                left[length] -= count * rows
+                if not left[length]:
+                    present.remove(length)
+
+    def __len__(self) -> int:
+        return self._first_rows[-1]
+
+    def members(self, row: int) -> list[int]:
+        group = bisect.bisect_right(self._first_rows, row) - 1
+        return [self._by_length[first + row - self._first_rows[group]] for first in self._firsts[group]]
+
+
+def _rows(
+    proteins: Sequence[bytes],
+    count: int,
+    members: Callable[[int], list[int]],
+    seq_length: int,
+    global_batch_size: int,
+    seed: int,
+    multiple: int,
+) -> Source:
     @lru_cache(maxsize=2)
     def order(epoch: int) -> NDArray[np.int64]:
-        return np.random.default_rng([seed % 2**64, epoch]).permutation(len(proteins))
+        return np.random.default_rng([seed % 2**64, epoch]).permutation(count)
 
     def sample(step: int, place: int) -> Tokens:
-        epoch, index = divmod(step * global_batch_size + place, len(proteins))
-        protein, random = proteins[order(epoch)[index]], generator(seed, step, place)
-        length = min(len(protein), seq_length - 2)
-        start = random.integers(len(protein) - length + 1)
-        residues = np.frombuffer(protein[start : start + length].translate(_TOKENS), np.uint8)
-
-        # Of the places to predict, 80% show the mask, 10% a random residue and 10% the true one.
-        chosen, fate = choose_masked(random, length), random.random(length)
-        swapped = _FIRST_RESIDUE + random.integers(_STANDARD_RESIDUES, size=length)
-        shown = np.select([chosen & (fate < 0.8), chosen & (fate < 0.9)], [MASK, swapped], residues)
-
-        inputs, labels, visible = rows = np.tile([[PAD], [NO_LABEL], [0]], seq_length)
-        inputs[: length + 2] = np.concatenate([[CLS], shown, [EOS]])
-        labels[1 : length + 1][chosen] = residues[chosen]
-        visible[: length + 2] = 1
+        epoch, index = divmod(step * global_batch_size + place, count)
+        rows, start, random = np.tile([[PAD], [NO_LABEL], [0]], seq_length), 0, generator(seed, step, place)
+        for number, member in enumerate(members(order(epoch)[index]), start=1):
+            inputs, labels = _masked(proteins[member], seq_length - 2, random)
+            rows[:, start : start + len(inputs)] = inputs, labels, np.full(len(inputs), number)
+            start += -(len(inputs) // -multiple) * multiple
         return rows
 
     return sample
+
+
+def _masked(protein: bytes, most: int, random: np.random.Generator) -> tuple[Tokens, Tokens]:
+    """Returns the inputs and the labels of at most `most` residues, with the start and end tokens."""
+    length = min(len(protein), most)
+    start = random.integers(len(protein) - length + 1)
+    residues = np.frombuffer(protein[start : start + length].translate(_TOKENS), np.uint8).astype(np.int64)
+    # Of the places to predict, 80% show the mask, 10% a random residue and 10% the true one.
+    chosen, fate = choose_masked(random, length), random.random(length)
+    swapped = _FIRST_RESIDUE + random.integers(_STANDARD_RESIDUES, size=length)
+    shown = np.select([chosen & (fate < 0.8), chosen & (fate < 0.9)], [MASK, swapped], residues)
+    labels = np.where(chosen, residues, NO_LABEL)
+    return np.concatenate([[CLS], shown, [EOS]]), np.pad(labels, 1, constant_values=NO_LABEL)
 
 
 def generator(seed: int, step: int, place: int) -> np.random.Generator:
     return np.random.default_rng([seed % 2**64, step, place])
 
 
-def add_token_dropout(embedding: Any, tensor_rank: int) -> None:
-    """Makes Megatron's embedding module zero the masked tokens, and rescale the others, as ESM-2 does.
+def token_dropout_scales(inputs: Tokens, documents: Tokens) -> NDArray[np.float32]:
+    """Returns the factor for each token's embedding. ESM-2 zeroes the masked tokens, and rescales the others.
 
-    The scale is the share of tokens that masking leaves on average, over the share left in this sample.
+    The scale is the share of tokens that masking leaves on average, over the share left in this protein.
     """
-
-    def drop(module: Any, arguments: Any, keywords: dict[str, Any], output: Any) -> Any:
-        tokens = keywords["input_ids"]  # batch first, while the output has the sequence first
-        masked = tokens == MASK
-        left = 1 - masked.sum(1, keepdim=True) / (tokens != PAD).sum(1, keepdim=True)
-        scales = (~masked * (1 - 0.8 * MASKED_SHARE) / left).T
-        if len(output) < len(scales):  # sequence parallelism has given this rank a part of the sequence
-            scales = scales.split(len(output))[tensor_rank]
-        return output * scales.unsqueeze(2).to(output.dtype)
-
-    embedding.register_forward_hook(drop, with_kwargs=True)
+    masked, distinct = inputs == MASK, documents + np.arange(len(inputs))[:, None] * (documents.max() + 1)
+    left = (
+        1 - np.bincount(distinct.ravel(), masked.ravel())[distinct] / np.bincount(distinct.ravel())[distinct]
+    )
+    return (~masked * (1 - 0.8 * MASKED_SHARE) / left).astype(np.float32)
 
 
 def choose_masked(random: np.random.Generator, length: int) -> NDArray[np.bool_]:

@@ -4,6 +4,7 @@
 
 It needs `megatron.training`: megatron-core 0.17 or later, or a Megatron-LM checkout on PYTHONPATH.
 The model is Megatron's BERT with rotary positions. With --token-dropout it has Meta's token dropout too.
+With --packed, each row of --seq-length tokens holds several proteins, which do not attend to each other.
 """
 
 import functools
@@ -13,17 +14,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import esm2_batch
 import esm2_data
 import numpy as np
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
 from megatron.core.enums import ModelType
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.models.bert.bert_model import BertModel
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.utils import make_viewless_tensor, unwrap_model
 from megatron.training import arguments, get_args, global_vars, pretrain, print_rank_0
 
 # Megatron takes these only for flags that have no default of their own.
@@ -40,12 +42,14 @@ def model_provider(
         config.persist_layer_norm = config.masked_softmax_fusion = False
     # Megatron's BERT and GPT layers differ only in their mask, and only the GPT ones take options.
     if args.transformer_impl == "local" or not HAVE_TE:
+        if args.packed:
+            sys.exit("--packed needs Transformer Engine, since Megatron's local attention cannot pack.")
         spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization=args.normalization)
     else:
         spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec()
     spec.submodules.self_attention.params["attn_mask_type"] = AttnMaskType.padding
     known = inspect.signature(BertModel).parameters
-    model = BertModel(
+    return BertModel(
         config=config,
         transformer_layer_spec=spec,
         vocab_size=args.padded_vocab_size,
@@ -58,13 +62,11 @@ def model_provider(
         post_process=post_process,
         **{name: value for name, value in placement.items() if name in known},
     )
-    if args.token_dropout and pre_process:
-        esm2_data.add_token_dropout(model.embedding, parallel_state.get_tensor_model_parallel_rank())
-    return model
 
 
 def add_arguments(parser: Any) -> Any:
     parser.add_argument("--token-dropout", action="store_true", help="Zero the masked tokens' embeddings.")
+    parser.add_argument("--packed", action="store_true", help="Fill each row with several proteins.")
     return parser
 
 
@@ -72,8 +74,12 @@ class MaskedProteins(torch.utils.data.Dataset):
     """A sample depends on its number alone, so a resumed run goes on where it stopped."""
 
     def __init__(self, proteins: esm2_data.IndexedProteins, samples: int) -> None:
-        self.samples = samples
-        self.sample = esm2_data.masked_proteins(proteins, get_args().seq_length, 1, get_args().seed)
+        args, self.samples = get_args(), samples
+        if args.packed:
+            ranks = args.context_parallel_size
+            self.sample = esm2_data.packed_proteins(proteins, args.seq_length, 1, args.seed, ranks)
+        else:
+            self.sample = esm2_data.masked_proteins(proteins, args.seq_length, 1, args.seed)
 
     def __len__(self) -> int:
         return self.samples
@@ -127,17 +133,33 @@ def _from_rank_0(done: bool) -> bool:
 
 
 def forward_step(batches: Iterator[torch.Tensor], model: Any) -> tuple[torch.Tensor, Any]:
-    inputs, labels, visible = (rows.contiguous() for rows in next(batches).cuda(non_blocking=True).unbind(1))
+    args, bert = get_args(), unwrap_model(model)
+    if args.context_parallel_size > 1 and not args.packed:
+        sys.exit("Context parallelism does not take ESM-2's padding mask. Add --packed.")
+    tokens, targets, documents = next(batches).numpy().swapaxes(0, 1)
+    packing = esm2_batch.packing_of(documents, torch.cuda.current_device()) if args.packed else None
+
+    def on_gpu(rows: Any) -> torch.Tensor:
+        return torch.from_numpy(packing.own(rows) if packing else rows.copy()).cuda(non_blocking=True)
+
+    inputs, labels, visible = map(on_gpu, (tokens, targets, documents))
+    scales = on_gpu(esm2_data.token_dropout_scales(tokens, documents)) if args.token_dropout else None
     labelled = labels != esm2_data.NO_LABEL
 
     def loss(token_losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
         total, count = (token_losses.float() * labelled).sum(), labelled.sum(dtype=torch.int)
         return total, count, {"lm loss": torch.stack([total.detach(), count.float()])}
 
-    if parallel_state.get_context_parallel_world_size() > 1:
-        sys.exit("Context parallelism does not take ESM-2's padding mask.")
-    output = model(inputs, visible, lm_labels=labels.clamp(min=0))
-    return output[0] if isinstance(output, tuple) else output, loss
+    # Pipeline stages exchange tensors in the micro batch's shape, and packed layers work on a single row.
+    if packing and not bert.pre_process:
+        bert.encoder.input_tensor = bert.encoder.input_tensor.view(-1, 1, args.hidden_size)
+    output = esm2_batch.run_bert(
+        model, inputs, visible, lm_labels=labels.clamp(min=0), packing=packing, scales=scales
+    )
+    if packing and not bert.post_process:
+        output = output.view(-1, len(tokens), args.hidden_size)
+        output = make_viewless_tensor(output, requires_grad=True, keep_graph=True)
+    return output, loss
 
 
 def allow_resuming_with_pytorch_adam() -> None:

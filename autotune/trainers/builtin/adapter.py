@@ -34,6 +34,8 @@ def check_trainable(job: Job, software: Software) -> None:
             lacking = f"{job.precision_name} matrix multiplies without Transformer Engine"
         elif values.get("window_size") or values.get("softmax_type", "vanilla") != "vanilla":
             lacking = "sliding windows or attention sinks without Transformer Engine"
+    if job.lora and not job.lora.share_expert_adapters:
+        lacking = "adapter for each expert"
     if lacking:
         raise InputError(
             f"The built-in trainer cannot run {model.name}: it has no {lacking}. "

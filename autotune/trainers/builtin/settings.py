@@ -27,7 +27,6 @@ def builtin_settings(job: Job, config: Config, software: Software) -> dict[str, 
         shared["megatron_fsdp_main_grads_dtype"] = job.dtype
     for knob in KNOBS.values():
         shared |= knob.implies(config, job.precision_name)
-    shared.pop("init_model_with_meta_device", None)  # the ranks seed their weights before FSDP shards them
 
     def fields(holder: str) -> Values:
         return shared | {name: value for name, value in values.items() if holder in KNOBS[name].holders}
@@ -42,6 +41,8 @@ def builtin_settings(job: Job, config: Config, software: Software) -> dict[str, 
     return {
         "model": _with_lists(model.to_megatron()) | derived,
         "kernels": {"transformer_engine": kernels.transformer_engine, "attention": kernels.attention},
+        "packed_lengths": list(job.document_lengths) if job.packed else None,
+        "lora": job.lora and job.lora.model_dump(mode="json"),
         "knobs_in_use": [name for name in config.changes() if KNOBS[name].holders],
         "transformer": fields("transformer") | _transformer(job, config, software),
         "ddp": fields("ddp") | _ddp(job, config),

@@ -30,7 +30,7 @@ from autotune.trainers.values.others import states_run_length
 from autotune.trainers.values.settings import spelling_of
 from autotune.trials import ESM2_FOLDER
 
-_ESM2_FILES = (ESM2_FOLDER / "pretrain_esm2.py", ESM2_FOLDER / "esm2_data.py")
+_ESM2_FILES = tuple(ESM2_FOLDER / name for name in ("pretrain_esm2.py", "esm2_data.py", "esm2_batch.py"))
 _ESM2_USAGE = (
     "Run this file with your data and schedule. It launches pretrain_esm2.py, which must be beside it.",
     "  bash megatron-lm.sh --data-path proteins.fasta --train-iters 100000 --lr 1e-4 \\",

@@ -1,11 +1,23 @@
 """Stands in for cuDNN's attention, which keeps each row's log-sum-exp and a seed, and not the scores."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .kernel import refuse
+from .packed import KERNELS as PACKED_KERNELS
+from .packed import spans
+
+
+class _Settings(NamedTuple):
+    scale: float
+    dropout: float
+    mask_type: str
+    window: tuple[int, int]
+    bottom_right: bool
+    key_ends: Tensor
+    is_packed: bool
 
 
 def fused_attn_fwd(
@@ -28,16 +40,29 @@ def fused_attn_fwd(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    dtype: torch.dtype,
+    padded_query_ends: Tensor | None,
+    padded_key_ends: Tensor | None,
     *_: Any,
 ) -> list[Tensor]:
-    refuse(not layout.startswith("NVTE_SB"), f"attention on the layout {layout}")
+    refuse(not layout.startswith(("NVTE_SB", "NVTE_T")), f"attention on the layout {layout}")
     refuse(bias_type != "NVTE_NO_BIAS" or "VANILLA" not in softmax_type, "attention with a bias or a sink")
     refuse(hasattr(q, "_scale_inv"), "attention in fp8")
     seed = torch.randint(2**31, (2,), device=q.device) if dropout else q.new_zeros(2, dtype=torch.int64)
-    queries, keys, values = (_heads_first(x, q.size(2)) for x in (q, k, v))
-    scores = _scores(queries, keys, scale, mask_type, window, bottom_right, key_ends)
-    weights = scores.softmax(-1) * _dropout_factors(scores, dropout if training else 0, seed)
-    return [_sequence_first(weights @ values, q.dtype), scores.logsumexp(-1, keepdim=True), seed]
+    is_packed = layout.startswith("NVTE_T")
+    settings = _Settings(
+        scale, dropout if training else 0, mask_type, window, bottom_right, key_ends, is_packed
+    )
+    if not is_packed:
+        return [*_forward(settings, seed, q, k, v), seed]
+    out, sums = (
+        q.new_zeros(*q.shape[:2], v.size(-1)),
+        q.new_full((*q.shape[:2], 1), -torch.inf, dtype=torch.float32),
+    )
+    for own, seen in _documents(q, k, query_ends, key_ends, padded_query_ends, padded_key_ends):
+        part, part_sums = _forward(settings, seed + own.start, q[own, None], k[seen, None], v[seen, None])
+        out[own], sums[own] = part[:, 0], part_sums[0].transpose(0, 1)
+    return [out, sums, seed]
 
 
 def fused_attn_bwd(
@@ -67,22 +92,61 @@ def fused_attn_bwd(
     grad: Tensor,
     dtype: torch.dtype,
     saved: list[Tensor],
+    padded_query_ends: Tensor | None,
+    padded_key_ends: Tensor | None,
     *_: Any,
 ) -> list[Tensor | None]:
-    heads, (log_sum_exp, seed) = q.size(2), saved[:2]
+    is_packed, (sums, seed) = layout.startswith("NVTE_T"), saved[:2]
+    settings = _Settings(scale, dropout, mask_type, window, bottom_right, key_ends, is_packed)
+    if not is_packed:
+        return [*_pack(_backward(settings, seed, q, k, v, out, grad, sums), grads_layout), None, None]
+    grads = [torch.zeros_like(x, memory_format=torch.contiguous_format) for x in (q, k, v)]
+    for own, seen in _documents(q, k, query_ends, key_ends, padded_query_ends, padded_key_ends):
+        tensors = q[own, None], k[seen, None], v[seen, None], out[own], grad[own], sums[own].transpose(0, 1)
+        parts = _backward(settings, seed + own.start, *tensors)
+        for whole, span, part in zip(grads, (own, seen, seen), parts, strict=True):
+            whole[span] = part[:, 0]
+    return [*_pack(grads, grads_layout), None, None]
+
+
+def _documents(
+    q: Tensor, k: Tensor, ends: Tensor, key_ends: Tensor, padded: Tensor | None, padded_keys: Tensor | None
+) -> list[tuple[slice, slice]]:
+    """Pairs each packed document's queries with its keys. A ring's step may leave a document neither."""
+    pairs = zip(spans(ends, padded, len(q)), spans(key_ends, padded_keys, len(k)), strict=True)
+    return [pair for pair in pairs if all(span.stop > span.start for span in pair)]
+
+
+def _forward(settings: _Settings, seed: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    queries, keys, values = (_heads_first(x, q.size(2)) for x in (q, k, v))
+    scores = _scores(queries, keys, settings)
+    weights = scores.softmax(-1) * _dropout_factors(scores, settings.dropout, seed)
+    return _sequence_first(weights @ values, q.dtype), scores.logsumexp(-1, keepdim=True)
+
+
+def _backward(
+    settings: _Settings,
+    seed: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    grad: Tensor,
+    sums: Tensor,
+) -> list[Tensor]:
+    heads = q.size(2)
     queries, keys, values = (_heads_first(x, heads) for x in (q, k, v))
     out, grad = (_heads_first(x.reshape(*q.shape[:3], -1), heads) for x in (out, grad))
-    scores = _scores(queries, keys, scale, mask_type, window, bottom_right, key_ends)
+    scores = _scores(queries, keys, settings)
     # Under context parallelism the sum covers other ranks' keys too, so this is not a softmax of `scores`.
-    weights = (scores - log_sum_exp.reshape(*scores.shape[:3], 1)).exp()
-    factors = _dropout_factors(scores, dropout, seed)
-    scores_grad = scale * weights * (grad @ values.mT * factors - (grad * out).sum(-1, keepdim=True))
+    weights = (scores - sums.reshape(*scores.shape[:3], 1)).exp()
+    factors = _dropout_factors(scores, settings.dropout, seed)
+    scores_grad = settings.scale * weights * (grad @ values.mT * factors - (grad * out).sum(-1, keepdim=True))
     by_head = scores_grad @ keys, scores_grad.mT @ queries, (weights * factors).mT @ grad
-    grads = [
+    return [
         _sequence_first(each.unflatten(1, (x.size(2), -1)).sum(2), x.dtype)
         for each, x in zip(by_head, (q, k, v), strict=True)
     ]
-    return [*_pack(grads, grads_layout), None, None]
 
 
 def _heads_first(x: Tensor, heads: int) -> Tensor:
@@ -94,15 +158,8 @@ def _sequence_first(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.permute(2, 0, 1, 3).to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
-def _scores(
-    q: Tensor,
-    k: Tensor,
-    scale: float,
-    mask_type: str,
-    window: tuple[int, int],
-    bottom_right: bool,
-    key_ends: Tensor,
-) -> Tensor:
+def _scores(q: Tensor, k: Tensor, settings: _Settings) -> Tensor:
+    scale, _, mask_type, window, bottom_right, key_ends, is_packed = settings
     query, key = (torch.arange(x.size(2), device=q.device) for x in (q, k))
     ahead = key - query[:, None]
     if bottom_right or "BOTTOM_RIGHT" in mask_type:  # the last query lines up with the last key
@@ -113,7 +170,7 @@ def _scores(
         hidden = hidden | (ahead < -left)
     if right >= 0:
         hidden = hidden | (ahead > right)
-    if "PADDING" in mask_type:
+    if "PADDING" in mask_type and not is_packed:  # A packed document comes without its padding.
         hidden = hidden | (key >= key_ends.diff()[:, None, None, None])
     return (q @ k.mT).mul_(scale).masked_fill_(hidden, -torch.inf)
 
@@ -127,10 +184,10 @@ def _dropout_factors(scores: Tensor, dropout: float, seed: Tensor) -> Tensor | f
 
 def _pack(grads: list[Tensor], layout: str) -> list[Tensor]:
     """Inputs that share a buffer get gradients that share one, which spares the caller a copy."""
-    for ending, first, dim in (("3HD", 0, 2), ("H3D", 0, 3), ("2HD", 1, 2), ("H2D", 1, 3)):
+    for ending, first, dim in (("3HD", 0, -3), ("H3D", 0, -2), ("2HD", 1, -3), ("H2D", 1, -2)):
         if layout.endswith(ending):
             return [*grads[:first], *torch.stack(grads[first:], dim).unbind(dim)]
     return grads
 
 
-KERNELS = {"fused_attn_bwd": fused_attn_bwd, "fused_attn_fwd": fused_attn_fwd}
+KERNELS = PACKED_KERNELS | {"fused_attn_bwd": fused_attn_bwd, "fused_attn_fwd": fused_attn_fwd}

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .kernel import refuse
+from .packed import spans
 
 
 def _rotate(
@@ -20,8 +21,15 @@ def _rotate(
     *,
     direction: int,
 ) -> Tensor:
-    refuse(layout != "NVTE_SBHD" or start_positions is not None, f"rotary positions on the layout {layout}")
-    if cp_size > 1:  # a rank holds one piece from each end of the sequence
+    covered = layout in ("NVTE_SBHD", "NVTE_THD") and start_positions is None
+    refuse(not covered, f"rotary positions on the layout {layout}")
+    if sequence_ends is not None:  # Each packed document counts its positions from zero.
+        out = x.clone(memory_format=torch.contiguous_format)
+        for span in [] if x.is_meta else spans(sequence_ends // cp_size, None, len(x)):
+            alone = x[span, None], angles, None, "NVTE_SBHD", interleaved, None, cp_size, cp_rank
+            out[span] = _rotate(*alone, direction=direction)[:, 0]
+        return out
+    if cp_size > 1 and len(x):  # a rank holds one piece from each end of the sequence
         pieces = angles[: len(x) * cp_size].chunk(2 * cp_size)
         angles = torch.cat([pieces[cp_rank], pieces[-1 - cp_rank]])
     angles, width = angles[: len(x)], angles.size(-1)
