@@ -76,7 +76,7 @@ def _traces(problem: SearchProblem, lines: TrialLines | None) -> Iterator[Trial]
         if problem.eligible(spec.config) and problem.setup.budget.admits(result):
             return
         config = next_to_trace(problem.candidates, baseline, traced)
-        spec = config and TrialSpec(config, "search")
+        spec = TrialSpec(config, "search") if config else None
 
 
 def _trace(executor: TracedExecutor, number: int, spec: TrialSpec) -> Result:
@@ -96,7 +96,8 @@ def next_to_trace(candidates: Candidates, baseline: Config, traced: dict[Config,
     """Returns the simplest fast config that is likely to fit, or else the leanest of another layout."""
     offered = len(candidates.table)
     candidates = candidates.including(traced)
-    table, rows = candidates.table, {config: candidates.table.find(config) for config in traced}
+    table = candidates.table
+    rows = {config: row for config in traced if (row := table.find(config)) is not None}
     layout = table.groups(knob_names("layout"))[1]
     errors = {rows[c]: got.memory / candidates.memory[rows[c]] for c, got in traced.items() if got.ok}
     # A layout's own latest trace corrects its memory. The other layouts go by the latest trace of all.
@@ -112,8 +113,9 @@ def next_to_trace(candidates: Candidates, baseline: Config, traced: dict[Config,
         fitting = exact
     if fitting.any():
         near = np.flatnonzero(fitting & (candidates.speed >= NEAR_FASTEST * candidates.speed[fitting].max()))
-        changes = sum(~table.take(near).equals(name, getattr(baseline, name)) for name in KNOBS)
-        return table.config(near[np.lexsort((-candidates.speed[near], changes))[0]])
+        nearest = table.take(near)
+        changes = np.sum([~nearest.equals(name, getattr(baseline, name)) for name in KNOBS], axis=0)
+        return table.config(int(near[np.lexsort((-candidates.speed[near], changes))[0]]))
     # Nothing seems to fit, but the formulas may be wrong about that, so each layout's leanest is tried.
     leanest = np.array([np.flatnonzero(layout == one)[memory[layout == one].argmin()] for one in set(layout)])
     leanest = leanest[untried[leanest]]
