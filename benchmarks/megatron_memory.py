@@ -40,6 +40,7 @@ SHORT = {
     "uniform": "recompute_granularity=full recompute_method=uniform recompute_num_layers={}",
     "selective": "recompute_granularity=selective recompute_modules={}",
     "offload": "cpu_offloading_num_layers={}",
+    "modules": "fine_grained_activation_offloading=true offload_modules={}",
     "cp": "context_parallel_size={}",
     "ep": "expert_model_parallel_size={}",
     "etp": "expert_tensor_parallel_size={}",

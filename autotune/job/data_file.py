@@ -17,7 +17,6 @@ from autotune.units import GIB, MIB
 WHOLE_BYTES = 16 * MIB  # A larger file is sampled, in windows that add up to this size.
 WINDOWS = 256
 MOST_UNZIPPED_BYTES = GIB // 2  # A gzip file has no random access, so only this much of it is sampled.
-USUAL_COMPRESSION = 3
 MOST_RECORD_BYTES = 64 * MIB
 BYTES_PER_TOKEN = 4  # This is usual for English text. Code and other languages have more tokens.
 PROTEIN_END_TOKENS = 2  # ESM-2 puts one token before each protein, and one after it.
@@ -90,7 +89,8 @@ def _sample(path: Path) -> _Sample:
                 raise InputError(f"Its first record is larger than the limit of {WHOLE_BYTES // MIB} MiB.")
             return _Sample([whole_records], is_fasta, "top")
         size = path.stat().st_size
-        span = min(max(size * USUAL_COMPRESSION, WHOLE_BYTES), MOST_UNZIPPED_BYTES) if zipped else size
+        # The top shows roughly how well the whole file is compressed.
+        span = min(size * len(top) // raw.tell(), MOST_UNZIPPED_BYTES) if zipped else size
         pieces = []
         for start in range(0, MOST_UNZIPPED_BYTES if zipped else size, span // WINDOWS):
             pieces.append(_decode(_records_from(file, start, is_fasta), "utf-8"))

@@ -13,7 +13,7 @@ from autotune.job.job import Job
 from autotune.job.lora import Lora
 from autotune.knobs.table import ConfigTable
 from autotune.models.block import Block, MicroBatch
-from autotune.models.blocks.residual import backward_products, forward_product
+from autotune.models.blocks.residual import ResidualBlock, backward_products, forward_product
 from autotune.models.costs import (
     EXPERT,
     TENSOR,
@@ -67,6 +67,10 @@ class FrozenBlock(Block):
             if weight.split == "column" and not weight.expert:
                 elements = np.where(batch.sequence_parallel, product.m * product.k, elements)
             tensors.append(replace(like, elements=elements, dtype=Dtype.HALF))
+            if self._follows_fused_norm(batch, weight):
+                # A layer that hands its norm's output to an adapter still saves its own part or copy of it.
+                differs = batch.sequence_parallel | (batch.kernels.quantization is not None)
+                tensors.append(replace(like, elements=np.where(differs, like.elements, 0)))
             narrow = product.m * product.batch * self.lora.rank
             tensors.append(SavedTensor("adapter", narrow, modules=product.modules, routed=weight.expert))
         return tensors
@@ -87,6 +91,14 @@ class FrozenBlock(Block):
 
     def backward_peaks(self, batch: MicroBatch) -> list[Peak]:
         return self.block.backward_peaks(batch)
+
+    def _follows_fused_norm(self, batch: MicroBatch, weight: Parameter) -> bool:
+        block = self.block
+        return (
+            isinstance(block, ResidualBlock)
+            and block.fuses_norm(batch)
+            and weight.name in block.norm_readers()
+        )
 
     def _adapted(self, operations: Sequence[Operation]) -> Iterator[tuple[Matmul, Parameter]]:
         for operation in operations:

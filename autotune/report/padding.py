@@ -35,6 +35,8 @@ def packing_advice(job: Job, config: Config, software: Software) -> list[str]:
             f"With --packed, the job is predicted to train {gain:.1f} times as many real tokens a second. "
             "Each step would then hold more documents."
         )
+        if not job.model.masked_lm:
+            advice += " The gain is smaller if your loader pads only to a batch's longest document."
         return [advice] if gain >= LEAST_GAIN and job.model.family != "bert" else []
     typical = job.but(documents=Documents(lengths=(TYPICAL_PROTEIN + 2,)))
     if job.model.family != "esm2" or (gain := _packing_gain(typical, config, software)) < LEAST_GAIN:

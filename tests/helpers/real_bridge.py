@@ -49,3 +49,26 @@ def completed(changes, export="", usage=True):
         bridge.runtime_config_update(config)
         config.to_yaml(str(file))
         return file.read_text()
+
+
+def fine_tuning(kind, changes, export):
+    """What Bridge's common "sft" or "peft" recipe holds after `changes`, the export and Bridge's checks."""
+    bridge = _bridge()
+    from megatron.bridge.models.gpt_provider import GPTModelProvider
+    from megatron.bridge.recipes import common
+
+    config = getattr(common, f"_{kind}_common")()
+    config.model = GPTModelProvider(num_layers=4, hidden_size=64, num_attention_heads=4, vocab_size=256)
+    config.checkpoint.pretrained_checkpoint = "."
+    exec(changes, {"config": config})
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "bridge.yaml")).write_text(export)
+        lines = [line[4:] for line in export.splitlines() if line.startswith("#   ")]
+        exec("\n".join(lines).replace("bridge.yaml", str(file)), {"config": config})
+    bridge.runtime_config_update(config)
+    peft, specs = config.peft, config.dataset.offline_packing_specs
+    return {
+        "lora": peft and (type(peft).__name__, peft.dim, peft.alpha, list(peft.target_modules)),
+        "row": specs and (specs.packed_sequence_size, specs.pad_seq_to_mult),
+        "packs": config.dataset.enable_offline_packing,
+    }
