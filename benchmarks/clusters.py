@@ -6,6 +6,7 @@ A cluster is one data set's runs on one GPU type. The fit is that of `autotune c
 """
 
 import argparse
+import sys
 from collections import defaultdict
 
 import numpy as np
@@ -13,8 +14,12 @@ from published import read_runs, run_inputs
 
 from autotune.calibration.fit import calibrate
 from autotune.calibration.runs import TimedRun, on_gpu
+from autotune.errors import InputError
 from autotune.job.gpus import Gpu
-from autotune.predictor.predict import predict_config
+from autotune.knobs.table import ConfigTable
+from autotune.predictor.rates import RATES, step_time_s
+
+FEW = 4
 
 
 def timed(run: dict) -> TimedRun:
@@ -24,20 +29,27 @@ def timed(run: dict) -> TimedRun:
 
 
 def mean_error(runs: list[TimedRun], gpu: Gpu) -> float:
-    predicted = [predict_config(run.job.but(gpu=gpu), run.config, run.software).step_time_s for run in runs]
-    return float(
-        np.mean([abs(seconds / run.step_time_s - 1) for seconds, run in zip(predicted, runs, strict=True)])
-    )
+    tables = (ConfigTable.of(run.job.but(gpu=gpu), run.software, [run.config]) for run in runs)
+    predicted = np.concatenate([step_time_s(table, np.ones(len(RATES))) for table in tables])
+    return float(np.abs(predicted / [run.step_time_s for run in runs] - 1).mean())
+
+
+def smallest_first(runs: list[TimedRun]) -> list[TimedRun]:
+    return sorted(runs, key=lambda run: (run.job.gpus, run.job.model.parameters))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("runs", nargs="+")
-    parser.add_argument("--few", type=int, default=4)
+    parser.add_argument("--few", type=int, default=FEW)
     options = parser.parse_args()
     clusters = defaultdict(list)
     for run in (run for path in options.runs for run in read_runs(path) if "time" in run["scores"]):
-        own = timed(run)
+        try:
+            own = timed(run)
+        except InputError as error:
+            print(f"Left out {run['id']}, which is refused: {error}", file=sys.stderr)
+            continue
         clusters[run["dataset"], own.job.gpu].append(own)
 
     print(f"Mean error on the other runs, before and after calibrating on the {options.few} smallest")
@@ -47,8 +59,8 @@ def main() -> None:
     for (dataset, shipped), runs in sorted(clusters.items(), key=lambda item: (item[0][0], item[0][1].name)):
         if len(runs) < options.few + 2:
             continue
-        runs.sort(key=lambda run: (run.job.gpus, run.job.model.parameters))
-        few, others = runs[: options.few], runs[options.few :]
+        ordered = smallest_first(runs)
+        few, others = ordered[: options.few], ordered[options.few :]
         rows.append([before_and_after(few, others, gpu) for gpu in (shipped, data_sheet(shipped))])
         sizes = f"{few[-1].job.gpus:>8}{len(others):>7}{others[-1].job.gpus:>7}"
         print(f"{dataset + ', ' + shipped.name:<26}{sizes}{cells(rows[-1])}", flush=True)
@@ -58,9 +70,8 @@ def main() -> None:
 
 def data_sheet(gpu: Gpu) -> Gpu:
     """Returns the GPU as a user would describe it, without the efficiencies fitted to these runs."""
-    return gpu.but(
-        **{name: field.default for name, field in Gpu.model_fields.items() if "efficiency" in name}
-    )
+    fitted = [name for name in Gpu.model_fields if "efficiency" in name or name == "host_speed"]
+    return gpu.but(**{name: Gpu.model_fields[name].default for name in fitted})
 
 
 def before_and_after(few: list[TimedRun], others: list[TimedRun], gpu: Gpu) -> tuple[float, float]:

@@ -10,7 +10,7 @@ from autotune.error_model import RateFit, Timing
 from autotune.job.gpus import Gpu
 from autotune.knobs.arrays import Floats
 from autotune.predictor.predict import predict_config
-from autotune.predictor.rates import slowed
+from autotune.predictor.rates import MATRIX_PRODUCTS, RATES, slowed
 
 # The runs did not exercise a rate if they reduced its uncertainty by less than this fraction.
 LEAST_LEARNED = 0.1
@@ -29,8 +29,11 @@ class Calibration:
 def calibrate(runs: Sequence[TimedRun], gpu: Gpu) -> Calibration:
     """Every run's job must already have `gpu` as its GPU type."""
     rates = RateFit([Timing(run.job, run.config, run.software, run.step_time_s) for run in runs])
+    fitted = slowed(gpu, rates.factors).but(extra_memory_gib=gpu.extra_memory_gib + _more_memory_gib(runs))
+    # Once the runs have tested the matrix products, the efficiencies are this GPU's own.
+    tested = rates.learned[RATES.index(MATRIX_PRODUCTS)] >= LEAST_LEARNED
     return Calibration(
-        gpu=slowed(gpu, rates.factors).but(extra_memory_gib=gpu.extra_memory_gib + _more_memory_gib(runs)),
+        gpu=fitted.but(borrowed_from=None) if tested else fitted,
         rates=rates,
         before=np.expm1(rates.errors_before),
         after=np.expm1(rates.errors),

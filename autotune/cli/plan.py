@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,9 @@ from autotune.errors import InputError, NothingFitsError
 from autotune.files import write_atomic
 from autotune.options import Options
 from autotune.planning.plan import Forecast, Option, make_plan
+from autotune.predictor.assumptions import gpu_caveats
 from autotune.predictor.error_bands import COVERAGE, error_bands
+from autotune.report.padding import packing_advice
 from autotune.report.wording import printable
 from autotune.study.trust import require_formulas
 from autotune.units import format_gib
@@ -86,6 +89,10 @@ def _lines(plan: Forecast) -> Iterator[str]:
         f"{job.model.name}: {job.model.parameters:,} parameters{active}, sequence {job.seq_length}, "
         f"{job.precision_name}"
     )
+    if job.lora:
+        yield f"With {job.lora}, {job.trainable_parameters:,} parameters are trained."
+    if job.real_share < 1:
+        yield f"{1 - job.real_share:.1%} of the tokens are padding. Speeds and --tokens count only real ones."
     for name, fewest in plan.fewest_gpus.items():
         yield f"\n{name}: " + (f"the fewest GPUs that fit are {fewest:,}." if fewest else "no count fits.")
         options = [option for option in plan.options if option.job.gpu_type == name]
@@ -111,12 +118,28 @@ def _lines(plan: Forecast) -> Iterator[str]:
             f"These configs are for a new run, and may not resume the checkpoint in {checkpoint.folder}. "
             "`autotune` with the same job flags finds one that does."
         )
+    if plan.options:
+        yield from packing_advice(plan.options[0].job, plan.options[0].config, plan.request.software)
     if plan.tokens:
         yield "The days count only training steps, so add your own evaluation, checkpoints and restarts."
-    if bands := error_bands(job):
-        factors = "{:.2f} to {:.2f}".format(*bands.step_time)
-        yield f"About {COVERAGE:.0%} of published runs took from {factors} times their predicted time."
+    yield from _band_lines(plan)
     yield "PREDICTED, not measured. `autotune` with the same job flags measures one of these."
+
+
+def _band_lines(plan: Forecast) -> Iterator[str]:
+    """Yields the error bands. Where they differ between GPU types, each line names its types."""
+    jobs = {option.job.gpu_type: option.job for option in plan.options}
+    types = defaultdict(list)
+    for name, job in jobs.items():
+        if bands := error_bands(job):
+            types[bands.step_time].append(name)
+    for (low, high), names in types.items():
+        start = f"For {', '.join(names)}: about" if len(types) > 1 else "About"
+        yield (
+            f"{start} {COVERAGE:.0%} of published runs took from {low:.2f} to {high:.2f} times "
+            "their predicted time."
+        )
+    yield from dict.fromkeys(caveat for job in jobs.values() for caveat in gpu_caveats(job.gpu))
 
 
 def _days(option: Option) -> str:
@@ -128,8 +151,8 @@ def _cells(plan: Forecast, option: Option) -> dict[str, str]:
     cells = {
         "GPUs": ("* " if option is plan.cheapest_in_time else "") + f"{option.job.gpus:,}",
         "batch": f"{option.job.global_batch_size:,}",
-        "tokens/s": f"{option.tokens_per_s:,.0f}",
-        "per GPU": f"{option.tokens_per_s_per_gpu:,.0f}",
+        "tokens/s": f"{option.tokens_per_s * option.job.real_share:,.0f}",
+        "per GPU": f"{option.tokens_per_s_per_gpu * option.job.real_share:,.0f}",
         "MFU": f"{option.job.mfu(option.tokens_per_s_per_gpu):.0%}",
         "scaling": f"{plan.scaling_efficiency(option):.0%}",
         "memory": format_gib(option.peak_memory_gib),

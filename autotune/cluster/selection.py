@@ -161,7 +161,9 @@ def _identify(devices: list[Device], named: Gpu | None) -> tuple[Gpu, list[str]]
     if gpu := named or detected:
         differs = detected and detected.name != gpu.name
         notes = [f"Trials run on {names[0]}, with its memory; --gpu-type {gpu.name} only guides the search."]
-        return gpu.but(memory_gib=memory), notes if differs else []
+        untested = [f"Trials have not been tested on AMD GPUs such as {names[0]}, so they may fail."]
+        on_amd = (detected or gpu).vendor == "amd"
+        return gpu.but(memory_gib=memory), (notes if differs else []) + (untested if on_amd else [])
     raise InputError(
         f"The GPU {names[0]!r} is not a known type. Pass --gpu-type with the nearest one, like a100-80gb, "
         "or with a YAML file that describes it. Its own memory size is used either way."

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from autotune.job.gpus import Gpu
 from autotune.job.job import Job
 from autotune.job.software import Software
 from autotune.knobs.config import Config
@@ -32,7 +33,21 @@ def likely_range(job: Job, predicted: Result) -> Iterator[str]:
         )
 
 
+def gpu_caveats(gpu: Gpu) -> Iterator[str]:
+    if gpu.borrowed_from:
+        yield (
+            f"The efficiencies of {gpu.name} come from {gpu.borrowed_from}, not from runs on this GPU, so "
+            "its error band is wider. `autotune calibrate` fits them to your own runs."
+        )
+    if gpu.vendor == "amd":
+        yield (
+            "AMD GPUs are predicted only. autotune's trials, rules and exports are written for CUDA, "
+            "and have not been tested with ROCm."
+        )
+
+
 def assumptions(job: Job, config: Config) -> Iterator[str]:
+    yield from gpu_caveats(job.gpu)
     moe, imbalance = job.model.moe, routing_imbalance(job, config)
     if moe and moe.moe_router_force_load_balancing:
         yield (

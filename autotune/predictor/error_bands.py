@@ -23,9 +23,11 @@ class ErrorBands(NamedTuple):
 
 
 _BANDS = {
-    "dense": ErrorBands(Band(0.93, 1.11), Band(0.97, 1.03)),
-    "experts or fp8": ErrorBands(Band(0.88, 1.16), Band(0.97, 1.06)),
+    "dense": ErrorBands(Band(0.92, 1.10), Band(0.97, 1.03)),
+    "experts or fp8": ErrorBands(Band(0.89, 1.18), Band(0.97, 1.06)),
 }
+# This is for borrowed efficiencies. It comes from predicting every published run with a typical GPU's.
+_BORROWED_TIME = Band(0.85, 1.36)
 
 
 def kind_of(job: Job) -> str:
@@ -34,7 +36,10 @@ def kind_of(job: Job) -> str:
 
 def error_bands(job: Job) -> ErrorBands | None:
     """Returns the job's bands, or None for CPU ranks, for which no runs are published."""
-    return None if job.gpu_type == "cpu" else _BANDS[kind_of(job)]
+    if job.gpu_type == "cpu":
+        return None
+    bands = _BANDS[kind_of(job)]
+    return bands._replace(step_time=_BORROWED_TIME) if job.gpu.borrowed_from else bands
 
 
 def likely_ranges(job: Job, step_time_s: float, peak_memory_gib: float) -> dict[str, tuple[float, float]]:

@@ -26,26 +26,32 @@ from autotune.predictor.pipeline import Parts
 class Constants:
     """These are the same on every GPU. `benchmarks/calibrate.py` fits and cross-validates them."""
 
-    memory_efficiency: float = 0.83  # the fraction of the memory bandwidth that a streaming kernel reaches
+    memory_efficiency: float = 0.835  # the fraction of the memory bandwidth that a streaming kernel reaches
     # The same fraction in kernels that are not tuned to their shapes: unfused attention and local layers.
-    untuned_efficiency: float = 0.62
-    nvlink_efficiency: float = 0.65  # the fraction of the link's bandwidth that a large collective reaches
-    network_efficiency: float = 0.81
+    untuned_efficiency: float = 0.625
+    nvlink_efficiency: float = 0.635  # the fraction of the link's bandwidth that a large collective reaches
+    send_efficiency: float = 0.45  # the same for a send, to which NCCL gives fewer channels
+    network_efficiency: float = 0.825
     # The same fraction for a layer's own collective between nodes, which is short and waits for its slowest
     # rank.
-    spanning_efficiency: float = 0.5
+    spanning_efficiency: float = 0.52
     # The time that a stage loses when it waits for its neighbour and its queue of kernels runs empty.
-    handoff_s: float = 1.5e-3
-    overlap_cost: float = 0.26  # the fraction of a hidden transfer's time that the kernels beside it lose
-    operator_s: float = 42e-6  # host time to issue one operator, from Python to the launch
-    engine_operator_s: float = 80e-6  # the same under Transformer Engine, whose modules do more in Python
+    handoff_s: float = 1.75e-3
+    overlap_cost: float = 0.265  # the fraction of a hidden transfer's time that the kernels beside it lose
+    operator_s: float = 38e-6  # host time to issue one operator, from Python to the launch
+    engine_operator_s: float = 78e-6  # the same under Transformer Engine, whose modules do more in Python
     epilogue_cost: float = 0.5  # the fraction of a product's output writes that its arithmetic does not hide
-    grouped_efficiency: float = 0.78  # the speed of the experts' products, relative to equal-sized ones
+    grouped_efficiency: float = 0.755  # the speed of the experts' products, relative to equal-sized ones
     # The fractions of NVLink's bandwidth that NCCL's all-to-all and DeepEP reach on their few
     # multiprocessors.
     all_to_all_efficiency: float = 0.59
-    dispatch_efficiency: float = 0.52
-    exchange_cost: float = 0.49  # `overlap_cost`, for the exchanges of expert parallelism
+    dispatch_efficiency: float = 0.58
+    exchange_cost: float = 0.5  # `overlap_cost`, for the exchanges of expert parallelism
+    # The most of a GPU's links that a ring, and an exchange of tokens, keep busy in a node without a switch.
+    direct_ring_efficiency: float = 0.5
+    direct_exchange_efficiency: float = 0.275
+    # flash-attn 2 uses Ampere's instructions on every GPU, which limits each multiprocessor to this.
+    flash_2_flops: float = 2.24e12
 
 
 CONSTANTS = Constants()
@@ -58,10 +64,7 @@ HOST_LINK_EFFICIENCY = 0.8
 TILE = 128 * 256  # output elements that a multiprocessor computes at once
 QUERY_BLOCK = 128  # queries that a multiprocessor takes at once in fused attention
 QUERY_BLOCK_OVERHEAD = 160  # the fixed cost of such a block, as a number of keys
-# Two limits of one multiprocessor that faster tensor cores do not lift: flash-attn 2 uses Ampere's
-# instructions on every GPU, and dropout draws a random number for each attention score.
-FLASH_2_FLOPS = 2.6e12
-DRAWS_PER_S = 1.2e10
+DRAWS_PER_S = 1.2e10  # the random numbers that a multiprocessor draws for dropout, one for each score
 
 
 def slower(a: Array, b: Array) -> Array:
@@ -114,7 +117,7 @@ class KernelTimer:
     def attention(self, kernel: FusedAttention) -> Array:
         rate = self.flops * self.gpu.attention_efficiency
         if kernel.flash:
-            rate = min(rate, FLASH_2_FLOPS * self.gpu.multiprocessors)
+            rate = np.minimum(rate, self.constants.flash_2_flops * self.gpu.multiprocessors)
         narrow_heads = min(1, (kernel.head_size / 128) ** 0.25)  # The softmax's share grows as heads narrow.
         rate = rate * narrow_heads * self.occupancy(kernel.queries / QUERY_BLOCK)
         return 4 * kernel.queries * (kernel.keys + QUERY_BLOCK_OVERHEAD) * kernel.head_size / rate + KERNEL_S
@@ -127,31 +130,33 @@ class KernelTimer:
         The group is every `stride`th rank. Its ring leaves a node through the network cards of all its
         members there.
         """
-        spans = ranks * stride > self.domain
+        spans, constants = ranks * stride > self.domain, self.constants
         members = np.clip(self.domain / stride, 1, ranks)
-        efficiency = self.constants.spanning_efficiency if in_layer else self.constants.network_efficiency
+        efficiency = constants.spanning_efficiency if in_layer else constants.network_efficiency
         network = members * self.gpu.inter_node_bandwidth * 1e9 * efficiency
-        rate = np.where(spans, np.minimum(self._nvlink, network), self._nvlink)
+        nvlink = self._nvlink(members - 1, constants.nvlink_efficiency, constants.direct_ring_efficiency)
+        rate = np.where(spans, np.minimum(nvlink, network), nvlink)
         hops = (ranks - 1) * NVLINK_HOP_S + np.where(spans, ranks / members * NETWORK_HOP_S, 0)
         latency = (ranks - 1) * GLOO_HOP_S if self.on_cpu else COLLECTIVE_S + hops
         return np.where(ranks > 1, size * (1 - 1 / ranks) / rate + calls * latency, 0)
 
     def send(self, size: Array, ranks: Array, stride: Array) -> Array:
         """Returns the seconds in which each rank of a group sends `size` bytes to the next."""
-        rate = np.where(ranks * stride > self.domain, self._network, self._nvlink)
+        nvlink = self._nvlink(1, self.constants.send_efficiency, self.constants.direct_ring_efficiency)
+        rate = np.where(ranks * stride > self.domain, self._network, nvlink)
         return np.where(ranks > 1, size / rate + (GLOO_HOP_S if self.on_cpu else COLLECTIVE_S), 0)
 
     def all_to_all(self, size: Array, ranks: Array, stride: Array) -> Array:
         """Returns the seconds of an all-to-all of `size` bytes per rank, each using its own network card."""
         members = np.clip(self.domain / stride, 1, ranks)
         nearby, far = size * (members - 1) / ranks, size * (1 - members / ranks)
-        nvlink = self.gpu.intra_node_bandwidth * 1e9 * self.constants.all_to_all_efficiency
+        nvlink = self._exchange_rate(members, self.constants.all_to_all_efficiency)
         latency = (ranks - 1) * GLOO_HOP_S if self.on_cpu else COLLECTIVE_S + ranks * NVLINK_HOP_S
         return np.where(ranks > 1, np.maximum(nearby / nvlink, far / self._network) + latency, 0)
 
     def dispatch(self, exchange: Dispatch, ep: Array, expert_tp: Array) -> Array:
         """A token crosses the network once for each node that it visits, and NVLink once for each rank."""
-        ranks, gpu = ep * expert_tp, self.gpu
+        ranks = ep * expert_tp
         nodes = np.maximum(
             ranks / np.where(exchange.across_nodes_by_nvlink, self.domain, self.gpus_per_node), 1
         )
@@ -160,7 +165,7 @@ class KernelTimer:
             within_reach = np.maximum(places * exchange.reach, 1)
             return within_reach * (1 - (1 - 1 / within_reach) ** exchange.topk)
 
-        nvlink = gpu.intra_node_bandwidth * 1e9 * self.constants.dispatch_efficiency
+        nvlink = self._exchange_rate(ranks, self.constants.dispatch_efficiency)
         nearby = expert_tp * visited(ep) * (1 - 1 / ranks) / nvlink
         far = visited(nodes) * (1 - 1 / nodes) / self._network
         return exchange.size * np.maximum(nearby, far) + 2 * COLLECTIVE_S
@@ -173,9 +178,14 @@ class KernelTimer:
     def exposed(self, transfer: Array, cover: Array) -> Array:
         return exposed(transfer, cover, self.on_cpu, self.constants.overlap_cost)
 
-    @property
-    def _nvlink(self) -> float:
-        return self.gpu.intra_node_bandwidth * 1e9 * self.constants.nvlink_efficiency
+    def _nvlink(self, peers: Array, efficiency: float, direct_efficiency: float) -> Array:
+        """Returns the bytes a second to some GPUs of the node. Without a switch, each has its own links."""
+        if direct := self.gpu.direct_peers:
+            efficiency = np.minimum(efficiency * np.clip(peers, 1, direct) / direct, direct_efficiency)
+        return self.gpu.intra_node_bandwidth * 1e9 * efficiency
+
+    def _exchange_rate(self, ranks: Array, efficiency: float) -> Array:
+        return self._nvlink(ranks - 1, efficiency, self.constants.direct_exchange_efficiency)
 
     @property
     def _network(self) -> float:

@@ -125,7 +125,7 @@ def _pipeline_traffic(p: Passes, hidden_bytes: Array, timer: KernelTimer, second
         [0, 1],
         1 - filling,
     )
-    handoffs = np.where(p.pp > 1, p.vpp * timer.constants.handoff_s, 0)
+    handoffs = np.where(p.pp > 1, p.vpp * timer.constants.handoff_s / timer.gpu.host_speed, 0)
     return overlapped * timer.exposed(sends, seconds) + (1 - overlapped) * (sends + handoffs)
 
 

@@ -14,8 +14,9 @@ class Rate(NamedTuple):
     spread: float  # the standard deviation of the rate's logarithm among clusters of one GPU type
 
 
+MATRIX_PRODUCTS = Rate("matrix products", ("matmul_efficiency", "quantized_efficiency"), 0.10)
 RATES = (
-    Rate("matrix products", ("matmul_efficiency", "quantized_efficiency"), 0.10),
+    MATRIX_PRODUCTS,
     Rate("attention", ("attention_efficiency",), 0.15),
     Rate("GPU memory", ("memory_bandwidth",), 0.15),
     Rate("links within a node", ("intra_node_bandwidth",), 0.25),

@@ -1,17 +1,17 @@
 # PREDICTED, not measured: no trial ran. Run the study on the GPUs before you train on this.
-# Expect 5,120 to 6,111 tokens/s/GPU, and 64.7 GiB to 68.7 GiB. About 80% of published runs fell this close
+# Expect 5,181 to 6,195 tokens/s/GPU, and 64.7 GiB to 68.7 GiB. About 80% of published runs fell this close
 # to their prediction.
 # The winner keeps the safety margin of 5% under the budget, which is wider than the usual error in
 # predicted memory. Any faster config inside that margin was passed over.
 # Not tried: repeats at the real global batch, loss and gradient norm, evaluation, checkpoint save,
 # checkpoint load, your data loader, a long run.
-# Predicted to be 8.8% faster than the default baseline.
-# Baseline: tp4 mbs8 sp tp-overlap grad-overlap param-overlap average-in-collective (5,224 tokens/s/GPU,
+# Predicted to be 8.6% faster than the default baseline.
+# Baseline: tp4 mbs8 sp tp-overlap grad-overlap param-overlap average-in-collective (5,247 tokens/s/GPU,
 # 64.3 GiB, predicted)
 # Safer (more headroom): pp4 mbs2 vpp4 grad-overlap param-overlap bucket:160000000 average-in-collective
-# precision-aware (5,389 tokens/s/GPU, 63.3 GiB, predicted)
+# precision-aware (5,443 tokens/s/GPU, 63.3 GiB, predicted)
 format: 1
-digest: 912811259ee0
+digest: 1334527a5a97
 job:
   model:
     name: esm2-15b
@@ -72,12 +72,14 @@ job:
     fp4_tflops: null
     memory_bandwidth: 3350.0
     intra_node_bandwidth: 450.0
+    direct_peers: null
     inter_node_bandwidth: 50.0
     host_bandwidth: 64.0
     gpus_per_host_link: 2
-    matmul_efficiency: 0.695
-    attention_efficiency: 0.6
+    matmul_efficiency: 0.7
+    attention_efficiency: 0.615
     quantized_efficiency: 0.62
+    borrowed_from: null
     host_speed: 1.0
     extra_memory_gib: 0.0
     compute_capability: 9.0
@@ -85,6 +87,7 @@ job:
     gpus_per_node: 8
     nvlink_domain: null
     multicast: null
+    vendor: nvidia
     source: NVIDIA H100 SXM and DGX H100 specifications
 config:
   tensor_model_parallel_size: 2
@@ -167,23 +170,23 @@ env:
 result:
   evidence: predicted
   backend: predict
-  tokens_per_s_per_gpu: 5683.529208132491
-  step_time_s: 46.1234543538373
+  tokens_per_s_per_gpu: 5698.968030359757
+  step_time_s: 45.99850334367496
   peak_memory_gib: 66.7465463256836
   peak_allocated_gib: 58.968658447265625
   host_memory_gib: 32.0
   memory_budget_gib: 71.199
   time_s:
-    matrix products: 37.48492835402277
-    attention: 1.9796706753069042
-    memory-bound kernels: 3.4561965277151594
-    tensor-parallel traffic: 1.4312740566427349
-    waiting for kernel launches: 0.01073118056622313
-    pipeline traffic: 0.8465382443760684
-    pipeline bubble: 0.5222556006929904
-    gradient accumulation: 0.34767242795180725
-    gradient reduction: 8.554518518518519e-05
-    optimizer: 0.0441017413774501
+    matrix products: 37.21875390469991
+    attention: 1.9321952344457598
+    memory-bound kernels: 3.436742416770757
+    tensor-parallel traffic: 1.4842986180647422
+    waiting for kernel launches: 0.009139911297118886
+    pipeline traffic: 1.0071685752098765
+    pipeline bubble: 0.5208755181943042
+    gradient accumulation: 0.3455905571257485
+    gradient reduction: 8.466254545454546e-05
+    optimizer: 0.04365394532129771
   stage_allocated_gib:
   - 58.968658447265625
   - 51.450836181640625

@@ -2,7 +2,7 @@
 #
 # Job: esm2-15b on 8 x h100-80gb, sequence 1024, global batch 2048.
 # Config: pp4 mbs2 grad-overlap param-overlap average-in-collective
-# Predicted, not measured: 5,283 tokens/s/GPU, peak memory 63.8 GiB.
+# Predicted, not measured: 5,301 tokens/s/GPU, peak memory 63.8 GiB.
 #
 # For BioNeMo Framework v2.7.1, the last release with train_esm2. Source this file in Bash, then add your
 # own data and schedule:

@@ -181,12 +181,46 @@ def test_bad_jobs(arguments, complaint):
         ("NVIDIA GeForce RTX 4090", 23.5, "rtx4090-24gb"),
         ("NVIDIA RTX 6000 Ada Generation", 47.4, "rtx6000-ada"),
         ("AMD Instinct MI300X", 192.0, "mi300x-192gb"),
+        ("AMD Instinct MI300X VF", 191.7, "mi300x-192gb"),
+        ("AMD Instinct MI325X OAM", 255.98, "mi325x-256gb"),
+        ("AMD Instinct MI355 OAM", 287.98, "mi355x-288gb"),
+        ("AMD Instinct MI250X / MI250", 63.98, "mi250x-64gb"),
+        ("NVIDIA GH200 120GB", 94.5, "gh200-96gb"),
+        ("NVIDIA GH200 480GB", 95.0, "gh200-96gb"),
+        ("NVIDIA GH200 144G HBM3e", 142.5, "gh200-144gb"),
+        ("NVIDIA H20-3e", 139.8, "h20-141gb"),
+        ("NVIDIA B300 SXM6 AC", 267.7, "b300-288gb"),
+        ("NVIDIA A100-SXM-64GB", 63.4, "a100-64gb"),
+        ("NVIDIA A800-SXM4-80GB", 79.3, "a800-80gb"),
+        ("NVIDIA L20", 44.5, "l20-48gb"),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", 95.0, "rtxpro6000-server"),
+        ("NVIDIA RTX PRO 6000 Blackwell Workstation Edition", 95.0, "rtxpro6000-workstation"),
+        ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", 95.0, "rtxpro6000-maxq"),
     ],
 )
 def test_a_driver_s_name_finds_its_type(product, gib, name):
     assert (match_gpu(product, gib).name, match_gpu(product, gib).memory_gib) == (name, gib)
     assert load_gpu(product).name == name
-    assert not (re.search("pcie|nvl", name) and load_gpu(product).has_multicast)
+    assert not (re.search("pcie|nvl|gh200", name) and load_gpu(product).has_multicast)
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        "NVIDIA GeForce RTX 4090 D",
+        "NVIDIA GeForce RTX 4090 Laptop GPU",
+        "NVIDIA A800 40GB Active",
+        "NVIDIA L40S-12Q",
+        "NVIDIA RTX A6000",
+        "NVIDIA RTX PRO 5000 Blackwell",
+        "AMD Instinct MI300A",
+        "AMD Instinct MI350X",
+    ],
+)
+def test_a_similar_name_is_not_a_shipped_type(product):
+    assert match_gpu(product, 24) is None
+    with pytest.raises(InputError, match="like: h100"):
+        load_gpu(product)
 
 
 def test_another_card_is_never_taken_for_a_shipped_one(tmp_path):
@@ -194,7 +228,7 @@ def test_another_card_is_never_taken_for_a_shipped_one(tmp_path):
     piece = match_gpu("NVIDIA H100 80GB HBM3 MIG 3g.40gb", 39.5)
     assert piece.bf16_tflops < load_gpu("h100").bf16_tflops / 2 and not piece.has_multicast
     with pytest.raises(InputError, match="like: h100"):
-        load_gpu("NVIDIA A100-SXM-64GB")
+        load_gpu("NVIDIA H100 64GB")
     (tmp_path / "mine.yaml").write_text("like: a100\nmemory_gib: 40960\n")
     with pytest.raises(InputError, match=r"MiB.*40\.0 GiB"):
         load_gpu(str(tmp_path / "mine.yaml"))

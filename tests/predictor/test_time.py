@@ -7,6 +7,8 @@ import pytest
 from autotune.job.loading import make_job
 from autotune.job.software import Software
 from autotune.knobs.config import Config
+from autotune.knobs.kernels import kernels_of
+from autotune.predictor.kernel_time import CONSTANTS, KernelTimer
 from autotune.predictor.predict import predict_config
 from autotune.space.rules import check_config
 
@@ -107,6 +109,27 @@ def test_traffic_is_slower_between_nodes_unless_nvlink_joins_them():
 
     assert falling([traffic("h100", per_node) for per_node in (1, 4, 8)])
     assert traffic("gb200", 4) == traffic("gb200", 8)
+
+
+def test_without_a_switch_a_group_has_only_the_links_between_its_members():
+    def seconds_a_byte(gpu_type, ranks):
+        job = make_job("llama3-8b", 4, gpu_type=gpu_type)
+        kernels = kernels_of(Config(), job, Software())
+        return KernelTimer(job, kernels, CONSTANTS).gather(1e10, ranks, 1) / (1 - 1 / ranks)
+
+    assert seconds_a_byte("h100", 2) == pytest.approx(seconds_a_byte("h100", 4), rel=0.01)
+    assert seconds_a_byte("gh200", 2) == pytest.approx(3 * seconds_a_byte("h100", 2), rel=0.01)
+    assert seconds_a_byte("h100", 4) < seconds_a_byte("gh200", 4) < seconds_a_byte("gh200", 2) / 2
+
+
+def test_unfused_attention_is_slower_and_larger_where_the_softmax_kernel_refuses_its_heads():
+    job = make_job("esm2-650m", 8)  # It has 20 heads, and the kernel takes a multiple of four.
+    config = Config(attention_backend="unfused", micro_batch_size=2, sequence_parallel=True)
+    ten, twenty = (
+        predict(job, config, tensor_model_parallel_size=4, micro_batch_size=size) for size in (2, 4)
+    )
+    assert ten.time_s["attention"] > 1.5 * twenty.time_s["attention"]
+    assert ten.memory_gib["activations"] > 0.6 * twenty.memory_gib["activations"]
 
 
 def test_batching_speeds_up_muon_on_small_matrices_only():
