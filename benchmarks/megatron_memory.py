@@ -5,6 +5,7 @@
     python benchmarks/megatron_memory.py muon    # both kinds, under Muon (Python 3.12)
     python benchmarks/megatron_memory.py te      # full size, with Transformer Engine's layers (`simulate`)
     python benchmarks/megatron_memory.py modern  # the same for Mixtral, DeepSeek-V3 and fp8
+    python benchmarks/megatron_memory.py packed  # the same for Llama 3 8B with packed rows
 
 All count the bytes of live tensors. The first three run Megatron's local layers with PyTorch's CPU operators.
 """
@@ -17,6 +18,7 @@ from typing import NamedTuple
 sys.path.append(str(Path(__file__).parents[1] / "tests/helpers"))
 from trial_runs import request, run_trials
 
+from autotune.job.documents import Documents
 from autotune.job.job import Job
 from autotune.job.loading import make_job
 from autotune.job.software import Software
@@ -76,6 +78,7 @@ MODERN = {
     ("llama3-8b fp8", 8): "mbs=1; tp=2 sp fp8-params aware bf16; aware host=0.5 block=16",
     ("llama3-70b fp8-delayed", 64): "tp=4 sp pp=4 fp8-params",
 }
+PACKED = "tp=2 sp; uniform=1; tp=2 cp=2 sp selective=mlp; pp=2 block=8"
 SMALL = {
     "esm2-8m": "mbs=1; mbs=8; mbs=1 bf16 replicated; mbs=4 bf16 overlap; mbs=8 block=2; mbs=8 uniform=2; "
     "mbs=2 uniform=1; uniform=1 bf16; tp=2 mbs=4; tp=2 mbs=8 sp; pp=2 mbs=4; pp=2 vpp=2 mbs=4; "
@@ -174,14 +177,17 @@ def compare(folder, chosen, meta, **settings):
 def main(kind):
     muon = dict.fromkeys(FULL_SIZE, MUON)
     modern = [modern_case(*job, knobs) for job, listed in MODERN.items() for knobs in listed.split(";")]
+    rows = {"packed": True, "documents": Documents(lengths=(400,))}
+    packed = [Case(job.but(**rows), config) for job, config in cases({"llama3-8b": PACKED})]
     sweeps = {
         "meta": [(cases(FULL_SIZE), True)],
         "cpu": [(cases(SMALL, small=True), False)],
         "te": [(cases(WITH_TE), True)],
         "modern": [(modern, True)],
+        "packed": [(packed, True)],
         "muon": [(cases(muon, small=True, optimizer="muon"), False), (cases(muon, optimizer="muon"), True)],
     }
-    settings = {"software": Software()} if kind in ("te", "modern") else {}
+    settings = {"software": Software()} if kind in ("te", "modern", "packed") else {}
     for chosen, meta in sweeps[kind]:
         with tempfile.TemporaryDirectory() as folder:
             comparisons = compare(Path(folder), chosen, meta, **settings)
@@ -194,6 +200,6 @@ def main(kind):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1]) if sys.argv[1:] in (["meta"], ["cpu"], ["muon"], ["te"], ["modern"]) else sys.exit(
-        __doc__
-    )
+    if len(sys.argv) != 2 or sys.argv[1] not in ("meta", "cpu", "muon", "te", "modern", "packed"):
+        sys.exit(__doc__)
+    main(sys.argv[1])

@@ -31,6 +31,10 @@ def _shares_expert_adapters(job: Job) -> bool:
     return bool(job.lora and job.lora.share_expert_adapters and any(m.expert for m in _adapted(job)))
 
 
+def _keeps_scores(backend: str) -> bool:
+    return backend in ("unfused", "local")
+
+
 def not_with_lora(name: str, reason: str) -> Rule:
     return Rule(reason, lambda t: t.job.lora is not None and t[name], own_config="reset")
 
@@ -63,8 +67,10 @@ ONE_PACKED_ROW = Rule(
     own_config="warned",
 )
 PACKING_NEEDS_FUSED_ATTENTION = Rule(
-    "Megatron's own attention refuses packed rows.",
-    lambda t: t.job.packed and t.equals("transformer_impl", "local") | t.equals("attention_backend", "local"),
+    "Packed rows need fused or flash attention.",
+    lambda t: (
+        t.job.packed and t.equals("transformer_impl", "local") | t.map("attention_backend", _keeps_scores)
+    ),
 )
 NO_MASK_WITH_PACKING = Rule(
     "Packed rows have no attention mask, so the data loader does not make one.",

@@ -15,7 +15,7 @@ LEAST_GAIN = 1.05
 
 def real_speed(job: Job, tokens_per_s_per_gpu: float) -> str:
     """Returns a sentence with the speed in real tokens. It is empty if the rows have no padding."""
-    if job.real_share == 1:
+    if job.real_share == 1 or not tokens_per_s_per_gpu:
         return ""
     real = tokens_per_s_per_gpu * job.real_share
     return f"That is {real:,.0f} real tokens/s/GPU, since {1 - job.real_share:.1%} of the tokens are padding."

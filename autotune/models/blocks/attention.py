@@ -300,7 +300,7 @@ class Attention(ResidualBlock):
         kernels, sizes = batch.kernels, self.sizes(batch)
         dtype = Dtype.FLOAT if kernels.attention == "math" else Dtype.HALF
         in_fp32 = self._softmax_in_fp32(batch)
-        scores = {"probabilities": np.where(in_fp32, Dtype.FLOAT, dtype)}
+        scores: dict[str, Array] = {"probabilities": np.where(in_fp32, Dtype.FLOAT, dtype)}
         if self.attention_dropout:
             mask = dtype if kernels.attention == "math" else Dtype.BYTE
             scores |= {"attention dropout mask": mask, "dropped probabilities": dtype}

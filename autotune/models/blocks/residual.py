@@ -107,7 +107,7 @@ def forward_product(weight: Parameter, tokens: Array, **details: Any) -> Matmul:
 def backward_products(weight: Parameter, tokens: Array, **details: Any) -> tuple[Matmul, Matmul]:
     """Returns the product for the input's gradient, and the product for the weight's gradient."""
     name, details = weight.name, details | {"quantized": weight.quantized}
-    of_weight = details | {"result_bytes": ADDED_BYTES, "for_weights": True}
+    of_weight: dict[str, Any] = details | {"result_bytes": ADDED_BYTES, "for_weights": True}
     return (
         Matmul(f"{name} input gradient", tokens, weight.inputs, weight.outputs, weight=weight, **details),
         Matmul(f"{name} gradient", weight.outputs, weight.inputs, tokens, **of_weight),
