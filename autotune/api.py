@@ -4,6 +4,7 @@ import inspect
 import json
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec
@@ -37,11 +38,15 @@ def tune(options: Options) -> Best:
     The arguments are the command line's flags. `result.evidence` says whether the answer was measured.
     Raises `InputError` for a bad argument, `NothingFitsError`, or `AutotuneError` when trials cannot run.
     """
+    from autotune.launch.start_server import StartServers
     from autotune.study.outputs import best_of
     from autotune.study.plan import plan_study
     from autotune.study.run import require_winner, run_study
 
-    study = run_study(plan_study(options))
+    with closing(StartServers()) as servers:
+        if not options.command and options.backend.lower() in ("auto", "predict"):
+            servers.warm_up(options.python)
+        study = run_study(plan_study(options), servers=servers)
     require_winner(study)
     return best_of(study)
 

@@ -3,6 +3,7 @@
 Usage: python examples/regenerate.py [FOLDER]
 """
 
+import os
 import shutil
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from autotune.trainers.registry import TARGETS
 
 
 def regenerate(folder: Path) -> None:
+    os.environ["AUTOTUNE_START_CHECK"] = "0"  # Its outcome names this machine's releases.
     folder.mkdir(parents=True, exist_ok=True)
     job = {"model": "esm2-15b", "gpus": 8, "gpu_type": "h100-80gb", "backend": "predict"}
     with tempfile.TemporaryDirectory() as scratch:

@@ -8,6 +8,8 @@ pytest_plugins = ["machines"]
 
 # CPU ranks run the same layers in every lane, unless a test asks for Transformer Engine's.
 os.environ["AUTOTUNE_TE_STANDIN"] = "0"
+# Hundreds of predicted studies would each import Megatron. The tests of the start check turn it on.
+os.environ["AUTOTUNE_START_CHECK"] = "0"
 # Hundreds of commands would each compile the project again. It would also hide what a study writes.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 PLAN_FILE = "plan.json"
+LOG_FILE = "trial.log"
 TRACE_FILE = "trace.json.gz"  # Only the first rank's trace is kept.
 NEXT_FILE = "next.json"  # It names the folder of the trial that these ranks run next.
 DATA_CACHE_FOLDER = "data-cache"  # It holds a data set's indices, and the sandbox's shadow.

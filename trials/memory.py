@@ -16,7 +16,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from .standins.te.host_buffers import HOST_MARK
+from .standins.te.host_buffers import HOST_MARK, OUTSIDE_MARK
 
 
 class Peak:
@@ -143,6 +143,8 @@ class _Tracker(TorchDispatchMode):
             self._count(value.untyped_storage())
 
     def _count(self, storage: torch.UntypedStorage) -> None:
+        if hasattr(storage, OUTSIDE_MARK):
+            return
         key, size = id(storage), storage.nbytes()
         place = self.on_host if hasattr(storage, HOST_MARK) else self.on_device
         with self._lock:

@@ -15,6 +15,7 @@ class RankPlan:
     device: str  # cuda, cpu or meta
     ranks: int
     meta_rank: int  # the rank that the one process on meta tensors stands for
+    compute_capability: float = 9.0  # of the GPU that it stands for
     transformer_engine: bool
     fused_attention: bool
     env: dict[str, str]

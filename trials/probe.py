@@ -68,7 +68,8 @@ class Probe:
     def _step(self, phase: str, micro_batches: int) -> Step:
         self.heartbeat.enter(phase)
         # Watching memory slows only CPU steps. It is free on a GPU, and meta steps are not timed.
-        watched = phase == "memory" or (self.plan.device != "cpu" and phase != "profile")
+        free = self.plan.device == "cuda" or (self.plan.device == "meta" and self.plan.measure_memory)
+        watched = phase == "memory" or (free and phase != "profile")
         with self.peak.watch() if watched else contextlib.nullcontext():
             step = self.training.step(phase, micro_batches)
         if not self.steps:

@@ -7,6 +7,7 @@ import time
 import traceback
 from pathlib import Path
 
+from .errors import is_deliberate, place_of
 from .files import error_path, progress_path, report_path, write_json
 
 BEAT_INTERVAL_S = 3.0
@@ -35,12 +36,15 @@ class Heartbeat:
     def fail(self, error: BaseException) -> None:
         trace = "".join(traceback.format_exception(error))
         print(trace, file=sys.__stderr__)  # torch.distributed diverts `sys.stderr` in an exception hook.
+        first = _first_error(error)
         record = {
             "time": time.time(),
             "phase": self.phase,
             "kind": type(error).__name__,
             "message": str(error),
-            "root_cause": _root_cause(error),
+            "root_cause": f"{type(first).__name__}: {first}" if first is not error else "",
+            "place": place_of(first),
+            "deliberate": is_deliberate(first),
         }
         write_json(error_path(self.folder, self.rank), record | {"traceback": trace})
 
@@ -55,9 +59,9 @@ class Heartbeat:
                 time.sleep(0.02)
 
 
-def _root_cause(error: BaseException) -> str:
+def _first_error(error: BaseException) -> BaseException:
     """Follows only `raise ... from`. An error that was merely being handled may have been harmless."""
     chain = [error]
     while (cause := chain[-1].__cause__) and cause not in chain:
         chain.append(cause)
-    return f"{type(chain[-1]).__name__}: {chain[-1]}" if len(chain) > 1 else ""
+    return chain[-1]

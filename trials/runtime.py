@@ -57,13 +57,14 @@ def start(plan: RankPlan) -> torch.device:
     gc.disable()  # Collecting takes a quarter of the imports' time. `forget_existing_objects` resumes it.
     import torch
 
-    from .standins import cuda
+    from .standins import cuda, gpu
 
     if plan.device != "meta" and (ranks := int(os.environ.get("WORLD_SIZE", 0))) != plan.ranks:
         raise SetupError(f"The job has {plan.ranks} ranks, but torchrun started {ranks}.")
     if not on_gpu:
         if plan.device == "meta":
             device = cuda.join_on_meta(plan.meta_rank, plan.ranks, plan.fused_attention)
+            gpu.set_capability(plan.compute_capability)
         else:
             device = cuda.run_on_cpu()
         if plan.transformer_engine:

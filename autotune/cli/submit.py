@@ -7,6 +7,7 @@ from typing import NamedTuple
 from autotune.cli import briefing
 from autotune.cluster.sbatch import submit_study
 from autotune.errors import NothingFitsError
+from autotune.launch.start_server import StartServers
 from autotune.options import Options
 from autotune.report.terminal import Terminal
 from autotune.search.problem import SearchProblem
@@ -14,6 +15,7 @@ from autotune.storage.identity import default_folder
 from autotune.storage.study_dir import check_job_of_folder
 from autotune.study.nothing_fits import advise
 from autotune.study.plan import plan_study
+from autotune.study.start_winner import with_started_winner
 from autotune.units import parse_size
 
 
@@ -24,7 +26,9 @@ class BatchJob(NamedTuple):
     sbatch_options: tuple[str, ...]
 
 
-def submit(terminal: Terminal, options: Options, batch: BatchJob, dry_run: bool) -> None:
+def submit(
+    terminal: Terminal, options: Options, batch: BatchJob, dry_run: bool, servers: StartServers
+) -> None:
     # A typo must not wait in the queue. The nodes' sizes are unknown here, so budgets are only parsed.
     for text in filter(None, (options.memory_budget, options.host_memory_budget)):
         parse_size(text, whole=1.0)
@@ -42,6 +46,8 @@ def submit(terminal: Terminal, options: Options, batch: BatchJob, dry_run: bool)
         briefing.announce_cost(terminal, problem)
         _refuse_unless_something_fits(options, problem)
     check_job_of_folder(folder, problem.setup)
+    if options.backend != "cpu" and not dry_run:
+        _start_predicted_winner(terminal, problem, servers)
     # A job that finds no GPU must fail, not predict.
     queued = replace(options, out=folder, backend="cuda" if options.backend == "auto" else options.backend)
     if options.command:  # Inside the job, the command would see the study's allocation instead of its own.
@@ -61,6 +67,14 @@ def submit(terminal: Terminal, options: Options, batch: BatchJob, dry_run: bool)
     terminal.say(
         f"Submitted batch job {answer}. It writes to {folder}; its output is slurm-{answer}.log there."
     )
+
+
+def _start_predicted_winner(terminal: Terminal, problem: SearchProblem, servers: StartServers) -> None:
+    """The job's trials choose the real winner, so this only tells of a fault before the wait in the queue."""
+    if starts := with_started_winner(problem, lambda each: each.predicted_winner, servers).starts:
+        terminal.say(f"Predicted winner: {starts[-1].config}")
+    for start in starts:
+        terminal.say(f"  {start}", "" if start.status == "started" else "yellow")
 
 
 def _refuse_unless_something_fits(options: Options, problem: SearchProblem) -> None:

@@ -1,13 +1,16 @@
 """`autotune` without a command runs a study."""
 
-from contextlib import nullcontext
-from typing import Any
+from contextlib import closing, nullcontext
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from autotune.cli.options import GroupedCommand, stacked, study_flags
 from autotune.errors import InputError
 from autotune.options import Options
+
+if TYPE_CHECKING:
+    from autotune.launch.start_server import StartServers
 
 EPILOG = """\b
 Other commands, each with its own --help:
@@ -52,6 +55,17 @@ slurm_options = stacked(
 @click.pass_obj
 def command(launch: tuple[str, ...], dry_run: bool, slurm: bool, **flags: Any) -> None:
     """Finds the fastest Megatron-Core config that fits, and writes best.yaml."""
+    from autotune.launch.start_server import StartServers
+
+    with closing(StartServers()) as servers:
+        if not (dry_run or launch) and (slurm or flags["backend"].lower() in ("auto", "predict")):
+            servers.warm_up(flags["python"])  # This comes before our own imports, which take seconds too.
+        _tune(launch, dry_run, slurm, servers, flags)
+
+
+def _tune(
+    launch: tuple[str, ...], dry_run: bool, slurm: bool, servers: "StartServers", flags: dict[str, Any]
+) -> None:
     from autotune.cli import briefing, submit
     from autotune.report.terminal import Terminal, TrialLines
     from autotune.study.outputs import written_files
@@ -66,7 +80,7 @@ def command(launch: tuple[str, ...], dry_run: bool, slurm: bool, **flags: Any) -
         raise InputError("The --slurm-* options need --slurm.")
     terminal = Terminal()
     if slurm:
-        submit.submit(terminal, options, batch, dry_run)
+        submit.submit(terminal, options, batch, dry_run, servers)
         return
     problem = plan_study(options)
     briefing.announce(terminal, problem)
@@ -75,6 +89,6 @@ def command(launch: tuple[str, ...], dry_run: bool, slurm: bool, **flags: Any) -
         return
     lines = TrialLines(terminal, problem.setup.budget, problem.folder)
     with lines.spinners if terminal.live else nullcontext():
-        study = run_study(problem, lines)
+        study = run_study(problem, lines, servers)
     terminal.summary(study, problem.folder, written_files(problem.folder))
     require_winner(study)

@@ -204,6 +204,15 @@ class ActivationKnobs:
                 ),
             ),
             Rule(
+                "With multi-token prediction, uniform recompute needs groups of one layer.",
+                lambda t: (
+                    t.equals("recompute_method", "uniform")
+                    & (t["recompute_num_layers"] > 1)
+                    & (t.model.mtp_num_layers > 0)
+                ),
+                own_config="warned",
+            ),
+            Rule(
                 "Block recompute of every layer is the same as uniform recompute in groups of one.",
                 lambda t: (
                     t.equals("recompute_method", "block") & (t["recompute_num_layers"] == t.chunk_layers)

@@ -160,7 +160,16 @@ class ExpertKnobs:
         trades="Runs the matrix multiplies of all a rank's experts in one call, instead of a loop.",
         label="grouped-gemm",
         resumes=RESHARDED,
-        rules=(_needs_transformer_engine("moe_grouped_gemm"),),
+        rules=(
+            _needs_transformer_engine("moe_grouped_gemm"),
+            Rule(
+                "For experts with biases, moe_grouped_gemm needs bias_dropout_fusion off.",
+                lambda t: (
+                    t["moe_grouped_gemm"] & t["bias_dropout_fusion"].astype(bool) & t.model.add_bias_linear
+                ),
+                own_config="warned",
+            ),
+        ),
     )
     moe_permute_fusion: bool = _usually_on(
         "moe_permute_fusion",

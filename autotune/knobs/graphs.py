@@ -131,6 +131,26 @@ class GraphKnobs:
                 lambda t: _named(t, "moe") & (_named(t, "moe_router") | (not pads(t))),
             ),
             Rule(
+                "Transformer Engine's graph of a whole layer holds its experts too. It needs their inputs "
+                f"padded to capacity, and cannot be combined with {OVERLAP}.",
+                lambda t: (
+                    t.equals(IMPL, "transformer_engine")
+                    & t.equals(MODULES, None)
+                    & (t[OVERLAP] | bool(t.model.moe and not pads(t)))
+                ),
+                own_config="warned",
+            ),
+            Rule(
+                "A graph of the alltoall dispatcher's moe_preprocess cannot be combined with "
+                "moe_shared_expert_overlap.",
+                lambda t: (
+                    _named(t, "moe_preprocess")
+                    & t.equals(DISPATCHER, "alltoall")
+                    & t["moe_shared_expert_overlap"]
+                ),
+                own_config="warned",
+            ),
+            Rule(
                 "A graph of moe_router needs a mixture of experts. A graph of moe_preprocess needs "
                 "moe_router too.",
                 lambda t: (

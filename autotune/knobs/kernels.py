@@ -11,6 +11,7 @@ from autotune.knobs.checkpoints import EVERY_FORMAT
 from autotune.knobs.knob import Need, Rule, at_default, flag, spell_value, word
 from autotune.models.block import Kernels
 from autotune.models.blocks.attention import Attention
+from autotune.models.model import Model
 
 if TYPE_CHECKING:
     from autotune.knobs.config import Config
@@ -37,6 +38,11 @@ def _needs_transformer_engine(name: str, value: Any) -> tuple[Rule]:
 
 def _lacks_fused_rotation(job: Job, software: Software) -> bool:
     return job.model.mla is not None and software.standin_kernels
+
+
+def has_expert_biases(model: Model) -> bool:
+    """Megatron's grouped experts then refuse bias_dropout_fusion, so its null means off."""
+    return model.moe is not None and model.add_bias_linear
 
 
 def _layer_scaling_env(config: Config, job: Job) -> dict[str, str]:
@@ -155,7 +161,7 @@ class KernelKnobs:
     bias_dropout_fusion: bool | None = flag(
         None,
         trades="Adds the bias and the residual inside the dropout kernel. Null means on if Transformer "
-        "Engine is installed.",
+        "Engine is installed, unless the model has experts with biases.",
         label="bias-dropout-fusion:{}",
         resumes=EVERY_FORMAT,
         **_KERNEL,
@@ -225,7 +231,9 @@ def kernels_of(knobs: KernelKnobs, job: Job, software: Software) -> Kernels:
         rope_fusion=on(
             knobs.apply_rope_fusion, software.transformer_engine and not _lacks_fused_rotation(job, software)
         ),
-        bias_dropout_fusion=on(knobs.bias_dropout_fusion),
+        bias_dropout_fusion=on(
+            knobs.bias_dropout_fusion, software.transformer_engine and not has_expert_biases(job.model)
+        ),
         softmax_fusion=not plain_softmax,
         softmax_in_fp32=plain_softmax
         and (knobs.attention_softmax_in_fp32 or knobs.apply_query_key_layer_scaling),

@@ -317,5 +317,23 @@ class ParallelismKnobs:
                 "cp_comm_type a2a+p2p needs hierarchical_context_parallel_sizes.",
                 lambda t: t.equals("cp_comm_type", "a2a+p2p") & t.equals(_LEVELS, None),
             ),
+            Rule(
+                "With a sliding window, context parallelism needs cp_comm_type a2a or all_gather.",
+                lambda t: (
+                    (t.cp > 1)
+                    & t.map("cp_comm_type", lambda kind: "p2p" in kind)
+                    & any(block.window_size for block in t.model.blocks_of(Attention))
+                ),
+                own_config="warned",
+            ),
+            Rule(
+                "With attention sinks, context parallelism needs cp_comm_type a2a.",
+                lambda t: (
+                    (t.cp > 1)
+                    & ~t.equals("cp_comm_type", "a2a")
+                    & any(block.softmax_type != "vanilla" for block in t.model.blocks_of(Attention))
+                ),
+                own_config="warned",
+            ),
         ),
     )

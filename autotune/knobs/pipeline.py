@@ -82,6 +82,15 @@ def _misplaces_prediction(t: ConfigTable) -> Mask:
     return (depths != t.model.mtp_num_layers) | (chunks_after >= t.pp)
 
 
+def _has_empty_stage(t: ConfigTable) -> Mask:
+    def has_one(layout: str | None, stages: int) -> bool:
+        chunks = layout_chunks(layout) if layout else ("t",) * stages
+        return any(not "".join(chunks[stage::stages]).strip("EL") for stage in range(stages))
+
+    first, group = t.groups((LAYOUT, "pipeline_model_parallel_size"))
+    return np.array(list(map(has_one, t.values(LAYOUT, first), t.pp[first].tolist())), bool)[group]
+
+
 def _split(default: bool | None, **declaration: Any) -> Any:
     return knob(
         default,
@@ -134,6 +143,11 @@ class PipelineKnobs:
                 "A pipeline layout must hold the model's {job.model.mtp_num_layers} layers of multi-token "
                 "prediction, in the last chunk of a stage.",
                 lambda t: ~t.equals(LAYOUT, None) & _misplaces_prediction(t),
+            ),
+            Rule(
+                "Under Muon, a pipeline layout must give every stage a layer.",
+                lambda t: t.job.optimizer == "muon" and _has_empty_stage(t),
+                own_config="warned",
             ),
         ),
         **_SPLIT,

@@ -32,7 +32,9 @@ def _several_queues(config: Config, job: Job) -> dict[str, str]:
 
 
 def _with_fsdp(config: Config, precision: str) -> dict[str, Any]:
-    needed = {"ckpt_format": "fsdp_dtensor", "init_model_with_meta_device": True}
+    needed: dict[str, Any] = {"ckpt_format": "fsdp_dtensor"}
+    if config.data_parallel_sharding_strategy != "no_shard":  # which Megatron-LM refuses to build that way
+        needed["init_model_with_meta_device"] = True
     return needed if config.use_megatron_fsdp else {}
 
 
@@ -58,6 +60,11 @@ def _quantized_gather(name: str, bits: int, **declaration: Any) -> Any:
                 f"autotune does not tune Muon together with {name}.",
                 lambda t: t[name] & (t.job.optimizer == "muon"),
                 twin={name: False},
+            ),
+            Rule(
+                "Megatron-FSDP cannot shard weights that are stored in fp4.",
+                lambda t: t[name] & t[FSDP] & (bits == 4),
+                own_config="warned",
             ),
         ),
         **_SHARDING,
@@ -156,6 +163,16 @@ class StateKnobs:
                     & (t.job.recipe == "delayed")
                 ),
                 twin={PRECISION_AWARE: False},
+            ),
+            Rule(
+                "The precision-aware optimizer cannot update weights that are stored in fp4.",
+                lambda t: t[PRECISION_AWARE] & t["fp4_param_gather"],
+                own_config="warned",
+            ),
+            Rule(
+                "The precision-aware optimizer cannot clip fp16 gradients, so it needs grad_reduce_in_fp32.",
+                lambda t: t[PRECISION_AWARE] & ~t["grad_reduce_in_fp32"] & (t.job.precision == "fp16"),
+                own_config="warned",
             ),
         ),
         first_round=at_default(PRECISION_AWARE),

@@ -39,6 +39,7 @@ class Best(Record):
     env: dict[str, str] = {}
     result: Result
     warnings: tuple[str, ...] = ()  # what its checks found; every export repeats these
+    start: str = ""  # whether Megatron started it without a GPU, if no trial ran it at full size
     stack: StoredSoftware = Software()
     user_arguments: tuple[str, ...] = ()
     ignored_knobs: tuple[str, ...] = ()  # as in `Setup`
@@ -69,7 +70,8 @@ class Best(Record):
     def of_winner(cls, study: Study) -> "Best":
         assert study.recommendation.winner
         warnings = (*filter(None, [study.stopped_early]), *study.recommendation.doubts)
-        return cls.of(study.setup, study.recommendation.winner).but(warnings=warnings)
+        start = str(study.recommendation.winner_start or "")
+        return cls.of(study.setup, study.recommendation.winner).but(warnings=warnings, start=start)
 
     @classmethod
     def of(cls, study: "Setup | Front", point: Point) -> "Best":
@@ -124,7 +126,7 @@ def parse_best(document: dict[str, Any], file: object) -> Best:
         return Best.parse(document, file)
     best = Best.parse(document | {"result": {"evidence": "predicted", "backend": "predict"}}, file)
     backend = "cpu" if best.stack.device == "cpu" else "predict"  # `autotune train` runs it on this backend
-    return best.but(result=best.result.but(backend=backend), warnings=(*best.warnings, CHANGED))
+    return best.but(result=best.result.but(backend=backend), start="", warnings=(*best.warnings, CHANGED))
 
 
 def _digest(document: dict[str, Any]) -> str:
@@ -157,7 +159,7 @@ def _read(path: Path, name: str) -> tuple[Path, dict[str, Any]]:
 
 def to_yaml(answer: Best | Front) -> str:
     optional = ["user_arguments", "ignored_knobs", "resume", "script"]
-    optional += ["env"] if isinstance(answer, Front) else []
+    optional += ["env"] if isinstance(answer, Front) else ["start"]
     document = answer.model_dump(
         mode="json", exclude={name for name in optional if not getattr(answer, name)}
     )

@@ -13,9 +13,10 @@ from autotune.records.result import Rehearsal, StoredConfig
 from autotune.records.script import Script
 from autotune.records.stack import StoredSoftware
 from autotune.schema import Record
+from autotune.trials import files
 
 REQUEST_FILE = "request.json"
-LOG_FILE = "trial.log"
+LOG_FILE = files.LOG_FILE
 
 
 class TrialRequest(Record):
@@ -104,3 +105,5 @@ class RankError(Record):
     message: str
     traceback: str
     root_cause: str = ""  # the class and message of the first error, if this one was raised from another
+    place: str = ""  # the file and the line that raised that first error
+    deliberate: bool = False  # whether the training code raised it as its own check of a setting

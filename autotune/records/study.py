@@ -13,6 +13,7 @@ from autotune.records.result import Budget, Point, Result, StoredConfig, first_c
 from autotune.records.resume import Resume
 from autotune.records.script import Script
 from autotune.records.stack import StoredSoftware
+from autotune.records.start import Start
 from autotune.schema import Record
 
 STUDY_FORMAT = 1
@@ -83,6 +84,7 @@ class Recommendation(Record):
     leaner_ties: tuple[StoredConfig, ...] = ()
     finalists: tuple[Finalist, ...] = ()
     checks: tuple[Check, ...] = ()
+    starts: tuple[Start, ...] = ()  # the configs that Megatron refused on meta tensors, and then the winner
     by_budget: tuple[BudgetChoice, ...] = ()
     stopped_because: str = ""
     warnings: tuple[str, ...] = ()  # whole sentences, to show prominently
@@ -93,12 +95,20 @@ class Recommendation(Record):
         return [check for check in self.checks if self.winner and check.config == self.winner.config]
 
     @property
+    def winner_start(self) -> Start | None:
+        return next(
+            (start for start in self.starts if self.winner and start.config == self.winner.config), None
+        )
+
+    @property
     def doubts(self) -> tuple[str, ...]:
         """Warnings about the winner's failed or missing checks. They accompany its config everywhere."""
+        start = self.winner_start
+        refusal = (str(start),) if start and start.status == "refused" else ()
         if self.winner is None or self.winner.result.backend == "predict":
-            return ()
+            return refusal
         if self.winner.result.projection:
-            return ("This config has run only as a proxy on fewer GPUs, and is unchecked.",)
+            return (*refusal, "This config has run only as a proxy on fewer GPUs, and is unchecked.")
         own = self.winner_checks
         failed = [f"This config failed its {c.name}. {c.detail}" for c in own if c.status == "failed"]
         if untried := ", ".join(check.name for check in own if check.status == "not tried"):

@@ -64,6 +64,8 @@ class Terminal:
             self.say(f"  {wording.figures(winner.result)}{step}{mfu} ({evidence}).")
             self.say(f"  {wording.comparison(study)}", "bold")
             self.say(f"  {wording.headroom(study, winner)}")
+            if started := wording.started(study):
+                self.say(f"  {started}")
             for name, point in wording.other_choices(study).items():
                 self.say(f"  {name}: {wording.describe(point)}")
             self._confirmation(study)

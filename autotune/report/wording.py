@@ -80,6 +80,12 @@ def headroom(study: Study, winner: Point) -> str:
     )
 
 
+def started(study: Study) -> str:
+    """Says that Megatron started the winner. If it did not, one of the caveats says so."""
+    start = study.recommendation.winner_start
+    return printable(str(start)) if start and start.status == "started" else ""
+
+
 def ties(noise: float) -> str:
     return f"Speeds vary from run to run, so differences under {noise:.1%} count as ties."
 
@@ -230,6 +236,7 @@ def caveats(study: Study) -> list[str]:
     recommendation = study.recommendation
     failed = [check for check in recommendation.winner_checks if check.status == "failed"]
     lines = [f"The winner failed its {check.name}. {check.detail}" for check in failed]
+    lines += [str(start) for start in recommendation.starts if start.status != "started"]
     lines += recommendation.warnings
     if notes := holding_notes(study.setup):  # They are joined, since the terminal reverses the list.
         lines.append("\n".join(notes))

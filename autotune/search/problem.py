@@ -15,6 +15,7 @@ from autotune.knobs.table import ConfigTable
 from autotune.predictor.predict import load_peak_gib
 from autotune.records.result import Point
 from autotune.records.resume import Checkpoint, Gain, Resume
+from autotune.records.start import Start
 from autotune.records.study import Setup, Trial
 from autotune.search import holding
 from autotune.search.baseline import default_baseline
@@ -42,6 +43,7 @@ class SearchProblem:
     folder: Path = Path()
     earlier: tuple[Trial, ...] = ()  # the trials that the folder held when this command began
     projections: tuple[Trial, ...] = ()  # the trials on fewer GPUs that this study confirms
+    starts: tuple[Start, ...] = ()  # as in `Recommendation`
 
     @property
     def projected(self) -> list[Trial]:

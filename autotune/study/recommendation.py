@@ -31,7 +31,7 @@ def conclude(problem: SearchProblem, trials: Sequence[Trial], stopped_because: s
     """Returns the study as it stands. Only a `final` study says that nothing fits."""
     ranking = Ranking(problem, trials)
     recommendation = _decide(ranking, problem.candidates, stopped_because)
-    recommendation = recommendation.but(by_budget=choices_by_budget(ranking, problem))
+    recommendation = recommendation.but(by_budget=choices_by_budget(ranking, problem), starts=problem.starts)
     causes = {point.result.failure and point.result.failure.cause for point in ranking.points}
     memory_is_why = not causes or causes & {None, "out_of_memory", "host_out_of_memory"}
     if final and recommendation.winner is None and memory_is_why and not ranking.fitting:

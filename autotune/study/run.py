@@ -3,6 +3,8 @@
 from contextlib import closing
 
 from autotune.errors import AutotuneError, NothingFitsError
+from autotune.knobs.config import Config
+from autotune.launch.start_server import StartServers
 from autotune.records.result import Point
 from autotune.records.study import Study, Trial
 from autotune.report.terminal import TrialLines
@@ -21,17 +23,24 @@ from autotune.study.measured import MeasuredExecutor
 from autotune.study.outputs import write_outputs
 from autotune.study.predicted import PredictedExecutor
 from autotune.study.projected import ProjectedExecutor
+from autotune.study.ranking import Ranking
 from autotune.study.recommendation import conclude
 from autotune.study.scheduler import Scheduler
 from autotune.study.search_loop import search
+from autotune.study.start_winner import with_started_winner
 from autotune.study.traced_search import run_traced_study
 
 # Up to this fraction of a time budget is kept from the search, for confirming its result.
 CONFIRM_SHARE = 0.4
 
 
-def run_study(problem: SearchProblem, lines: TrialLines | None = None) -> Study:
-    """`lines` shows the trials' progress."""
+def run_study(
+    problem: SearchProblem, lines: TrialLines | None = None, servers: StartServers | None = None
+) -> Study:
+    """`lines` shows the trials' progress. `servers` may have begun their imports already."""
+    with closing(servers or StartServers()) as own:
+        if problem.setup.evidence == "predicted":
+            problem = with_started_winner(problem, lambda each: each.predicted_winner, own)
     if problem.setup.evidence == "traced":
         return run_traced_study(problem, lines)
     with claimed(problem.folder, problem.setup), closing(executor_for(problem, lines)) as executor:
@@ -95,6 +104,8 @@ def _run_sampled(problem: SearchProblem, executor: Executor, lines: TrialLines |
         else:
             measure_winner_afresh(scheduler, problem)
         stopped = scheduler.stopped_because
+        if setup.projects and not stopped:
+            problem = _with_started_projection(problem, journal.trials)
         study = _publish(problem, journal.trials, stopped or reason, final=not stopped)
     if scheduler.broken_by and (failure := scheduler.broken_by.result.failure):
         log = f"\n  Log: {problem.folder / failure.log}" if failure.log else ""
@@ -104,6 +115,17 @@ def _run_sampled(problem: SearchProblem, executor: Executor, lines: TrialLines |
             "  If one knob is at fault, hold it with --fix; if only checks fail, --no-confirm skips them."
         )
     return study
+
+
+def _with_started_projection(problem: SearchProblem, trials: list[Trial]) -> SearchProblem:
+    """A proxy has other parallel sizes than the winner, so Megatron has not seen the winner itself."""
+
+    def winner_of(each: SearchProblem) -> Config | None:
+        winner = Ranking(each, trials).winner
+        return winner.config if winner else None
+
+    with closing(StartServers()) as servers:
+        return with_started_winner(problem, winner_of, servers)
 
 
 def sampler_for(problem: SearchProblem, earlier: list[Trial]) -> CandidateSampler:

@@ -1,9 +1,7 @@
 """Traced evidence: memory from the real training code on meta tensors. One process stands for one rank."""
 
 import subprocess
-import sys
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -15,10 +13,8 @@ from autotune.errors import AutotuneError, InputError
 from autotune.job.software import STANDIN_KERNELS, Software, plain_torch
 from autotune.knobs.config import Config
 from autotune.launch.diagnose import Evidence, diagnose
-from autotune.launch.node_supervisor import rank_environment
 from autotune.launch.program import Program, trial_program
 from autotune.launch.trial_dir import read_record
-from autotune.launch.trial_sandbox import sandboxed
 from autotune.predictor.predict import predict_config
 from autotune.records.protocol import LOG_FILE, RankError, RankReport, TrialRequest
 from autotune.records.result import Result
@@ -26,6 +22,7 @@ from autotune.request import config_to_predict
 from autotune.search.problem import basic_setup
 from autotune.search.request import Request
 from autotune.study.executor import Executor
+from autotune.study.meta_rank import first_rank, run_rank, without_flash
 from autotune.study.trial_spec import TrialSpec, shortest_step
 from autotune.trainers.rank_plan import write_request
 from autotune.trials.files import error_path, report_path
@@ -76,11 +73,9 @@ class TracedExecutor(Executor):
             # offload acts on only as many micro batches as the first has.
             timed_steps=(steady if config.fine_grained_activation_offloading else first, steady),
         )
-        shards = config.tensor_model_parallel_size * config.context_parallel_size
-        stride = shards if config.use_tp_pp_dp_mapping else shards * config.data_parallel_size(job)
 
         def trace(stages: set[int]) -> list[RankReport]:
-            trials = [trial.but(meta_rank=stage * stride) for stage in sorted(stages)]
+            trials = [trial.but(meta_rank=first_rank(job, config, stage)) for stage in sorted(stages)]
             with ThreadPoolExecutor(PROCESSES) as pool:
                 return list(pool.map(lambda one: _run(one, request.program), trials))
 
@@ -125,14 +120,17 @@ def _traceable(
             f"The trace ran Megatron's local layers{scores}, and not Transformer Engine's. {remedy}"
         ]
     notes = [STANDIN_KERNELS]
-    if config.tp_comm_overlap:
-        notes.append("tp_comm_overlap has no stand-in, so the trace ran without it.")
     if config.attention_backend == "flash":
         notes.append(
             "flash-attn has no stand-in, so the trace ran fused attention, which uses as much memory."
         )
-        config = config.but(attention_backend="fused")
-    return config.but(tp_comm_overlap=False), notes
+    if config.tp_comm_overlap or config.moe_token_dispatcher_type == "flex":
+        notes.append(
+            "The buffers of tp_comm_overlap and DeepEP lie outside PyTorch, so their size is predicted."
+        )
+    if config.cuda_graph_impl != "none":
+        notes.append("The trace ran without CUDA graphs, so it leaves out the memory that they keep.")
+    return without_flash(config).but(cuda_graph_impl="none", cuda_graph_modules=None), notes
 
 
 def _run(trial: TrialRequest, script: Program | None) -> RankReport:
@@ -140,14 +138,11 @@ def _run(trial: TrialRequest, script: Program | None) -> RankReport:
     with tempfile.TemporaryDirectory(prefix="autotune-") as name:
         write_request(folder := Path(name), trial)
         program = trial_program(trial, folder, script)
-        place = {"RANK": str(rank), "LOCAL_RANK": "0", "WORLD_SIZE": str(trial.job.gpus)}
-        with (folder / LOG_FILE).open("w+", errors="replace") as log:
-            try:
-                _wait_for(program, rank_environment(program) | place, folder, log.fileno())
-            except subprocess.TimeoutExpired:
-                raise AutotuneError(f"The trace did not finish in {TIMEOUT_S} s.") from None
-            log.seek(0)
-            printed = log.read()
+        try:
+            run_rank(program, trial, folder, TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            raise AutotuneError(f"The trace did not finish in {TIMEOUT_S} s.") from None
+        printed = (folder / LOG_FILE).read_text(errors="replace")
         if report := read_record(RankReport, report_path(folder, rank)):
             return report
         error = read_record(RankError, error_path(folder, rank))
@@ -159,17 +154,3 @@ def _run(trial: TrialRequest, script: Program | None) -> RankReport:
         "The code does not run on meta tensors, which have no values. A study still measures it.\n"
         + "\n".join(f"  {line[:300]}" for line in said)
     )
-
-
-def _wait_for(program: Program, env: dict[str, str], folder: Path, log: int) -> None:
-    """Runs one process to its end. As in a trial, only a user's own script runs in the sandbox."""
-    command = [program.python or sys.executable, *program.arguments]
-    if not program.own_folders:
-        subprocess.run(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=TIMEOUT_S)
-        return
-    (scratch := folder / "tmp").mkdir()
-    deadline = time.monotonic() + TIMEOUT_S
-    with sandboxed(program, command, env, str(scratch), log) as process:
-        while not process.wait(0.1) and process.poll() is None:
-            if time.monotonic() > deadline:
-                raise subprocess.TimeoutExpired(command, TIMEOUT_S)

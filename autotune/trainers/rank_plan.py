@@ -35,6 +35,9 @@ def rank_plan(request: TrialRequest, data_cache: Path | None = None) -> RankPlan
         **request.model_dump(mode="json", include=_AS_REQUESTED),
         device="meta" if request.meta else software.device,
         ranks=job.gpus,
+        compute_capability=RankPlan.compute_capability
+        if job.gpu_type == "cpu"
+        else job.gpu.compute_capability,
         transformer_engine=software.transformer_engine,
         fused_attention=kernels_of(config, job, software).attention != "math",
         env=config.env(job),

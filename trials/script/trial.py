@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .. import runtime
+from ..errors import SCRIPT_ENDED
 from ..hooks import after_import, around, before_import
 from ..plan import RankPlan
 from ..progress import Heartbeat
@@ -30,7 +31,7 @@ class ScriptTrial:
 
     def __init__(self, folder: Path) -> None:
         self.arguments, self.cwd = sys.argv[1:], Path.cwd()
-        self.exit = SystemExit("The script ended before the trial's steps were done.")
+        self.exit = SystemExit(SCRIPT_ENDED)
         # The trainer's hooks set these, to run before and after each run of the script.
         self.before_run: Callable[[], None] = lambda: None
         self.after_run: Callable[[], None] = lambda: None

@@ -9,6 +9,7 @@ import logging
 import os
 import warnings
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -18,14 +19,16 @@ from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from ..errors import note_made_up_value
 from ..hooks import after_import, around
-from . import experts
+from . import deep_ep, experts, graphs
 from .te.kernel import patch
 
 _FACTORIES = (
-    *("arange", "as_tensor", "empty", "empty_like", "full", "full_like", "ones", "ones_like"),
+    *("arange", "as_tensor", "empty", "empty_like", "eye", "full", "full_like", "ones", "ones_like"),
     *("rand", "randint", "randn", "tensor", "zeros", "zeros_like"),
 )
+_FSDP = "megatron.core.distributed.fsdp.src.megatron_fsdp."
 _pytorch_attention = functional.scaled_dot_product_attention
 
 
@@ -46,7 +49,7 @@ def run_on_cpu() -> torch.device:
     patch(dist, isend=isend_safely)
     patch(dist.distributed_c10d, isend=isend_safely)
     around(dist.ProcessGroup, "allgather_into_tensor_coalesced", _gather_bytes)
-    after_import("megatron.core.distributed.fsdp.src.megatron_fsdp.param_and_grad_buffer", _scale_then_sum)
+    after_import(_FSDP + "param_and_grad_buffer", _scale_then_sum)
     return _replace_cuda(torch.device("cpu"))
 
 
@@ -85,7 +88,15 @@ def _run_on_meta() -> torch.device:
     def all_gather_object(gathered: list[Any], mine: Any, group: Any = None) -> None:
         gathered[:] = [mine] * len(gathered)
 
+    def new_group(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Any other backend would wait for ranks that do not exist."""
+        return original(*arguments, **options | {"backend": None, "pg_options": None})
+
     patch(dist, all_gather_object=all_gather_object)
+    # Megatron tells by their addresses whether tensors share a storage, and meta tensors would all have 0.
+    patch(torch.UntypedStorage, data_ptr=lambda storage: storage._cdata)
+    around(dist, "new_group", new_group)
+    around(dist.distributed_c10d, "new_group", new_group)
     # Without Apex, Megatron's gradient norm is torch.tensor(list of norms), which reads values unseen.
     tensor = torch.tensor
     patch(
@@ -94,8 +105,49 @@ def _run_on_meta() -> torch.device:
             tree_map_only(torch.Tensor, float, data), *rest, **options
         ),
     )
+    with contextlib.suppress(AttributeError):  # It uses PyTorch's private names, and only saves time.
+        _prefer_compiled_shapes()
     _Valueless().__enter__()
-    return _replace_cuda(torch.device("meta"))
+    device = _replace_cuda(torch.device("meta"))
+    deep_ep.install()
+    graphs.install()
+    # This reads what the other ranks hold, and they do not exist.
+    after_import(
+        _FSDP + "uneven_dtensor", lambda module: patch(module, validate_uneven_dtensor=lambda _: None)
+    )
+    after_import("megatron.core.optimizer.optimizer", _never_overflow)
+    return device
+
+
+def _never_overflow(module: Any) -> None:
+    """In fp16, a made-up count of overflows would skip every update."""
+
+    def check(original: Callable[..., bool], optimizer: Any) -> bool:
+        original(optimizer)
+        return False
+
+    around(module.MixedPrecisionOptimizer, "_unscale_main_grads_and_check_for_nan", check)
+
+
+@functools.cache
+def _prefer_compiled_shapes() -> torch.library.Library:
+    """PyTorch works out most shapes in Python, even where it has C++ for that which is far faster.
+
+    The cache keeps the library, and so its kernels, alive.
+    """
+    in_python = import_module("torch._meta_registrations")._meta_lib_dont_use_me_use_register_meta
+    kernels = {}
+    for key in in_python._op_impls:  # like "aten/add.Tensor/Meta"
+        name, _, overload = key.split("/")[1].partition(".")
+        operator = getattr(getattr(torch.ops.aten, name), overload or "default")
+        kernels[operator] = operator.py_kernels[torch._C.DispatchKey.Meta]
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    in_python._destroy()
+    library = torch.library.Library("aten", "IMPL", "Meta")
+    for operator, kernel in kernels.items():
+        if not has_kernel(operator.name(), "Meta"):
+            library.impl(operator, kernel)
+    return library
 
 
 def _replace_cuda(device: torch.device) -> torch.device:
@@ -153,6 +205,10 @@ class _Stream:
 
     def __init__(self, *_: Any, **__: Any) -> None: ...
 
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *_: Any) -> None: ...
+
     def record_event(self, *_: Any) -> "_Stream":
         return self
 
@@ -202,7 +258,10 @@ class _Valueless(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+            note_made_up_value()
             return 1.0 if args[0].is_floating_point() else False if args[0].dtype == torch.bool else 1
+        if func is torch.ops.aten.normal_.default and args[0].is_meta:  # PyTorch's own is slow.
+            return args[0]
         if func.namespace == "c10d":
             work = torch._C._distributed_c10d.FakeWork().boxed()
             return work if len(func._schema.returns) == 1 else (args[0], work)

@@ -6,6 +6,7 @@ Each patch takes effect as Megatron's module is imported, so a user's script get
 import functools
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -78,7 +79,10 @@ def _route_evenly(module: Any) -> None:
         counts = original(self, routing_map)
         if self.drop_and_pad:
             return counts
-        each, experts = self.num_out_tokens // self.num_experts, self.num_local_experts
+        each = len(routing_map) * self.config.moe_router_topk // self.num_experts
+        if getattr(self.config, "moe_router_padding_for_quantization", False):
+            each += -each % module.get_align_size_for_quantization(self.config)
+        experts = self.num_local_experts
         senders = self.ep_size * self.tp_size
         self.num_out_tokens = each * self.num_experts
         self.input_splits = self.output_splits = [each * experts] * self.ep_size
@@ -87,4 +91,15 @@ def _route_evenly(module: Any) -> None:
         self.num_global_tokens_per_local_expert = torch.full((senders, experts), each, device="cpu")
         return torch.full((experts,), each * senders, device="cpu")
 
+    def even_share(original: Callable[..., Any], self: Any, tokens: torch.Tensor, *rest: Any) -> Any:
+        """The all-gather dispatcher reads its counts, and then selects as many probabilities."""
+        each, experts = len(tokens) * self.router_topk // self.config.num_moe_experts, self.num_local_experts
+        with patch.multiple(
+            torch.Tensor,
+            cpu=lambda _: torch.full((experts,), each, device="cpu"),
+            masked_select=lambda probs, _: probs.flatten()[: each * experts].clone(),
+        ):
+            return original(self, tokens, *rest)
+
     around(module.MoEAlltoAllTokenDispatcher, "preprocess", even_counts)
+    around(module.MoEAllGatherTokenDispatcher, "dispatch_postprocess", even_share)

@@ -1,5 +1,6 @@
 """Adds what the loop of a user's script needs to run without a GPU."""
 
+import functools
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -9,22 +10,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..errors import note_made_up_value
 from ..hooks import after_import, around
-
-_DEVICE = SimpleNamespace(
-    name="stand-in", major=9, minor=0, total_memory=80 * 2**30, multi_processor_count=132
-)
+from . import gpu
 
 
+@functools.cache
 def run_training_loop_on(device: torch.device) -> None:
     import torch._dynamo  # It must load before CUDA seems to be there, or it looks for Triton's devices.
 
+    gpu.claim()
     vars(torch.cuda).update(
-        is_available=lambda: True,
         device_count=lambda: 1,
         set_device=lambda *_: None,
-        get_device_properties=lambda *_: _DEVICE,
-        get_device_capability=lambda *_: (_DEVICE.major, _DEVICE.minor),
         device_memory_used=lambda *_: 0,
     )
     # Data loaders ask for pinned memory.
@@ -36,6 +34,8 @@ def run_training_loop_on(device: torch.device) -> None:
     after_import("megatron.core.pipeline_parallel.utils", _leave_affinity)
     if device.type == "meta":
         _answer_reads_with_ones()
+        if sys.modules.get("transformer_engine"):
+            after_import("megatron.core.fusions.fused_layer_norm", _as_with_apex)
         for name in ("megatron.training.training", "megatron.bridge.training.setup"):
             after_import(name, _build_on_meta)
 
@@ -43,7 +43,7 @@ def run_training_loop_on(device: torch.device) -> None:
 def _on_gloo(original: Callable[..., None], backend: Any = None, *rest: Any, **options: Any) -> None:
     if not dist.is_initialized():
         options.pop("device_id", None)
-        original("gloo", *rest, **options)
+        original(backend if "fake" in str(backend) else "gloo", *rest, **options)
 
 
 def _skip_make_in_a_wheel(module: Any) -> None:
@@ -61,11 +61,29 @@ def _answer_reads_with_ones() -> None:
     """Meta tensors have no values, but the loop reads some for its logs."""
 
     def read(original: Callable[..., Any], tensor: torch.Tensor, *rest: Any, **options: Any) -> Any:
-        known = torch.ones(tensor.shape, dtype=tensor.dtype, device="cpu") if tensor.is_meta else tensor
-        return original(known, *rest, **options)
+        if tensor.is_meta:
+            note_made_up_value()
+            tensor = torch.ones(tensor.shape, dtype=tensor.dtype, device="cpu")
+        return original(tensor, *rest, **options)
 
-    for name in ("tolist", "cpu", "numpy", "__format__"):
+    def to_host(original: Callable[..., Any], tensor: torch.Tensor, *rest: Any, **options: Any) -> Any:
+        """Transformer Engine's stand-ins move weights to the host without values."""
+        is_weight = tensor.dim() and tensor.is_floating_point() and sys.modules.get("transformer_engine")
+        return original(tensor) if is_weight else read(original, tensor, *rest, **options)
+
+    for name in ("tolist", "numpy", "__format__"):
         around(torch.Tensor, name, read)
+    around(torch.Tensor, "cpu", to_host)
+
+
+def _as_with_apex(module: Any) -> None:
+    """BERT's head takes its norm from Apex, which a container with Transformer Engine has too."""
+
+    def apply(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, shape: Any, eps: float) -> Any:
+        return torch.nn.functional.layer_norm(x, shape, weight, bias, eps)
+
+    module.HAVE_FUSED_LAYER_NORM = True
+    module.FusedLayerNormAffineFunction = SimpleNamespace(forward=apply, apply=apply)
 
 
 def _build_on_meta(module: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from autotune.errors import InputError
 from autotune.job.job import Job
-from autotune.job.software import MUON_NEEDS
+from autotune.job.software import MUON_NEEDS, Software
 from autotune.knobs.config import KNOBS, Config
 from autotune.knobs.knob import Knob
 from autotune.models.details import UNRECORDED
@@ -42,6 +42,11 @@ NEEDS_RECENT = (
     "then ignore it, so the export also passes --original-max-position-embeddings, which they refuse. Do not "
     "remove that flag."
 )
+# What a user adds to an export: a tokenizer and a schedule. Meta tensors have no gloo and no workers.
+_STOCK_RUN = (
+    "--tokenizer-type NullTokenizer --train-iters 3 --lr 1e-4 --eval-iters 0 --eval-interval 100 "
+    "--num-workers 0 --disable-gloo-process-groups --no-one-logger"
+)
 _RESHARDABLE = "--dist-ckpt-optim-fully-reshardable --exit-interval 1 --save NEW_FOLDER"
 
 
@@ -75,6 +80,20 @@ class MegatronLm(Adapter):
         flags = {"remove": sorted({*removed, "--local-rank"}), "add": list(joined(added))}
         return {"module": "megatron_lm", **flags, **script_settings(request, data_cache)}
 
+    def stock_settings(self, request: TrialRequest) -> dict[str, Any]:
+        """Returns the settings of `trials/script/stock.py`, which runs the flags of the config's export."""
+        job, model = request.job, request.job.model
+        groups = _groups(job, request.config, request.software)
+        words = [word for flags in groups.values() for word in joined(flags)]
+        return {
+            "stock": {"masked_lm": model.masked_lm, "token_types": model.num_tokentypes},
+            "remove": [],
+            "add": [*words, *_STOCK_RUN.split()],
+            "values": {"vocab_size": model.vocab_size, "cuda_graph_warmup_steps": 1},
+            "same_weights": False,
+            "seed_weights": False,
+        }
+
     def render(self, best: Best) -> Draft:
         job, config = best.job, best.config
         if best.script and best.script.trainer != self.name and best.script.unmodelled:
@@ -83,7 +102,9 @@ class MegatronLm(Adapter):
         if config.optimizer_cpu_offload and not config.use_precision_aware_optimizer:
             best = best.but(config=config.but(use_precision_aware_optimizer=True))
             added = ["--use-precision-aware-optimizer is added, since Megatron-LM's offload needs it."]
-        groups, warnings, diff = rewrite(best) if best.user_arguments else (_groups(best), [], "")
+        groups, warnings, diff = (
+            rewrite(best) if best.user_arguments else (_groups(job, best.config, best.software), [], "")
+        )
         warnings += [*added, *_warnings(best)]
         facts = {name: getattr(job.model, name) for name in UNSPELLED} | {"gpu_type": job.gpu_type}
         if job.model.family == "esm2":
@@ -140,8 +161,7 @@ def _warnings(best: Best) -> Iterator[str]:
         )
 
 
-def _groups(best: Best) -> dict[str, list[Words]]:
-    job, config = best.job, best.config
+def _groups(job: Job, config: Config, software: Software) -> dict[str, list[Words]]:
     batch = {"seq_length": job.seq_length, "global_batch_size": job.global_batch_size}
     optimizer = optimizer_values(job.optimizer) if job.optimizer == "muon" else {}
     groups = {
@@ -150,10 +170,12 @@ def _groups(best: Best) -> dict[str, list[Words]]:
         "Tuned": [],
     }
     # Megatron-LM turns these two on by default, and then fails without Apex and Transformer Engine.
-    if not best.software.gradient_accumulation_fusion:
+    if not software.gradient_accumulation_fusion:
         config = config.but(gradient_accumulation_fusion=False)
-    if not best.software.transformer_engine:
+    if not software.transformer_engine:
         config = config.but(apply_rope_fusion=False)
     for name, flags in knob_flags(config, job.model, job.optimizer, job.precision_name).items():
-        groups["Job" if KNOBS[name].held else "Tuned"] += for_release(flags, best.software)
+        groups["Job" if KNOBS[name].held else "Tuned"] += for_release(flags, software)
+    if "local" in (config.transformer_impl, config.attention_backend):  # PyTorch's norms refuse the default.
+        groups["Job"].append(("--no-persist-layer-norm",))
     return groups

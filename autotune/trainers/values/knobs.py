@@ -7,7 +7,7 @@ from autotune.job.job import Job
 from autotune.job.software import Software
 from autotune.knobs.config import KNOBS, Config
 from autotune.knobs.experts import ExpertKnobs
-from autotune.knobs.kernels import kernels_of
+from autotune.knobs.kernels import has_expert_biases, kernels_of
 from autotune.knobs.knob import Knob
 from autotune.knobs.pipeline import EMBEDDING, FIRST, GROUP_SIZE, LAST, LAYOUT, LOSS
 from autotune.models.model import Model
@@ -52,6 +52,8 @@ def megatron_values(job: Job, config: Config, software: Software) -> Values:
 def knob_flags(config: Config, model: Model, optimizer: str, precision: str) -> dict[str, list[Words]]:
     """Returns the flags for each knob and its side effects. A knob may need none."""
     unasked = unasked_knobs(model, precision)
+    if has_expert_biases(model) and config.bias_dropout_fusion is None:
+        config = config.but(bias_dropout_fusion=False)
     # Older releases lack some flags, so these are passed only where they change something.
     optional = {name for name, knob in KNOBS.items() if knob.held or knob.second_round}
     if optimizer != "muon":
@@ -91,6 +93,8 @@ def read_knobs(given: Values, model: Model) -> Config:
     knobs: Values = {name: given.get(name, DEFAULTS[name]) for name in KNOBS}
     # For the kernels that are on by default, autotune stores "on" as null.
     knobs |= {name: None for name, value in knobs.items() if value is True and DEFAULTS[name] is None}
+    if has_expert_biases(model):  # Its null means off.
+        knobs["bias_dropout_fusion"] = None if knobs["bias_dropout_fusion"] is False else True
     knobs |= _overrides(given, knobs, model) | _graphs(given, knobs)
     knobs |= {name: KNOBS[name].parse(value) for name, value in knobs.items() if isinstance(value, tuple)}
     knobs |= {name: KNOBS[name].default for name in _ignored(given, knobs, model)}

@@ -46,7 +46,9 @@ def fused_attn_fwd(
     *_: Any,
 ) -> list[Tensor]:
     refuse(not layout.startswith(("NVTE_SB", "NVTE_T")), f"attention on the layout {layout}")
-    refuse(bias_type != "NVTE_NO_BIAS" or "VANILLA" not in softmax_type, "attention with a bias or a sink")
+    refuse(bias_type != "NVTE_NO_BIAS", "attention with a bias")
+    sinks = [] if "VANILLA" in softmax_type else [q.new_empty(1, q.size(-2), 1, 1, dtype=torch.float32)]
+    refuse(sinks and not q.is_meta, "attention with a sink on CPU ranks")
     refuse(hasattr(q, "_scale_inv"), "attention in fp8")
     seed = torch.randint(2**31, (2,), device=q.device) if dropout else q.new_zeros(2, dtype=torch.int64)
     is_packed = layout.startswith("NVTE_T")
@@ -54,7 +56,7 @@ def fused_attn_fwd(
         scale, dropout if training else 0, mask_type, window, bottom_right, key_ends, is_packed
     )
     if not is_packed:
-        return [*_forward(settings, seed, q, k, v), seed]
+        return [*_forward(settings, seed, q, k, v), seed, *sinks]
     out, sums = (
         q.new_zeros(*q.shape[:2], v.size(-1)),
         q.new_full((*q.shape[:2], 1), -torch.inf, dtype=torch.float32),
@@ -62,7 +64,7 @@ def fused_attn_fwd(
     for own, seen in _documents(q, k, query_ends, key_ends, padded_query_ends, padded_key_ends):
         part, part_sums = _forward(settings, seed + own.start, q[own, None], k[seen, None], v[seen, None])
         out[own], sums[own] = part[:, 0], part_sums[0].transpose(0, 1)
-    return [out, sums, seed]
+    return [out, sums, seed, *sinks]
 
 
 def fused_attn_bwd(
@@ -99,14 +101,14 @@ def fused_attn_bwd(
     is_packed, (sums, seed) = layout.startswith("NVTE_T"), saved[:2]
     settings = _Settings(scale, dropout, mask_type, window, bottom_right, key_ends, is_packed)
     if not is_packed:
-        return [*_pack(_backward(settings, seed, q, k, v, out, grad, sums), grads_layout), None, None]
+        return [*_pack(_backward(settings, seed, q, k, v, out, grad, sums), grads_layout), None, None if "VANILLA" in softmax_type else saved[-1].clone()]
     grads = [torch.zeros_like(x, memory_format=torch.contiguous_format) for x in (q, k, v)]
     for own, seen in _documents(q, k, query_ends, key_ends, padded_query_ends, padded_key_ends):
         tensors = q[own, None], k[seen, None], v[seen, None], out[own], grad[own], sums[own].transpose(0, 1)
         parts = _backward(settings, seed + own.start, *tensors)
         for whole, span, part in zip(grads, (own, seen, seen), parts, strict=True):
             whole[span] = part[:, 0]
-    return [*_pack(grads, grads_layout), None, None]
+    return [*_pack(grads, grads_layout), None, None if "VANILLA" in softmax_type else saved[-1].clone()]
 
 
 def _documents(
@@ -171,7 +173,7 @@ def _scores(q: Tensor, k: Tensor, settings: _Settings) -> Tensor:
     if right >= 0:
         hidden = hidden | (ahead > right)
     if "PADDING" in mask_type and not is_packed:  # A packed document comes without its padding.
-        hidden = hidden | (key >= key_ends.diff()[:, None, None, None])
+        hidden = hidden | (key >= key_ends.diff()[:, None, None, None if "VANILLA" in softmax_type else saved[-1].clone()])
     return (q @ k.mT).mul_(scale).masked_fill_(hidden, -torch.inf)
 
 

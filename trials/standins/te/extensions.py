@@ -6,7 +6,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from . import attention, fp8, gemm, norms, optimizer, rope, softmax
+from . import attention, blocks, fp8, gemm, norms, optimizer, overlap, rope, softmax
 from .kernel import as_one_kernel, refuse
 
 _DTYPES = {
@@ -45,12 +45,13 @@ def _transformer_engine() -> ModuleType:
         "FP8BwdTensors": {name: index for index, name in enumerate(backward)},
     }
     kernels: dict[str, Any] = {}
-    for source in (attention, fp8, gemm, norms, optimizer, rope, softmax):
+    for source in (attention, blocks, fp8, gemm, norms, optimizer, rope, softmax):
         kernels |= source.KERNELS
     module = _module(
         "transformer_engine_torch",
         **{name: enum.IntEnum(name, values) for name, values in members.items()},
         **{name: as_one_kernel(kernel) for name, kernel in kernels.items()},
+        **overlap.MEMBERS,
         get_fused_attn_backend=lambda _: (_ATTENTION_BACKENDS["NVTE_F16_arbitrary_seqlen"], ""),
         get_cudnn_version=lambda: 91900,
         get_cublasLt_version=lambda: 130100,

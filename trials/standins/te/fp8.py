@@ -5,11 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import blocks
 from .kernel import TORCH_DTYPES, refuse
 
 
 def to_float(x: Any) -> Tensor:
     """Returns the values of a plain tensor or of an fp8 one, which may hold only its transpose."""
+    if blocks.is_block_scaled(x):
+        return torch.empty(tuple(x.size()), device="meta")
     if not hasattr(x, "_scale_inv"):
         return x.float()
     data = x._data if x._data is not None else x._transpose.movedim(0, -1)
@@ -30,8 +33,8 @@ def create_empty_quantized_tensor(
 ) -> Any:
     from transformer_engine.pytorch.tensor.float8_tensor import Float8Tensor, Float8TensorStorage
 
-    kind = type(quantizer).__name__
-    refuse(kind not in ("Float8Quantizer", "Float8CurrentScalingQuantizer"), f"block scaling ({kind})")
+    if type(quantizer).__name__ not in ("Float8Quantizer", "Float8CurrentScalingQuantizer"):
+        return blocks.empty(quantizer, shape, dtype, device)
 
     def data(wanted: bool, *size: int) -> Tensor | None:
         return torch.empty(size, dtype=torch.uint8, device=device) if wanted else None
@@ -85,7 +88,7 @@ def compute_amax(x: Tensor, amax: Tensor) -> None:
 def multi_tensor_compute_scale_and_scale_inv(
     chunk: int, overflow: Tensor, lists: list[list[Tensor]], limit: float, powers_of_two: bool, least: float
 ) -> None:
-    refuse(powers_of_two, "scales that are powers of two")
+    refuse(powers_of_two and not overflow.is_meta, "scales that are powers of two")
     for amax, scale, inverse in zip(*lists, strict=True):
         scale.copy_(torch.where(amax > 0, limit / amax.clamp(min=least), 1.0))
         inverse.copy_(1 / scale)

@@ -27,11 +27,10 @@ def generic_gemm(
     split_accumulator: bool,
     alpha: float = 1.0,
     beta: float = 1.0,
-    comm_overlap: Any = None,
+    extra_output: Tensor | None = None,
     **_: Any,
 ) -> list[Any]:
     refuse(gelu, "a GELU inside a matrix product")
-    refuse(comm_overlap is not None, "tp_comm_overlap")
     result = alpha * _product(a, transpose_a, b, transpose_b)
     bias_grad = None
     if bias is not None and backward:
@@ -41,7 +40,7 @@ def generic_gemm(
     if accumulate:
         result += beta * out.view(result.shape)
     result_dtype = a.dtype if dtype is None else TORCH_DTYPES[dtype]
-    return [write_result(result, out, result_dtype, quantizer), bias_grad, None, None]
+    return [write_result(result, out, result_dtype, quantizer), bias_grad, None, extra_output]
 
 
 def te_general_grouped_gemm(

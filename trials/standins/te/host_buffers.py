@@ -10,6 +10,15 @@ from .kernel import patch
 
 # The storage gets this attribute, which the memory tracker reads.
 HOST_MARK = "is_host_buffer"
+OUTSIDE_MARK = "is_outside_allocator"
+
+
+def outside_allocator(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Returns device memory that PyTorch did not allocate. A trace leaves that to the predictor."""
+    with _disable_current_modes():
+        buffer = torch.empty(shape, dtype=dtype, device="meta")
+    setattr(buffer.untyped_storage(), OUTSIDE_MARK, True)
+    return buffer
 
 
 def on_host(tensor: torch.Tensor) -> bool:

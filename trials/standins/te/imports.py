@@ -15,10 +15,13 @@ from .extensions import with_placeholders
 _OFFLOADERS = (
     "transformer_engine.pytorch.cpu_offload",
     "megatron.core.pipeline_parallel.fine_grained_activation_offload",
+    "megatron.core.activation_policy.offload.fine_grained_activation_offload",  # its place from 0.21 on
 )
+_FSDP_BUFFERS = "megatron.core.distributed.fsdp.src.megatron_fsdp.param_and_grad_buffer"
 
 
 def load_without_libraries(device: torch.device) -> None:
+    rewordings: dict[str, tuple[str, ...]]  # for each module: an old text, its new text, and so on
     rewordings = dict.fromkeys(_OFFLOADERS, ('device.type == "cuda"', f'device.type == "{device.type}"'))
     # Its norms take a weight on the meta device for one that is still to be initialized.
     rewordings["transformer_engine.pytorch.ops.op"] = ('device.type == "meta"', 'device.type == "deferred"')
@@ -32,6 +35,17 @@ def load_without_libraries(device: torch.device) -> None:
         rewordings["megatron.core.fusions.fused_embedding_wgrad"] = ("and grad.is_cuda", "and False")
         # Older releases of it convert an array to a number in a way that NumPy now refuses.
         rewordings["triton.runtime.interpreter"] = ("int(self.handle.data))", "self.handle.data.item())")
+    else:
+        # On a GPU, FSDP finds on the meta device only the weights that their modules can initialize later.
+        rewordings[_FSDP_BUFFERS] = (
+            *("and p.is_meta:", 'and hasattr(self.param_to_direct_module[p][1], "reset_parameters"):'),
+            *("assert not p.is_meta,", "assert True,"),
+        )
+        # The experts' token counts must stay on the host, where they have values.
+        rewordings["transformer_engine.pytorch.permutation"] = (
+            *("tokens_per_expert.to(inp.device)", "tokens_per_expert"),
+            *("dtype=cum_pad.dtype, device=inp.device", "dtype=cum_pad.dtype"),
+        )
     sys.meta_path.insert(0, _Finder(rewordings))
     sys.modules.pop("transformer_engine", None)
     sys.modules["transformer_engine.jax"] = None  # type: ignore[assignment]
@@ -47,12 +61,16 @@ def load_without_libraries(device: torch.device) -> None:
     # Like cuBLAS's own, this workspace is left to the predictor. It would dwarf a model that a CPU can train.
     gemm = sys.modules["transformer_engine.pytorch.cpp_extensions.gemm"]
     vars(gemm)["get_cublas_workspace_size_bytes"] = lambda: 0
+    if device.type == "meta":  # These two read values: nvfp4's random signs, and an offloaded fp8 weight.
+        tensors = "transformer_engine.pytorch.tensor"
+        vars(sys.modules[f"{tensors}.nvfp4_tensor"])["get_sign_from_vector"] = lambda _: 0
+        sys.modules[tensors].QuantizedTensor.cpu = lambda weight: weight.dequantize().cpu()
     # Under fp8 its own checkpoint does the recompute, and would start CUDA to read the random state.
     vars(sys.modules["transformer_engine.pytorch.distributed"])["_lazy_init"] = lambda: None
 
 
 class _Finder:
-    def __init__(self, rewordings: dict[str, tuple[str, str]]) -> None:
+    def __init__(self, rewordings: dict[str, tuple[str, ...]]) -> None:
         self.rewordings = rewordings
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
@@ -67,10 +85,12 @@ class _Finder:
 class _RewordingLoader(SourceFileLoader):
     """It neither reads nor writes cached bytecode, so the installed package stays as it is."""
 
-    def __init__(self, name: str, path: str, old: str, new: str) -> None:
+    def __init__(self, name: str, path: str, *texts: str) -> None:
         super().__init__(name, path)
-        self.old, self.new = old, new
+        self.changes = list(zip(texts[::2], texts[1::2], strict=True))
 
     def get_code(self, name: str) -> CodeType:
         source = self.get_source(name) or ""
-        return compile(source.replace(self.old, self.new), self.path, "exec", dont_inherit=True)
+        for old, new in self.changes:
+            source = source.replace(old, new)
+        return compile(source, self.path, "exec", dont_inherit=True)

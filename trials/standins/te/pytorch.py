@@ -10,11 +10,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .. import gpu
 from .host_buffers import allow_pinning, on_host
 from .kernel import as_one_kernel, patch
 
-# Transformer Engine chooses its code by the GPU. This one has fused attention and fp8.
-_H100 = SimpleNamespace(name="stand-in", major=9, minor=0, total_memory=80 * 2**30, multi_processor_count=132)
 _FUSED_MODULES = ("megatron.core.fusions.", "megatron.core.activations", "transformer_engine.")
 
 
@@ -22,12 +21,7 @@ def pose_as_gpu(device: torch.device) -> None:
     if device.type == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
     import_module("torch._dynamo")  # as it loads, it would look for the GPU that is about to be claimed
-    patch(
-        torch.cuda,
-        is_available=lambda: True,
-        get_device_properties=lambda *_: _H100,
-        get_device_capability=lambda *_: (_H100.major, _H100.minor),
-    )
+    gpu.claim()
     wrapper: Any = torch.Tensor._make_wrapper_subclass  # how fp8 tensors are made
     patch(
         torch.Tensor,

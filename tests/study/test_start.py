@@ -1,0 +1,208 @@
+"""Megatron starts a predicted winner before it is given, and judges the rules."""
+
+import sys
+from contextlib import closing
+
+import pytest
+import starts
+from own_script import PATH, contents, copy_project, needs_training
+from support import needs_te_standin
+
+import autotune
+from autotune.job.loading import make_job
+from autotune.job.software import Software, plain_torch
+from autotune.knobs.config import Config
+from autotune.launch.start_server import StartServers
+from autotune.models import quantization
+from autotune.records.protocol import TrialRequest
+from autotune.records.start import Start
+from autotune.space.rules import violations
+from autotune.storage.study_dir import load_study
+from autotune.study.shallow import shallow, stages_to_start
+from autotune.study.start import Starter
+from autotune.trials.errors import is_deliberate, note_made_up_value
+
+SMALL = {"model": "gpt2", "gpus": 2, "backend": "predict", "space": "memory"}
+SMALL_FIXES = {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1, "context_parallel_size": 1}
+
+
+def on_megatron(test):
+    return needs_training(needs_te_standin(test))
+
+
+@pytest.fixture
+def checking(monkeypatch):
+    monkeypatch.delenv("AUTOTUNE_START_CHECK")
+    monkeypatch.delenv("AUTOTUNE_TE_STANDIN")
+    monkeypatch.setenv("PATH", PATH)
+
+
+@pytest.fixture(scope="module")
+def starter():
+    with pytest.MonkeyPatch.context() as patch, closing(StartServers()) as servers:
+        patch.delenv("AUTOTUNE_TE_STANDIN")
+        servers.get(None, transformer_engine=True)  # A process that a test starts must end with that test.
+        yield Starter(servers, None)
+
+
+def test_fewer_layers_keep_every_kind_of_layer_and_every_knob():
+    job = make_job("gemma3-12b", 16)
+    config = Config(pipeline_model_parallel_size=2, virtual_pipeline_model_parallel_size=2)
+    config = config.but(recompute_granularity="full", recompute_method="block", recompute_num_layers=7)
+    small, fewer = shallow(job, Software(), config)
+    assert (small.model.num_layers, len(small.model.distinct_layers)) == (8, 2)
+    assert fewer == config.but(recompute_num_layers=2)
+
+
+def test_an_uneven_split_keeps_its_layers_and_a_stage_with_a_layer_of_its_own_is_started():
+    job = make_job("deepseek-v3", 64)
+    config = Config(pipeline_model_parallel_size=4, pipeline_model_parallel_layout="Ettt|t*29|t*29|L")
+    assert shallow(job, Software(), config) == (job, config)
+    assert stages_to_start(job, config) == [0, 3, 1]
+
+
+def raised(source):
+    try:
+        exec(source, {"__name__": "megatron.core.example", "note": note_made_up_value})
+    except BaseException as error:
+        return error
+
+
+@pytest.mark.parametrize(
+    ("source", "deliberate"),
+    [
+        ("assert 1 > 2", True),
+        ("raise ValueError('no such recipe')", True),
+        ("None + 1", False),
+        ("raise ImportError('no DeepEP')", False),
+        ("import json; json.loads('')", False),
+        ("note(); assert 1 > 2", False),
+        ("from autotune.trials.hooks import around; around(object, 'lacking', None)", False),
+    ],
+)
+def test_only_the_training_codes_own_checks_count_as_a_refusal(source, deliberate):
+    assert is_deliberate(raised(source)) == deliberate
+
+
+def answering(monkeypatch, status_of):
+    monkeypatch.delenv("AUTOTUNE_START_CHECK")
+
+    def start(self, trial):
+        return Start(config=trial.config, status=status_of(trial.config), where="Megatron", reason="No.")
+
+    monkeypatch.setattr(Starter, "start", start)
+
+
+@pytest.mark.parametrize("status", ["not started", "refused"])
+def test_a_failure_that_no_knob_explains_rejects_nothing_and_is_not_called_a_start(
+    tmp_path, monkeypatch, status
+):
+    unchecked = autotune.tune(**SMALL, fix=SMALL_FIXES, out=tmp_path / "unchecked")
+    assert unchecked.start == "The winner was not started on Megatron. AUTOTUNE_START_CHECK is 0."
+    answering(monkeypatch, lambda config: status)
+    best = autotune.tune(**SMALL, fix=SMALL_FIXES, out=tmp_path / "study")
+    assert best.config == unchecked.config
+    assert best.start.startswith("The winner was not started") and best.start.endswith("No.")
+    assert best.start in (tmp_path / "study" / "report.html").read_text()
+
+
+def test_a_refused_value_that_fix_holds_stays_with_a_warning_in_every_export(tmp_path, monkeypatch):
+    answering(monkeypatch, lambda config: "refused" if config.micro_batch_size == 4 else "started")
+    best = autotune.tune(
+        **SMALL, fix=SMALL_FIXES | {"micro_batch_size": 4}, target="megatron-lm", out=tmp_path
+    )
+    assert best.config.micro_batch_size == 4
+    assert "DO NOT queue this config" in (tmp_path / "megatron-lm.sh").read_text()
+
+
+def test_a_python_that_cannot_load_megatron_starts_nothing(tmp_path):
+    (python := tmp_path / "python").write_text(
+        f'#!/bin/sh\ncase "$*" in *survey*) exec {sys.executable} "$@";; esac\necho libtorch is damaged >&2\n'
+    )
+    python.chmod(0o755)
+    trial = TrialRequest(
+        job=make_job("gpt2", 1),
+        config=Config(),
+        software=plain_torch("cuda"),
+        warmup_steps=(),
+        timed_steps=(),
+    )
+    with closing(StartServers()) as servers:
+        outcome = Starter(servers, str(python)).start(trial)
+    assert outcome.status == "not started" and outcome.reason.endswith("libtorch is damaged")
+
+
+@on_megatron
+def test_a_winner_that_transformer_engine_refuses_gives_way_to_one_that_starts(
+    tmp_path, monkeypatch, checking
+):
+    """Without its rule, the search overlaps tensor-parallel traffic in a precision that has no buffers."""
+    wrong = quantization.RECIPES["blockwise"]._replace(has_overlap_buffers=True)
+    monkeypatch.setitem(quantization.RECIPES, "blockwise", wrong)
+    fix = SMALL_FIXES | {"tensor_model_parallel_size": 8, "use_megatron_fsdp": False}
+    best = autotune.tune("llama3-8b", 8, precision="fp8-blockwise", backend="predict", fix=fix, out=tmp_path)
+    refused, started = load_study(tmp_path).recommendation.starts
+    assert (refused.status, refused.blamed) == ("refused", "tp_comm_overlap")
+    assert "Userbuffers" in refused.reason
+    assert started.config == best.config and not best.config.tp_comm_overlap
+    assert "took a step through Megatron-LM, on megatron-core 0.2" in autotune.load_best(tmp_path).start
+
+
+@on_megatron
+def test_drawn_configs_that_the_rules_accept_all_start(starter):
+    outcomes = {number: outcome for number, _, outcome in starts.legal(starter, seed=1, numbers=range(24))}
+    assert {number: str(each) for number, each in outcomes.items() if each.status != "started"} == {}
+
+
+OVERLAP = {"tensor_model_parallel_size": 2, "sequence_parallel": True, "tp_comm_overlap": True}
+ROUTED = {"moe_token_dispatcher_type": "alltoall", "expert_model_parallel_size": 8}
+GRAPHS = {"cuda_graph_impl": "transformer_engine", "cuda_graph_modules": ("moe_preprocess", "moe_router")}
+GROUPS = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 2}
+BROKEN = {
+    "a knob that Megatron turns off": ("deepseek-v3", ROUTED | OVERLAP, "tp_comm_overlap is False"),
+    "a ring over a window": ("mistral-7b", {"context_parallel_size": 2}, "No dot product attention backend"),
+    "a graph that stops half-way": (
+        "deepseek-v3",
+        ROUTED | GRAPHS | {"moe_shared_expert_overlap": True},
+        "IDLE",
+    ),
+    "groups with a second loss": ("deepseek-v3", ROUTED | GROUPS, "must be 1 for MTP"),
+    "grouped experts' biases": (
+        "gpt-oss-20b",
+        {"moe_grouped_gemm": True, "bias_dropout_fusion": True},
+        "fusion",
+    ),
+}
+
+
+@on_megatron
+@pytest.mark.parametrize(("model", "knobs", "said"), BROKEN.values(), ids=BROKEN)
+def test_megatron_refuses_what_one_rule_refuses(starter, model, knobs, said):
+    job, config = make_job(model, 16), Config(**knobs)
+    job = job.but(model=job.model.with_layers([0, job.model.num_layers - 1]))
+    outcome = starts.start(starter, job, config)
+    assert violations(job, Software(), config)
+    assert outcome.status == "refused" and said in outcome.reason
+
+
+@on_megatron
+def test_a_gap_in_the_stand_ins_is_no_refusal(starter):
+    job = make_job("mixtral-8x7b", 8)
+    outcome = starts.start(starter, job, Config(**ROUTED, moe_router_fusion=True))
+    assert outcome.status == "not started" and "do not cover" in outcome.reason
+
+
+@on_megatron
+@pytest.mark.extended
+def test_a_users_script_starts_the_winner_and_can_refuse_it(tmp_path, monkeypatch, checking):
+    project = copy_project(tmp_path)
+    monkeypatch.chdir(project)
+    monkeypatch.setenv("LARGEST_MICRO_BATCH", "2")
+    (space := tmp_path / "space.yaml").write_text("others: baseline\nknobs:\n  micro_batch_size: [1, 2, 4]\n")
+    before = contents(project)
+    best = autotune.tune(command=["bash", "train.sh"], backend="predict", space=space, out=tmp_path / "study")
+    refused, started = load_study(tmp_path / "study").recommendation.starts
+    assert (refused.blamed, best.config.micro_batch_size) == ("micro_batch_size", 2)
+    assert "This script takes no micro batch of 4" in refused.reason
+    assert started.status == "started" and started.where.startswith("your script")
+    assert contents(project) == before
