@@ -24,6 +24,7 @@ import numpy as np
 from autotune.errors import InputError, NothingFitsError
 from autotune.job.job import PRECISIONS
 from autotune.job.loading import make_job
+from autotune.job.lora import Lora
 from autotune.job.software import CURRENT_FLAGS_SINCE, Software
 from autotune.knobs.config import knobs_in
 from autotune.knobs.table import ConfigTable
@@ -86,13 +87,15 @@ def draw_job(rng):
                 global_batch_size=gpus * rng.choice([2, 4, 8, 12]),
                 precision=precision,
                 optimizer="muon" if rng.random() < 0.05 and precision != "fp16" else "adam",
+                lora=Lora(rank=16) if rng.random() < 0.08 else None,
+                packed=rng.random() < 0.08,
             )
-        except InputError:  # The GPU lacks the precision.
+        except InputError:  # For example, the GPU lacks the precision.
             continue
 
 
 def broken_rules(knob, table):
-    """Returns, for each row, the rules that make it illegal, and whether a search would skip it anyway."""
+    """Returns, for each row, the rules that keep it out of a search."""
     rules = [(rule, np.broadcast_to(rule.broken(table), len(table))) for rule in rules_of(knob, table.job)]
     return [[rule for rule, broken in rules if broken[row]] for row in range(len(table))]
 
@@ -123,7 +126,7 @@ def draw_config(rng, job, software, breaks):
             reason = broken[rows[0]][0].reason
         if not rows:
             return None
-        # Half of the draws keep the default where they may, or few would have any plain part.
+        # The default is favoured, or few configs would have any plain part.
         table = options.take(np.array([0 if 0 in rows and rng.random() < 0.3 else rng.choice(rows)]))
     return (table.config(0), reason) if bool(reason) == breaks else None
 

@@ -41,8 +41,9 @@ def release_memory() -> None:
     for name in ("quantization", "fp8"):  # The module's name depends on the release.
         if module := sys.modules.get(f"transformer_engine.pytorch.{name}"):
             module.FP8GlobalStateManager.reset()  # It would go on reducing the old layers' maxima.
-    if offload := sys.modules.get("megatron.core.pipeline_parallel.fine_grained_activation_offload"):
-        offload.PipelineOffloadManager.OFFLOAD_MGR = None  # It would offload what the last model had.
+    for package in ("pipeline_parallel", "activation_policy.offload"):  # It moved in 0.21.
+        if offload := sys.modules.get(f"megatron.core.{package}.fine_grained_activation_offload"):
+            offload.PipelineOffloadManager.OFFLOAD_MGR = None  # It would offload what the last model had.
     destroy_groups()
     # Without a reset, later trials would get kernels for dynamic shapes, and after eight shapes none.
     if "torch._dynamo" in sys.modules:

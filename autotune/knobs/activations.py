@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from autotune.job.job import Job
+from autotune.knobs import fine_tuning
 from autotune.knobs.checkpoints import EVERY_FORMAT
 from autotune.knobs.experts import OVERLAP
 from autotune.knobs.knob import Need, RowValues, Rule, at_default, flag, knob
@@ -333,4 +334,5 @@ class ActivationKnobs:
         label="dataloader-mask",
         resumes=EVERY_FORMAT,
         needs=Need("a GPT-style model", lambda t: not t.model.masked_lm),
+        rules=(fine_tuning.NO_MASK_WITH_PACKING,),
     )

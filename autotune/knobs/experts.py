@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from autotune.job.job import Job
+from autotune.knobs import fine_tuning
 from autotune.knobs.arrays import Counts, Mask
 from autotune.knobs.checkpoints import EVERY_FORMAT, RESHARDED
 from autotune.knobs.knob import Need, Rule, SavedShape, at_default, divisors, flag, knob, word
@@ -119,6 +120,7 @@ class ExpertKnobs:
         partitions_work=True,
         needs=_EXPERTS,
         rules=(
+            fine_tuning.RANK_BY_EXPERT_TENSOR_SIZE,
             Rule(
                 "The product of the pipeline, expert and expert-tensor sizes must divide the {job.gpus} "
                 "GPUs.",
@@ -161,6 +163,7 @@ class ExpertKnobs:
         label="grouped-gemm",
         resumes=RESHARDED,
         rules=(
+            fine_tuning.SHARED_ADAPTERS_NEED_GROUPS,
             _needs_transformer_engine("moe_grouped_gemm"),
             Rule(
                 "For experts with biases, moe_grouped_gemm needs bias_dropout_fusion off.",
@@ -343,6 +346,7 @@ class ExpertKnobs:
         within_layer=False,
         needs=Need(OVERLAP, lambda t: t[OVERLAP]),
         rules=(
+            fine_tuning.not_with_lora("delay_wgrad_compute", "Frozen weights have no gradients to delay."),
             Rule(
                 "Transformer Engine refuses delay_wgrad_compute together with tensor-parallel overlap, "
                 "unless tp_comm_bulk_wgrad is off. autotune does not tune that setting.",

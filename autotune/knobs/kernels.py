@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from autotune.job.job import Job
 from autotune.job.software import Software
+from autotune.knobs import fine_tuning
 from autotune.knobs.checkpoints import EVERY_FORMAT
 from autotune.knobs.knob import Need, Rule, at_default, flag, spell_value, word
 from autotune.models.block import Kernels
@@ -79,6 +80,7 @@ class KernelKnobs:
         label="attention:{}",
         resumes=EVERY_FORMAT,
         rules=(
+            fine_tuning.PACKING_NEEDS_FUSED_ATTENTION,
             *_needs_transformer_engine("attention_backend", "flash"),
             Rule(
                 "attention_backend=flash needs a GPU: flash-attn has no stand-in for CPU ranks.",

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from autotune.knobs import fine_tuning
 from autotune.knobs.arrays import default_bucket_size
 from autotune.knobs.checkpoints import ANY_BUCKETS, EVERY_FORMAT, KNOWN_FORMATS, WEIGHTS_ONLY
 from autotune.knobs.knob import Need, Rule, divisors, flag, knob
@@ -67,6 +68,7 @@ class OptimizerKnobs:
                 lambda t: (
                     ~t["use_distributed_optimizer"]
                     & (t["use_megatron_fsdp"] | t["fp8_param_gather"] | t["fp4_param_gather"])
+                    & (t.job.lora is None)  # Frozen weights are kept quantized, and never gathered.
                 ),
             ),
         ),
@@ -136,7 +138,7 @@ class OptimizerKnobs:
                         (t["bucket_size"] == default_bucket_size(t.replicas))
                         | (
                             np.minimum(t["bucket_size"], default_bucket_size(t.replicas))
-                            >= t.model.parameters / t.tp
+                            >= (t.job.trainable_parameters if t.job.lora else t.model.parameters) / t.tp
                         )
                     )
                 ),
@@ -153,6 +155,7 @@ class OptimizerKnobs:
         safe_for_any_model=True,
         resumes=EVERY_FORMAT,
         rules=(
+            fine_tuning.NO_AVERAGE_ACROSS_CONTEXT,
             _idle_without_replicas("average_in_collective", False),
             _settled_by_fsdp("average_in_collective", False),
             Rule(

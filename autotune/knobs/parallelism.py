@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from autotune.job.job import Job
+from autotune.knobs import fine_tuning
 from autotune.knobs.arrays import Counts, Mask
 from autotune.knobs.checkpoints import ANY_BUCKETS, EVERY_FORMAT, RESHARDED
 from autotune.knobs.knob import Need, RowTest, Rule, SavedShape, divisors, flag, knob, word
@@ -102,6 +103,7 @@ class ParallelismKnobs:
         lean="auto",
         partitions_work=True,
         rules=(
+            fine_tuning.RANK_BY_TENSOR_SIZE,
             Rule(
                 "In fp8, a tensor-parallel rank's share of the attention's and the MLP's width must be a "
                 "multiple of 16. In mxfp8 and nvfp4 it must be a multiple of 32.",
@@ -140,8 +142,9 @@ class ParallelismKnobs:
         partitions_work=True,
         rules=(
             Rule(
-                "Context parallelism cannot take the padding mask that ESM-2 and BERT always pass.",
-                lambda t: (t.cp > 1) & t.model.masked_lm,
+                "Context parallelism cannot take the padding mask that ESM-2 and BERT pass. "
+                "With --packed, ESM-2 has none.",
+                lambda t: (t.cp > 1) & (t.model.masked_lm and not t.job.packed),
             ),
             Rule(
                 "Context parallelism needs Transformer Engine and its fused attention.",
@@ -175,6 +178,7 @@ class ParallelismKnobs:
         groups_tokens=True,
         partitions_work=True,
         rules=(
+            fine_tuning.ONE_PACKED_ROW,
             Rule(
                 "The micro batch times the data-parallel size must divide the global batch "
                 "of {job.global_batch_size}.",

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from autotune.knobs import fine_tuning
 from autotune.knobs.arrays import Counts, Mask
 from autotune.knobs.checkpoints import EVERY_FORMAT, RESHARDED
 from autotune.knobs.knob import Need, Rule, flag, knob
@@ -242,6 +243,11 @@ class PipelineKnobs:
         needs=Need(
             "a pipeline, a GPT-style model and gradient accumulation fusion",
             lambda t: (t.pp > 1) & t.runs(lambda k: k.accumulation_fusion) & (not t.model.masked_lm),
+        ),
+        rules=(
+            fine_tuning.not_with_lora(
+                "defer_embedding_wgrad_compute", "A frozen output layer has no gradient to defer."
+            ),
         ),
         **_SCHEDULE,
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from autotune.job.job import Job
+from autotune.knobs import fine_tuning
 from autotune.knobs.checkpoints import WEIGHTS_ONLY
 from autotune.knobs.knob import Need, Rule, at_default, flag, knob, word
 
@@ -103,6 +104,7 @@ class StateKnobs:
         partitions_work=True,
         needs=Need("--optimizer adam", lambda t: t.job.optimizer == "adam"),
         rules=(
+            fine_tuning.NO_FSDP_WITH_LORA,
             Rule(
                 "Megatron-FSDP is used instead of a pipeline, and needs several data-parallel replicas.",
                 lambda t: t[FSDP] & ((t.pp > 1) | (t.replicas == 1)),

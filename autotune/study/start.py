@@ -92,7 +92,8 @@ class Starter:
                 job = job.but(model=job.model.but(**_STOCK_LAYERS))
                 left_out.append(f"the model's {own}")
             has_stock = self.release is not None and self.release >= STOCK_SCRIPT_SINCE
-            stock = has_stock and trial.software.transformer_engine and not (builtin or DEFAULT.refusal(job))
+            needs_builtin = job.packed or DEFAULT.refusal(job)  # The stock script has no loader that packs.
+            stock = has_stock and trial.software.transformer_engine and not (builtin or needs_builtin)
             if not stock:
                 check_trainable(job, trial.software)
                 config = config.but(**{name: KNOBS[name].default for name in UNSUPPORTED_KNOBS})

@@ -83,6 +83,6 @@ def test_short_steps_in_reused_processes_do_what_whole_steps_in_new_ones_do(
             for name, reports in runs.items()
         }
     for name, whole in seen["new"].items():
-        # A step loads its tokens one micro batch at a time, but keeps each one's loss.
+        # A longer step keeps a few more losses.
         assert seen["reused"][name] == whole | {"peaks": pytest.approx(whole["peaks"], rel=0.005)}, name
         assert whole["counts"][0] > 0 and (whole["counts"][1] > 0 or "offload" not in name), name

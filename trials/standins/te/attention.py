@@ -100,15 +100,16 @@ def fused_attn_bwd(
 ) -> list[Tensor | None]:
     is_packed, (sums, seed) = layout.startswith("NVTE_T"), saved[:2]
     settings = _Settings(scale, dropout, mask_type, window, bottom_right, key_ends, is_packed)
+    sink_grad = None if "VANILLA" in softmax_type else saved[-1].clone()
     if not is_packed:
-        return [*_pack(_backward(settings, seed, q, k, v, out, grad, sums), grads_layout), None, None if "VANILLA" in softmax_type else saved[-1].clone()]
+        return [*_pack(_backward(settings, seed, q, k, v, out, grad, sums), grads_layout), None, sink_grad]
     grads = [torch.zeros_like(x, memory_format=torch.contiguous_format) for x in (q, k, v)]
     for own, seen in _documents(q, k, query_ends, key_ends, padded_query_ends, padded_key_ends):
         tensors = q[own, None], k[seen, None], v[seen, None], out[own], grad[own], sums[own].transpose(0, 1)
         parts = _backward(settings, seed + own.start, *tensors)
         for whole, span, part in zip(grads, (own, seen, seen), parts, strict=True):
             whole[span] = part[:, 0]
-    return [*_pack(grads, grads_layout), None, None if "VANILLA" in softmax_type else saved[-1].clone()]
+    return [*_pack(grads, grads_layout), None, sink_grad]
 
 
 def _documents(
@@ -173,7 +174,7 @@ def _scores(q: Tensor, k: Tensor, settings: _Settings) -> Tensor:
     if right >= 0:
         hidden = hidden | (ahead > right)
     if "PADDING" in mask_type and not is_packed:  # A packed document comes without its padding.
-        hidden = hidden | (key >= key_ends.diff()[:, None, None, None if "VANILLA" in softmax_type else saved[-1].clone()])
+        hidden = hidden | (key >= key_ends.diff()[:, None, None, None])
     return (q @ k.mT).mul_(scale).masked_fill_(hidden, -torch.inf)
 
 
