@@ -76,7 +76,10 @@ class Best(Record):
     @classmethod
     def of(cls, study: "Setup | Front", point: Point) -> "Best":
         env = study.env | point.config.env(study.job)
-        return cls(config=point.config, env=env, result=point.result, **_about_the_run(study))
+        result, share = point.result, study.job.real_share
+        if result.tokens_per_s_per_gpu and share < 1:
+            result = result.but(real_tokens_per_s_per_gpu=result.tokens_per_s_per_gpu * share)
+        return cls(config=point.config, env=env, result=result, **_about_the_run(study))
 
 
 class Front(Record):

@@ -18,6 +18,7 @@ from autotune.records.protocol import Progress
 from autotune.records.result import Budget, Result
 from autotune.records.study import Study, Trial
 from autotune.report import wording
+from autotune.report.padding import real_speed
 from autotune.trainers.export import export, script_changes
 from autotune.trainers.resume_notes import harm_warnings
 from autotune.units import format_gib, format_seconds
@@ -62,6 +63,8 @@ class Terminal:
             mfu = f", MFU {share}" if (share := wording.mfu(study, winner.result)) else ""
             evidence = wording.evidence(winner.result)
             self.say(f"  {wording.figures(winner.result)}{step}{mfu} ({evidence}).")
+            if real := real_speed(study.setup.job, winner.result.speed):
+                self.say(f"  {real}", "bold")
             self.say(f"  {wording.comparison(study)}", "bold")
             self.say(f"  {wording.headroom(study, winner)}")
             if started := wording.started(study):

@@ -13,6 +13,7 @@ from autotune.predictor.assumptions import likely_range
 from autotune.records.best import Best
 from autotune.records.result import Budget, Point, Result
 from autotune.records.study import Study
+from autotune.report.padding import packing_advice
 from autotune.trainers.resume_notes import harm_warnings, holding_notes
 from autotune.units import format_count, format_gib
 
@@ -238,6 +239,8 @@ def caveats(study: Study) -> list[str]:
     lines = [f"The winner failed its {check.name}. {check.detail}" for check in failed]
     lines += [str(start) for start in recommendation.starts if start.status != "started"]
     lines += recommendation.warnings
+    if recommendation.winner and not (study.setup.script and study.setup.script.unmodelled):
+        lines += packing_advice(study.setup.job, recommendation.winner.config, study.setup.software)
     if notes := holding_notes(study.setup):  # They are joined, since the terminal reverses the list.
         lines.append("\n".join(notes))
     if study.setup.script and (unmodelled := study.setup.script.unmodelled_warning):

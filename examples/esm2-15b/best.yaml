@@ -1,8 +1,12 @@
 # PREDICTED, not measured: no trial ran. Run the study on the GPUs before you train on this.
 # Expect 5,181 to 6,195 tokens/s/GPU, and 64.7 GiB to 68.7 GiB. About 80% of published runs fell this close
 # to their prediction.
+# The winner was not started on Megatron. AUTOTUNE_START_CHECK is 0.
 # The winner keeps the safety margin of 5% under the budget, which is wider than the usual error in
 # predicted memory. Any faster config inside that margin was passed over.
+# These speeds count padding. With proteins of 367 residues (the mean in the release notes of Swiss-Prot
+# 41), only 36% of the tokens are real, and --packed is predicted to train 2.8 times as many real tokens a
+# second. Give your own lengths with --data FILE.
 # Not tried: repeats at the real global batch, loss and gradient norm, evaluation, checkpoint save,
 # checkpoint load, your data loader, a long run.
 # Predicted to be 8.6% faster than the default baseline.
@@ -11,7 +15,7 @@
 # Safer (more headroom): pp4 mbs2 vpp4 grad-overlap param-overlap bucket:160000000 average-in-collective
 # precision-aware (5,443 tokens/s/GPU, 63.3 GiB, predicted)
 format: 1
-digest: 1334527a5a97
+digest: 5d209740d906
 job:
   model:
     name: esm2-15b
@@ -193,6 +197,7 @@ result:
   - 43.942779541015625
   - 36.95591926574707
 warnings: []
+start: The winner was not started on Megatron. AUTOTUNE_START_CHECK is 0.
 stack:
   device: cuda
   transformer_engine: true

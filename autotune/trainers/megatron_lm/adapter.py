@@ -16,7 +16,7 @@ from autotune.records.protocol import TrialRequest
 from autotune.trainers.adapter import Adapter
 from autotune.trainers.arguments import Arguments, Words, joined
 from autotune.trainers.draft import Draft, shell_array, shell_exports
-from autotune.trainers.megatron_lm import read_log
+from autotune.trainers.megatron_lm import packing, read_log
 from autotune.trainers.megatron_lm.read_captured import read_captured
 from autotune.trainers.megatron_lm.read_command import FACTS, launch_esm2, read_command
 from autotune.trainers.megatron_lm.rewrite import flag_changes, rewrite
@@ -66,7 +66,7 @@ class MegatronLm(Adapter):
 
     def refusal(self, job: Job) -> str | None:
         part = unspelled_part(job.model)
-        return part and f"it has no flag for {job.model.name}'s {part}."
+        return f"it has no flag for {job.model.name}'s {part}." if part else packing.refusal(job)
 
     def spellings(self, knob: Knob) -> list[str]:
         return spelling_of(knob.name).own
@@ -106,7 +106,12 @@ class MegatronLm(Adapter):
             rewrite(best) if best.user_arguments else (_groups(job, best.config, best.software), [], "")
         )
         warnings += [*added, *_warnings(best)]
+        if flags := packing.packing_flags(job, best.user_arguments):
+            warnings.append(packing.MASKING_NOTE)
+            if best.user_arguments:
+                groups, diff = groups | {"Packed rows": flags}, f"{diff}\n+ {packing.MASKING}"
         facts = {name: getattr(job.model, name) for name in UNSPELLED} | {"gpu_type": job.gpu_type}
+        facts |= {"packed": True} if job.packed else {}
         if job.model.family == "esm2":
             facts["token_dropout"] = job.model.details.token_dropout
         lines = [
@@ -119,9 +124,12 @@ class MegatronLm(Adapter):
         if job.model.family == "esm2" and not best.user_arguments:
             drops = job.model.details.token_dropout
             usage = list(_ESM2_USAGE)
-            if drops:
-                usage.append("Pass --token-dropout there too, as the last lines do.")
-            return Draft("\n".join([*lines, "", launch_esm2(drops)]), usage, warnings, companions=_ESM2_FILES)
+            if own := ["--token-dropout"] * drops + ["--packed"] * job.packed:
+                usage.append(f"Pass {' and '.join(own)} there too, as the last lines do.")
+            body = "\n".join([*lines, "", launch_esm2(drops, job.packed)])
+            return Draft(body, usage, warnings, companions=_ESM2_FILES)
+        if job.packed and job.model.masked_lm and "--packed" not in best.user_arguments:
+            warnings.append("This config is for packed rows, so pass --packed to pretrain_esm2.py.")
         script = "pretrain_bert.py" if job.model.masked_lm else "pretrain_gpt.py"
         script = Path(best.script.path).name if best.script else script
         rest = "" if best.user_arguments else " and add your own data, tokenizer and schedule"
@@ -166,7 +174,8 @@ def _groups(job: Job, config: Config, software: Software) -> dict[str, list[Word
     optimizer = optimizer_values(job.optimizer) if job.optimizer == "muon" else {}
     groups = {
         "Model": spell_all(model_values(job.model, job.seq_length) | release_guard(job.model)),
-        "Job": spell_all(batch | precision_values(job.precision_name) | optimizer),
+        "Job": spell_all(batch | precision_values(job.precision_name) | optimizer)
+        + packing.packing_flags(job),
         "Tuned": [],
     }
     # Megatron-LM turns these two on by default, and then fails without Apex and Transformer Engine.
