@@ -1,6 +1,9 @@
 """Scores the predictor on published fine-tuning runs. None of its constants was fitted to them.
 
-python benchmarks/fine_tuning.py hybrids-and-finetuning.jsonl
+python benchmarks/fine_tuning.py hybrids-and-finetuning.jsonl [MEAN_LENGTH]
+
+Most runs do not publish their documents' lengths, so one document is taken to fill each row. MEAN_LENGTH
+stands in for those lengths, to show how much of the error comes from that.
 """
 
 import sys
@@ -27,11 +30,12 @@ def predict(run):
     return prediction, prediction.peak_memory_gib <= request.job.gpu.memory_gib
 
 
-def main(path):
+def main(path, mean_length=None):
     runs = [run for run in read_runs(path) if run.get("kind") == "finetune"]
     errors, fitting, unread = defaultdict(list), 0, 0
     print(f"{'time':>6}{'GiB':>7}{'device':>8}  run")
     for run in runs:
+        run["finetune"]["mean_length"] = run["finetune"]["mean_length"] or (mean_length and int(mean_length))
         try:
             prediction, fits = predict(run)
         except InputError as error:
@@ -53,4 +57,4 @@ def main(path):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1]) if len(sys.argv) == 2 else sys.exit(__doc__)
+    main(*sys.argv[1:]) if len(sys.argv) in (2, 3) else sys.exit(__doc__)

@@ -2,17 +2,20 @@
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from importlib.metadata import distributions
 
 import pytest
 import real_bridge
 import yaml
 from export_cases import best_of, read
-from support import needs_te_standin
+from support import needs_te_standin, tiny_job
 
 from autotune.errors import InputError
 from autotune.job.loading import make_job
-from autotune.models.presets import Preset
+from autotune.job.lora import Lora
+from autotune.knobs.config import Config
+from autotune.models.presets import LLAMA, Preset
 from autotune.trainers.draft import flattened
 from autotune.trainers.export import export
 
@@ -100,6 +103,7 @@ def with_real_bridge(test):
 @pytest.fixture(scope="module")
 def bridge():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(int).result()  # Started now, its process is not taken for one that a test left behind.
         yield lambda function, *arguments: pool.submit(function, *arguments).result()
 
 
@@ -170,3 +174,18 @@ def test_real_bridge_overlaps_sends_without_an_overlap_object(bridge, tmp_path):
     after = yaml.safe_load(bridge(real_bridge.completed, "", text))
     assert (after["model"]["overlap_p2p_comm"], after["model"]["batch_p2p_comm"]) == (True, False)
     assert after["ddp"]["overlap_grad_reduce"] and after["optimizer"]["overlap_param_gather"]
+
+
+@with_real_bridge
+def test_real_bridge_takes_the_lora_and_the_rows(bridge):
+    def merged(recipe, config=None, **job):
+        job = make_job(Preset(tiny_job(**LLAMA, vocab_size=256).model, 64, 8), real_bridge.GPUS, **job)
+        return bridge(partial(real_bridge.fine_tuning, **recipe), export(best_of(job, config), "bridge").text)
+
+    targets = ["linear_qkv", "linear_fc2"]
+    lora = Lora(rank=8, targets=targets)
+    found = merged({"alpha": 5}, Config(context_parallel_size=2), lora=lora, packed=True)
+    assert found == {"lora": ("LoRA", 8, 5, targets), "row": (64, 4), "packs": True}
+    found = merged({}, Config(micro_batch_size=2), lora=lora)
+    assert found == {"lora": ("LoRA", 8, 32, targets), "row": None, "packs": False}
+    assert merged({"packs": False}, packed=True) == {"lora": None, "row": (64, 1), "packs": True}

@@ -10,7 +10,7 @@ from autotune.knobs.knob import spell_value
 from autotune.records.best import Best
 from autotune.records.protocol import TrialRequest
 from autotune.records.result import Result
-from autotune.trainers.bridge.fine_tuning import fine_tuning_warnings, with_fine_tuning
+from autotune.trainers.bridge.fine_tuning import fine_tuning_warnings, lora_lines, with_fine_tuning
 from autotune.trainers.bridge.read import HEADING, find_run_config, read_config
 from autotune.trainers.bridge.recipe import for_recipe, merge_lines
 from autotune.trainers.captured import Captured
@@ -140,11 +140,8 @@ class Bridge(KeyedAdapter):
         usage = [
             f"Merge it into the {kind}recipe for this model, and launch on {job.gpus} GPUs:",
             *merge_lines(job),
+            *lora_lines(job),
         ]
-        if job.lora:
-            usage.append(
-                "The recipe's own LoRA alpha and dropout stay. Dropout adds memory that is not predicted."
-            )
         if best.config.tp_comm_overlap and not best.user_arguments:
             usage.append(
                 "The recipe's tp_comm_overlap_cfg stays. It was tuned at the recipe's own tensor "

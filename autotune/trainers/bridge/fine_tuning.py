@@ -14,10 +14,8 @@ _PACKING = "megatron.bridge.data.packing.PackedSequenceSpecs"
 
 def with_fine_tuning(keys: dict[str, Any], job: Job, config: Config) -> dict[str, Any]:
     keys = dict(keys)
-    if lora := job.lora:
-        keys |= {"peft._target_": _LORA, "peft.dim": lora.rank, "peft.target_modules": list(lora.targets)}
-        if job.model.moe:
-            keys["peft.share_expert_adapters"] = lora.share_expert_adapters
+    if fields := _lora_fields(job):
+        keys |= {f"peft.{name}": value for name, value in {"_target_": _LORA, **fields}.items()}
     if not job.fine_tunes:
         return keys
     keys.pop("dataset.create_attention_mask", None)  # Only the pretraining data sets have it.
@@ -30,6 +28,17 @@ def with_fine_tuning(keys: dict[str, Any], job: Job, config: Config) -> dict[str
     return keys
 
 
+def lora_lines(job: Job) -> list[str]:
+    """Returns the header's lines for LoRA. Bridge's merge puts back any `peft` that the recipe had."""
+    if not (fields := _lora_fields(job)):
+        return []
+    return [
+        "The merge leaves a recipe's own LoRA as it is, so then set:",
+        *(f"  config.peft.{name} = {value!r}" for name, value in fields.items()),
+        "The recipe's alpha and dropout stay. Dropout needs memory that is not predicted.",
+    ]
+
+
 def fine_tuning_warnings(job: Job, config: Config) -> Iterator[str]:
     if job.fine_tunes and config.context_parallel_size > 1 and not config.calculate_per_token_loss:
         yield (
@@ -38,6 +47,13 @@ def fine_tuning_warnings(job: Job, config: Config) -> Iterator[str]:
         )
     if job.packed and job.model.masked_lm:
         yield "Bridge packs only a language model's rows, so your recipe's own loader has to pack these."
+
+
+def _lora_fields(job: Job) -> dict[str, Any]:
+    if job.lora is None:
+        return {}
+    of_experts = {"share_expert_adapters": job.lora.share_expert_adapters} if job.model.moe else {}
+    return {"dim": job.lora.rank, "target_modules": list(job.lora.targets), **of_experts}
 
 
 def _packing(job: Job, config: Config) -> dict[str, Any]:
