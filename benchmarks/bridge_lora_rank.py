@@ -14,15 +14,12 @@ LORA_FILE, COUNT_FILE = "lora.json", "trainable"
 def adapt_models(folders):
     """Makes the trial in each folder, in turn, train what Bridge's LoRA leaves trainable."""
     runtime.start(RankPlan.read(folders[0]))  # Megatron may be imported only after this.
-    import torch
     from megatron.bridge.peft import utils
     from megatron.bridge.peft.lora import LoRA
 
     from autotune.trials.builtin import trainer
 
     utils._broadcast_shared_expert_weights = lambda *arguments: None  # It refuses tensors without values.
-    # Megatron tells storages apart by their addresses, which are all 0 on the meta device.
-    torch.UntypedStorage.data_ptr = lambda storage: storage._cdata
     build, waiting = trainer.build_chunks, iter(list(folders))
 
     def build_adapted(*arguments, **keywords):
