@@ -58,6 +58,11 @@ def assumptions(job: Job, config: Config) -> Iterator[str]:
             f"Routing is uneven. The prediction gives the busiest rank {imbalance['step_time']:.2f} times "
             f"its share of tokens, and leaves memory for {imbalance['peak_memory']:.2f} times its share."
         )
+    if moe and job.fine_tunes:
+        yield (
+            "Published fine-tuning runs with experts were slower than predicted, some of them several times. "
+            "Measure the speed before you rely on it."
+        )
     if config.unvalidated:
         names = ", ".join(config.unvalidated)
         yield f"The effect of {names} has not been validated on GPUs. Measure it before you rely on it."
