@@ -1,19 +1,26 @@
 """The knobs that trade time for activation memory."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from autotune.job.job import Job
 from autotune.knobs import fine_tuning
+from autotune.knobs.arrays import Mask
 from autotune.knobs.checkpoints import EVERY_FORMAT
 from autotune.knobs.experts import OVERLAP
 from autotune.knobs.knob import Need, RowValues, Rule, at_default, flag, knob
+from autotune.knobs.split import SPLIT_KNOBS, model_chunks
 from autotune.models.blocks.experts import Experts
 from autotune.models.blocks.latent_attention import LatentAttention
 from autotune.models.blocks.mlp import Mlp
 from autotune.models.blocks.registry import BLOCKS
+
+if TYPE_CHECKING:
+    from autotune.knobs.table import ConfigTable
 
 FINE_GRAINED = "fine_grained_activation_offloading"
 _SHARED: dict[str, Any] = {
@@ -71,6 +78,22 @@ def _offered(usual: list[Modules], of_blocks: list[Modules]) -> list[Modules]:
     choices = [modules for modules in usual if set(modules) <= available]
     choices += [(module,) for module in sorted(available - _CONSIDERED)]
     return [tuple(sorted(modules)) for modules in choices]
+
+
+def _offloads_a_lone_layer(t: ConfigTable) -> Mask:
+    """Megatron keeps a stage's last layer on the GPU, and then takes that chunk for finished too soon."""
+
+    def has_lone_layer(stages: int, *split: Any) -> bool:
+        chunks = model_chunks(t.model.num_layers, t.model.mtp_num_layers, stages, *split)
+        sizes = [len(chunk.strip("EL")) for chunk in chunks]
+        return any([*filter(None, sizes[stage::stages])][-1:] == [1] for stage in range(stages))
+
+    several = t.map("offload_modules", lambda modules: len(modules or ()) > 1)
+    if not several.any():
+        return several
+    first, group = t.groups(SPLIT_KNOBS)
+    lone = list(map(has_lone_layer, *(t.values(name, first) for name in SPLIT_KNOBS)))
+    return several & np.array(lone)[group]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -248,6 +271,12 @@ class ActivationKnobs:
                 lambda t: (t["cpu_offloading_num_layers"] > 0) & ~t.runs(lambda k: k.transformer_engine),
             ),
             Rule(
+                "autotune does not tune layer offload with LoRA, since Megatron then refuses to overlap the "
+                "adapters' gradient reduction.",
+                lambda t: (t["cpu_offloading_num_layers"] > 0) & (t.job.lora is not None),
+                twin={"cpu_offloading_num_layers": 0},
+            ),
+            Rule(
                 "At least one of the {job.model.num_layers} layers must stay on the GPU.",
                 lambda t: t["cpu_offloading_num_layers"] >= t.model.num_layers,
             ),
@@ -303,6 +332,12 @@ class ActivationKnobs:
             Rule(
                 f"{FINE_GRAINED} needs offload_modules.",
                 lambda t: t[FINE_GRAINED] & t.equals("offload_modules", None),
+            ),
+            Rule(
+                "Offloading several modules needs two layers or more in the last model chunk of every stage. "
+                "With one, Megatron mixes up its micro batches from the second step on.",
+                _offloads_a_lone_layer,
+                own_config="warned",
             ),
             Rule(
                 "Offloading attn_proj needs core_attn offloaded too, since that keeps the same tensor.",

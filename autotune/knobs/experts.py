@@ -191,6 +191,7 @@ class ExpertKnobs:
         held=True,
         trades="Scores and chooses the experts in one kernel.",
         label="router-fusion",
+        no_standin=(True,),
         resumes=EVERY_FORMAT,
         needs=_EXPERTS,
         rules=(
@@ -230,6 +231,7 @@ class ExpertKnobs:
         values=lambda job: ("deepep", "hybridep"),
         first_round=lambda t: t.equals(BACKEND, "hybridep" if t.job.gpu.nvlink_domain else "deepep"),
         enabled_by=(DISPATCHER,),
+        no_standin=("deepepv2", "ncclep"),
         trades="Chooses the flex dispatcher's library. HybridEP permutes the tokens as it moves them, and "
         "can use NVLink between nodes.",
         label=":{}",
@@ -280,6 +282,7 @@ class ExpertKnobs:
         enabled_by=("moe_grouped_gemm",),
         trades="Fuses the experts' activation and casts into their matrix multiplies.",
         label="op-fuser",
+        no_standin=(True,),
         needs=Need("moe_grouped_gemm", lambda t: t["moe_grouped_gemm"]),
         **_PASSES,
     )

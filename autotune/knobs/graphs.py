@@ -71,6 +71,7 @@ class GraphKnobs:
         group="passes",
         holders=("transformer",),
         label="graphs:{}",
+        no_standin=("local", "full_iteration"),
         env=_unregistered_buffers,
         implies=_with_graphs,
         in_training_loop=True,

@@ -78,6 +78,7 @@ class KernelKnobs:
         trades="`fused` (cuDNN) and `flash` never store the attention scores, whose size is the square of "
         "the sequence length. `unfused` and `local` do.",
         label="attention:{}",
+        no_standin=("flash",),
         resumes=EVERY_FORMAT,
         rules=(
             fine_tuning.PACKING_NEEDS_FUSED_ATTENTION,

@@ -92,6 +92,7 @@ class Knob:
     quantized_only: bool = False  # it exists only in fp8 and fp4 jobs
     in_training_loop: bool = False  # the trainer's own loop has to implement it
     outlives_trial: tuple[Any, ...] = ()  # the values that leave state in a process, so it is not reused
+    no_standin: tuple[Any, ...] = ()  # the values that cannot run on meta tensors, so starts go without them
     # It moves no weight and changes no layer's code, so it is searched even if the model has unknown layers.
     safe_for_any_model: bool = False
     # It spreads such a model over GPUs. A user's own layers may not know how to be split within themselves.

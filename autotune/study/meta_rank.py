@@ -6,11 +6,13 @@ import time
 from pathlib import Path
 
 from autotune.job.job import Job
-from autotune.knobs.config import Config
+from autotune.job.software import Software
+from autotune.knobs.config import KNOBS, Config
 from autotune.launch.node_supervisor import rank_environment
 from autotune.launch.program import Program
 from autotune.launch.trial_sandbox import sandboxed
 from autotune.records.protocol import LOG_FILE, TrialRequest
+from autotune.space.rules import release_held
 
 
 def first_rank(job: Job, config: Config, stage: int) -> int:
@@ -19,9 +21,11 @@ def first_rank(job: Job, config: Config, stage: int) -> int:
     return stage * (shards if config.use_tp_pp_dp_mapping else shards * config.data_parallel_size(job))
 
 
-def without_flash(config: Config) -> Config:
-    """flash-attn has no stand-in. Fused attention takes the same inputs, and keeps as much memory."""
-    return config.but(attention_backend="fused") if config.attention_backend == "flash" else config
+def with_standins(job: Job, software: Software, config: Config) -> Config:
+    """Returns the config without the values that have no stand-in, and without the knobs that need those."""
+    lacking = [name for name, value in config.changes().items() if value in KNOBS[name].no_standin]
+    config = config.but(**{name: KNOBS[name].default for name in lacking})
+    return release_held(job, software, config, resettable="second round")[0] if lacking else config
 
 
 def run_rank(program: Program, trial: TrialRequest, folder: Path, timeout_s: float) -> None:

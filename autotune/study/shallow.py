@@ -19,7 +19,7 @@ def shallow(job: Job, software: Software, config: Config) -> tuple[Job, Config]:
         return job, config
     needed = [list({kinds[layer]: layer for layer in chunk}.values()) for chunk in chunks]
     group = config.recompute_num_layers if config.recompute_method == "uniform" else None
-    each = max(LEAST_LAYERS if len(chunks) == 1 else 1, group or 1, *map(len, needed))
+    each = max(LEAST_LAYERS, group or 1, *map(len, needed))
     each += -each % (group or 1)
     if each >= len(chunks[0]):
         return job, config

@@ -16,6 +16,7 @@ from autotune.cluster.packages import Interpreter, survey_packages
 from autotune.errors import AutotuneError
 from autotune.job.software import CURRENT_FLAGS_SINCE
 from autotune.knobs.config import KNOBS, Config
+from autotune.knobs.knob import spell_value
 from autotune.launch.program import Program, trial_program
 from autotune.launch.start_server import StartServers
 from autotune.launch.trial_dir import read_record
@@ -23,7 +24,7 @@ from autotune.records.protocol import RankError, RankReport, TrialRequest
 from autotune.records.start import Start
 from autotune.redaction import Redactor
 from autotune.space.rules import violations
-from autotune.study.meta_rank import first_rank, run_rank, without_flash
+from autotune.study.meta_rank import first_rank, run_rank, with_standins
 from autotune.study.shallow import shallow, stages_to_start
 from autotune.study.trial_spec import shortest_step
 from autotune.trainers.builtin.adapter import UNSUPPORTED_KNOBS, check_trainable
@@ -58,15 +59,20 @@ class Starter:
             trial, stock, left_out = self._nearest(trial, builtin)
             code = "your script" if trial.script else DEFAULT.title if stock else "the built-in trainer"
             start = Start(config=config, status="started", where=self._where(code, trial), left_out=left_out)
-            trial = _short(trial)
-            for stage in stages_to_start(trial.job, trial.config):
-                if error := self._run(trial.but(meta_rank=first_rank(trial.job, trial.config, stage)), stock):
-                    return start.but(
-                        status="refused" if error.deliberate else "not started", reason=_said(error)
-                    )
-        except AutotuneError as error:
-            return Start(config=config, status="not started", reason=str(error))
-        return start
+            cut = trial if trial.script else _with_few_layers(trial)
+            error = self._first_error(cut, stock)
+            if error and error.deliberate and cut != trial:  # The cut itself may be what was refused.
+                error = self._first_error(trial, stock)
+        except AutotuneError as fault:
+            return Start(config=config, status="not started", reason=str(fault))
+        if error is None:
+            return start
+        return start.but(status="refused" if error.deliberate else "not started", reason=_said(error))
+
+    def _first_error(self, trial: TrialRequest, stock: bool) -> RankError | None:
+        trial = _with_short_steps(trial)
+        ranks = (first_rank(trial.job, trial.config, n) for n in stages_to_start(trial.job, trial.config))
+        return next(filter(None, (self._run(trial.but(meta_rank=rank), stock) for rank in ranks)), None)
 
     def _for_this_python(self, trial: TrialRequest) -> TrialRequest:
         if broken := self._found.get("broken"):
@@ -85,7 +91,7 @@ class Starter:
 
     def _nearest(self, trial: TrialRequest, builtin: bool) -> tuple[TrialRequest, bool, tuple[str, ...]]:
         """Returns what can run here, whether the stock script runs it, and what that leaves out."""
-        job, config, left_out = trial.job, without_flash(trial.config), []
+        job, config, left_out = trial.job, with_standins(trial.job, trial.software, trial.config), []
         stock = False
         if trial.script is None:
             if own := job.model.own_layer_spec:
@@ -97,7 +103,7 @@ class Starter:
             if not stock:
                 check_trainable(job, trial.software)
                 config = config.but(**{name: KNOBS[name].default for name in UNSUPPORTED_KNOBS})
-        left_out += [f"{name}={value}" for name, value in trial.config.changes(config).items()]
+        left_out += [f"{name}={spell_value(value)}" for name, value in trial.config.changes(config).items()]
         return trial.but(job=job, config=config), stock, tuple(left_out)
 
     def _where(self, code: str, trial: TrialRequest) -> str:
@@ -129,14 +135,17 @@ class Starter:
         raise _CannotStartError("Its process ended without a result.")
 
 
-def _short(trial: TrialRequest) -> TrialRequest:
-    """Returns the trial with few layers and the shortest step. A user's script keeps its own layers."""
+def _with_few_layers(trial: TrialRequest) -> TrialRequest:
+    job, config = shallow(trial.job, trial.software, trial.config)
+    return trial.but(job=job, config=config)
+
+
+def _with_short_steps(trial: TrialRequest) -> TrialRequest:
     job, config = trial.job, trial.config
     micro_batches = _fewest_micro_batches(config, config.micro_batches(job))
-    if trial.script is None:
-        job, config = shallow(job, trial.software, config)
     if config.cuda_graph_impl == "none":
-        return trial.but(job=job, config=config, timed_steps=(micro_batches,))
+        # Fine-grained offload only learns in its first step, and acts differently in the second.
+        return trial.but(timed_steps=(micro_batches,) * (1 + config.fine_grained_activation_offloading))
     # Graphs are recorded after the first step, for as many micro batches as the global batch has.
     if trial.script is None:
         job = job.but(
@@ -144,15 +153,16 @@ def _short(trial: TrialRequest) -> TrialRequest:
         )
     elif config.cuda_graph_impl == "full_iteration" or config.pipeline_model_parallel_size > 1:
         micro_batches = shortest_step(job, config)
-    return trial.but(job=job, config=config, timed_steps=(micro_batches,) * 2)
+    return trial.but(job=job, timed_steps=(micro_batches,) * 2)
 
 
 def _fewest_micro_batches(config: Config, whole: int) -> int:
-    """Interleaving runs one group and the step's remainder. Overlapping two micro batches needs two."""
+    """Interleaving runs one group and the step's remainder. Some knobs act across two micro batches."""
     if config.virtual_pipeline_model_parallel_size:
         group = config.microbatch_group_size_per_vp_stage or config.pipeline_model_parallel_size
         return min(whole, group + whole % group)
-    return min(whole, 2 if config.overlap_moe_expert_parallel_comm else 1)
+    in_pairs = config.overlap_moe_expert_parallel_comm or config.fine_grained_activation_offloading
+    return min(whole, 2 if in_pairs else 1)
 
 
 def _said(error: RankError) -> str:

@@ -22,7 +22,7 @@ from autotune.request import config_to_predict
 from autotune.search.problem import basic_setup
 from autotune.search.request import Request
 from autotune.study.executor import Executor
-from autotune.study.meta_rank import first_rank, run_rank, without_flash
+from autotune.study.meta_rank import first_rank, run_rank, with_standins
 from autotune.study.trial_spec import TrialSpec, shortest_step
 from autotune.trainers.rank_plan import write_request
 from autotune.trials.files import error_path, report_path
@@ -120,17 +120,16 @@ def _traceable(
             f"The trace ran Megatron's local layers{scores}, and not Transformer Engine's. {remedy}"
         ]
     notes = [STANDIN_KERNELS]
-    if config.attention_backend == "flash":
-        notes.append(
-            "flash-attn has no stand-in, so the trace ran fused attention, which uses as much memory."
-        )
+    nearest = with_standins(request.job, software, config)
+    if lacking := config.changes(nearest):
+        notes.append(f"The trace ran without your {', '.join(lacking)}, for lack of a stand-in.")
     if config.tp_comm_overlap or config.moe_token_dispatcher_type == "flex":
         notes.append(
             "The buffers of tp_comm_overlap and DeepEP lie outside PyTorch, so their size is predicted."
         )
-    if config.cuda_graph_impl != "none":
+    if nearest.cuda_graph_impl != "none":
         notes.append("The trace ran without CUDA graphs, so it leaves out the memory that they keep.")
-    return without_flash(config).but(cuda_graph_impl="none", cuda_graph_modules=None), notes
+    return nearest.but(cuda_graph_impl="none", cuda_graph_modules=None), notes
 
 
 def _run(trial: TrialRequest, script: Program | None) -> RankReport:

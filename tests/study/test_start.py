@@ -33,7 +33,7 @@ def on_megatron(test):
 @pytest.fixture
 def checking(monkeypatch):
     monkeypatch.delenv("AUTOTUNE_START_CHECK")
-    monkeypatch.delenv("AUTOTUNE_TE_STANDIN")
+    monkeypatch.setenv("AUTOTUNE_TE_STANDIN", "1")
     monkeypatch.setenv("PATH", PATH)
 
 
@@ -158,7 +158,9 @@ OVERLAP = {"tensor_model_parallel_size": 2, "sequence_parallel": True, "tp_comm_
 ROUTED = {"moe_token_dispatcher_type": "alltoall", "expert_model_parallel_size": 8}
 GRAPHS = {"cuda_graph_impl": "transformer_engine", "cuda_graph_modules": ("moe_preprocess", "moe_router")}
 GROUPS = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 2}
+OFFLOAD = {"fine_grained_activation_offloading": True, "offload_modules": ("attn_proj", "core_attn")}
 BROKEN = {
+    "a lone offloaded layer": ("llama3-8b", OFFLOAD | {"pipeline_model_parallel_size": 2}, "Chunk mismatch"),
     "a knob that Megatron turns off": ("deepseek-v3", ROUTED | OVERLAP, "tp_comm_overlap is False"),
     "a ring over a window": ("mistral-7b", {"context_parallel_size": 2}, "No dot product attention backend"),
     "a graph that stops half-way": (
@@ -186,10 +188,11 @@ def test_megatron_refuses_what_one_rule_refuses(starter, model, knobs, said):
 
 
 @on_megatron
-def test_a_gap_in_the_stand_ins_is_no_refusal(starter):
+def test_a_value_without_a_stand_in_is_left_out_and_named(starter):
     job = make_job("mixtral-8x7b", 8)
-    outcome = starts.start(starter, job, Config(**ROUTED, moe_router_fusion=True))
-    assert outcome.status == "not started" and "do not cover" in outcome.reason
+    outcome = starts.start(starter, job, Config(**ROUTED, moe_router_fusion=True, attention_backend="flash"))
+    assert outcome.status == "started"
+    assert str(outcome).endswith("It ran without moe_router_fusion=true and attention_backend=flash.")
 
 
 @on_megatron

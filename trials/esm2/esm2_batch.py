@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from megatron.core import parallel_state
 from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.utils import unwrap_model
 from numpy.typing import NDArray
 
 
@@ -61,11 +60,18 @@ def packing_of(documents: NDArray[np.int64], device: torch.device | int) -> Pack
     return Packing(places, torch.from_numpy(positions[None, places]).to(device), params)
 
 
+def unwrapped(model: Any) -> Any:
+    """Megatron's own `unwrap_model` stops at FSDP's inner wrapper."""
+    while hasattr(model, "module"):
+        model = model.module
+    return model
+
+
 def run_bert(
     model: Any, *arguments: Any, packing: Packing | None, scales: torch.Tensor | None, **options: Any
 ) -> torch.Tensor:
     """Calls Megatron's BERT, which takes no packing itself. `scales` multiply the tokens' embeddings."""
-    bert = unwrap_model(model)
+    bert = unwrapped(model)
     with contextlib.ExitStack() as hooks:
         for hook in _hooks(bert, packing, scales):
             hooks.enter_context(hook)

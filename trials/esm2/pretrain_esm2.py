@@ -25,7 +25,7 @@ from megatron.core.models.bert.bert_model import BertModel
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.transformer.enums import AttnMaskType
-from megatron.core.utils import make_viewless_tensor, unwrap_model
+from megatron.core.utils import make_viewless_tensor
 from megatron.training import arguments, get_args, global_vars, pretrain, print_rank_0
 
 # Megatron takes these only for flags that have no default of their own.
@@ -133,7 +133,7 @@ def _from_rank_0(done: bool) -> bool:
 
 
 def forward_step(batches: Iterator[torch.Tensor], model: Any) -> tuple[torch.Tensor, Any]:
-    args, bert = get_args(), unwrap_model(model)
+    args, bert = get_args(), esm2_batch.unwrapped(model)
     if args.context_parallel_size > 1 and not args.packed:
         sys.exit("Context parallelism does not take ESM-2's padding mask. Add --packed.")
     tokens, targets, documents = next(batches).numpy().swapaxes(0, 1)

@@ -34,6 +34,7 @@ def run_training_loop_on(device: torch.device) -> None:
     after_import("megatron.core.pipeline_parallel.utils", _leave_affinity)
     if device.type == "meta":
         _answer_reads_with_ones()
+        after_import("megatron.core.rerun_state_machine", _never_rerun)
         if sys.modules.get("transformer_engine"):
             after_import("megatron.core.fusions.fused_layer_norm", _as_with_apex)
         for name in ("megatron.training.training", "megatron.bridge.training.setup"):
@@ -74,6 +75,11 @@ def _answer_reads_with_ones() -> None:
     for name in ("tolist", "numpy", "__format__"):
         around(torch.Tensor, name, read)
     around(torch.Tensor, "cpu", to_host)
+
+
+def _never_rerun(module: Any) -> None:
+    """The loop asks all ranks whether to run the passes again, and would read a made-up yes."""
+    module.RerunStateMachine._reduce_any = lambda self, asked: tuple(asked) if type(asked) is list else asked
 
 
 def _as_with_apex(module: Any) -> None:
