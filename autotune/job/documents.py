@@ -53,4 +53,4 @@ def packed_share(lengths: tuple[int, ...], seq_length: int) -> float:
         for group, count in counts.items():
             left[group] = max(round(left[group] - repeats * count, 9), 0)
         rows += repeats
-    return min(sum(lengths) / (rows * seq_length), 1.0)
+    return round(sum(lengths) / (rows * seq_length), 3)  # The groups of lengths are no more exact than that.

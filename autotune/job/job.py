@@ -83,6 +83,11 @@ class Job(Record):
                     f"{self.gpu_type} is not. "
                     "Set --gpu-type or --precision."
                 )
+            if self.recipe == "mxfp8" and self.gpu.compute_capability >= 12:
+                raise ValueError(
+                    f"Transformer Engine does not run mxfp8 on the {self.gpu_type}. "
+                    "Set --gpu-type or --precision."
+                )
         return self
 
     @property

@@ -13,6 +13,7 @@ from autotune.job.loading import check_gpu_count
 from autotune.knobs.config import Config
 from autotune.options import Options
 from autotune.planning.sizing import Sizes, Sizing
+from autotune.predictor.assumptions import gpu_caveats
 from autotune.predictor.error_bands import COVERAGE, likely_ranges
 from autotune.request import resolve
 from autotune.search.request import Request
@@ -112,6 +113,7 @@ class Forecast:
             "gpu_hours": option.gpu_hours,
             "cost": option.cost,
             "error_band": {"coverage": COVERAGE, **ranges} if ranges else None,
+            "gpu_caveats": list(gpu_caveats(option.job.gpu)),
             "meets_deadline": self.in_time(option),
             "cheapest_in_time": option is self.cheapest_in_time,
         }

@@ -3,7 +3,7 @@
 from typing import Any
 
 from autotune.knobs.config import Config
-from autotune.predictor.assumptions import routing_imbalance
+from autotune.predictor.assumptions import gpu_caveats, routing_imbalance
 from autotune.predictor.error_bands import COVERAGE, likely_ranges
 from autotune.predictor.predict import predict_config
 from autotune.search.request import Request
@@ -26,6 +26,7 @@ def prediction_document(request: Request, config: Config) -> dict[str, Any]:
         "mfu": job.mfu(prediction.tokens_per_s_per_gpu),
         "routing_imbalance": routing_imbalance(job, config),
         "error_band": {"coverage": COVERAGE, **ranges} if ranges else None,
+        "gpu_caveats": list(gpu_caveats(job.gpu)),
         "unvalidated": config.unvalidated,
         "fits": budget.admits(prediction.result()),
         "memory_budget_gib": budget.memory_gib,
