@@ -118,6 +118,14 @@ class Options:
                 words += [f"--{name}={each}" for each in (value if isinstance(value, tuple) else [value])]
         return [*words, "--", *self.command] if self.command else words
 
+    def shortest_command_line(self) -> list[str]:
+        """Returns the same without the flags that are at their defaults."""
+        defaults = Options().command_line()
+        flags = [
+            word for word in dataclasses.replace(self, command=()).command_line() if word not in defaults
+        ]
+        return [*flags, "--", *self.command] if self.command else flags
+
 
 def flag_fields() -> list[dataclasses.Field[Any]]:
     return [option for option in dataclasses.fields(Options) if "flag" in option.metadata]

@@ -1,8 +1,6 @@
 """Resolves the flags that describe a job into a checked `Request`."""
 
 import os
-import shlex
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,27 +9,26 @@ from autotune.cluster.interpreter import choose_interpreter
 from autotune.cluster.resources import Resources
 from autotune.cluster.selection import select_resources
 from autotune.cluster.settings import performance_settings
-from autotune.cluster.slurm import OPTIONS_VARIABLE
 from autotune.errors import InputError
 from autotune.job.data_file import read_documents
 from autotune.job.documents import Documents
-from autotune.job.gpus import load_gpu
 from autotune.job.job import Job
 from autotune.job.loading import check_gpu_count, load_model, make_job
 from autotune.job.lora import Lora, linear_modules, make_lora
 from autotune.knobs.config import Config
+from autotune.logs.comparison import Comparison
 from autotune.models.model import Model
 from autotune.models.presets import Preset
 from autotune.options import DEFAULT_BUDGET, Options
+from autotune.predictor.predict import predict_config
+from autotune.records.logged import LoggedRun
 from autotune.records.result import Budget
-from autotune.records.resume import Checkpoint
+from autotune.run_source import read_source
 from autotune.search.request import Request
 from autotune.space.rules import check_config
 from autotune.space.space import parse_fixes
 from autotune.trainers.builtin.adapter import UNSUPPORTED_KNOBS, check_trainable, trial_rules
-from autotune.trainers.captured import Captured
 from autotune.trainers.export import read_baseline
-from autotune.trainers.read import checkpoint_of_run, checkpoint_of_script, read_user_run
 from autotune.trainers.registry import adapter_of
 from autotune.trainers.user_run import UserRun
 from autotune.units import GIB, parse_size
@@ -43,14 +40,15 @@ if TYPE_CHECKING:
 def resolve(options: Options, default_gpus: int | None = None) -> Request:
     """A flag overrides what the `--from` file or the launch command says."""
     fixed = parse_fixes(options.fix or ())
-    script, captured = _capture(options)
-    run = script.run if script else _read_run(options)
-    checkpoint = None if options.new_run or run is None else _checkpoint(run, captured)
+    source = read_source(options)
+    script, run = source.script, source.run
     usual = _usual(options, run)
     completed = options if run is None else _completed(options, run)
     if completed.gpus is None:
         completed = replace(completed, gpus=default_gpus)
     job, resources = _place(completed, usual, run, script)
+    if source.why_no_trials and resources.backend != "predict":
+        raise source.why_no_trials
     documents, data_notes = _documents(options, job, run)
     packed = options.packed or bool(run and run.packed)
     job = Job.parse(dict(job, lora=_lora(options, job.model, run), packed=packed, documents=documents))
@@ -69,11 +67,29 @@ def resolve(options: Options, default_gpus: int | None = None) -> Request:
         trainer=run.trainer if run else None,
         user_arguments=run.arguments if run else (),
         extra_rules=(run.rules,) if run else (),
-        checkpoint=checkpoint,
+        checkpoint=None if options.new_run else source.checkpoint,
         warnings=(*(run.warnings if run else _model_warnings(job.model)), *data_notes, *_lora_warnings(job)),
     )
     request = _for_script(request, script) if script else _for_builtin_trainer(request)
-    return request.drop_unsupported_knobs(resources.software)
+    request = request.drop_unsupported_knobs(resources.software)
+    return _with_log(request, run, source.logged) if run and source.logged else request
+
+
+def _with_log(request: Request, run: UserRun, logged: LoggedRun) -> Request:
+    """A log is evidence only about the job that wrote it."""
+    job = request.job
+    theirs = (run.own_gpus or job.gpus, run.seq_length, run.global_batch_size, run.precision, run.optimizer)
+    if (
+        theirs != (job.gpus, job.seq_length, job.global_batch_size, job.precision_name, job.optimizer)
+        or job.lora != run.lora
+    ):
+        died = " That run ran out of memory." if logged.out_of_memory else ""
+        return request.with_warning(
+            f"Your flags change the job, so the log's own figures are not used.{died}"
+        )
+    return replace(
+        request, log=Comparison(logged, job, run.config, predict_config(job, run.config, request.software))
+    )
 
 
 def _for_script(request: Request, script: "UserScript") -> Request:
@@ -148,52 +164,6 @@ def _documents(options: Options, job: Job, run: UserRun | None) -> tuple[Documen
     return (Documents(lengths=(round(mean),)) if round(mean) < job.seq_length else None), ()
 
 
-def _capture(options: Options) -> "tuple[UserScript, Captured] | tuple[None, None]":
-    if not options.command:
-        return None, None
-    from autotune.capture.run import capture
-    from autotune.capture.script import user_script
-
-    if options.model is not None or options.from_file:
-        raise InputError("Your command already describes the model. Leave out --model and --from.")
-    if options.lora_rank is not None or options.lora_targets is not None or options.packed:
-        raise InputError(
-            "Your command itself says whether it uses LoRA and packing. "
-            "Leave out --lora-rank, --lora-targets and --packed."
-        )
-    if options.gpus is not None:
-        check_gpu_count(options.gpus, "--gpus")
-    command = shlex.split(options.command) if isinstance(options.command, str) else list(options.command)
-    named = choose_interpreter(options.python) if options.python else None
-    captured = capture(
-        command,
-        python=named and (named.python or sys.executable),
-        gpus=options.gpus,
-        timeout_s=options.seconds("startup_timeout"),
-        run_setup=options.run_setup,
-    )
-    script = user_script(command, captured, options.gpus, options.vocab_size)
-    if named:
-        script = script._replace(interpreter=script.interpreter._replace(python=named.python))
-    return script._replace(record=script.record.but(seq_length=script.run.seq_length)), captured
-
-
-def _checkpoint(run: UserRun, captured: Captured | None) -> Checkpoint | None:
-    if captured is None:
-        return checkpoint_of_run(run)
-    return checkpoint_of_script(captured, run, "container" in os.environ.get(OPTIONS_VARIABLE, ""))
-
-
-def _read_run(options: Options) -> UserRun | None:
-    if not options.from_file:
-        return None
-    if options.model is not None:
-        raise InputError(
-            "--from already describes the model. Leave out --model, or pass a config with --baseline."
-        )
-    return read_user_run(options.from_file, options.gpus, options.vocab_size)
-
-
 def _read_baseline(path: Path, job: Job, of_run: Config | None) -> Config:
     """Reads a --baseline file. The run's held knobs keep their values, unless the file sets them."""
     config = read_baseline(path, job)
@@ -240,8 +210,8 @@ def _place(
     if gpus < options.gpus and not options.gpus_per_node and per_node == gpus:
         # The trials may use only part of a node, so they do not reveal its size.
         per_node = options.gpus if resources.backend == "cpu" else None
-    if run and run.gpu_type and options.gpu_type is None and resources.backend == "predict":
-        resources = replace(resources, gpu=load_gpu(run.gpu_type))
+    if run and run.gpu and options.gpu_type is None and resources.backend == "predict":
+        resources = replace(resources, gpu=run.gpu, assumed_software=run.software or resources.software)
     if options.vocab_size is not None:
         model = Model.parse(usual.model.model_dump() | {"vocab_size": options.vocab_size})
         usual = usual._replace(model=model)

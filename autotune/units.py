@@ -78,6 +78,10 @@ def format_gib(gib: float) -> str:
     return f"{gib:,.1f} GiB" if abs(gib) >= 1 else f"{gib * 1024:.1f} MiB"
 
 
+def signed_gib(gib: float) -> str:
+    return f"{'+' if gib > 0 else '-'}{format_gib(abs(gib))}" if abs(gib) >= 0.05 / 1024 else "0"
+
+
 def format_seconds(seconds: float) -> str:
     if seconds < 1:
         return f"{seconds * 1000:.3g} ms"

@@ -21,11 +21,23 @@ LAYERS = [
     "trainers",
     "sandbox",
     "launch",
+    "logs",
     "capture",
     "options",
     "storage",
 ]
-LAYERS += ["search", "request", "planning", "calibration", "report", "study", "selftest", "api", "cli"]
+LAYERS += [
+    "search",
+    "run_source",
+    "request",
+    "planning",
+    "calibration",
+    "report",
+    "study",
+    "selftest",
+    "api",
+    "cli",
+]
 
 
 def imported(path):

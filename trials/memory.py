@@ -22,8 +22,8 @@ from .standins.te.host_buffers import HOST_MARK, OUTSIDE_MARK
 class Peak:
     """Records the most memory that was in use inside `watch`."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, limit_bytes: int | None = None) -> None:
+        self.device, self.limit_bytes = device, limit_bytes  # The limit holds only without a GPU.
         self.allocated_bytes = 0
         self.device_bytes = 0
         self.offloaded_bytes = 0  # On a GPU this stays 0, and they count as the process's host memory.
@@ -45,7 +45,7 @@ class Peak:
     @contextlib.contextmanager
     def _watch_tensors(self) -> Iterator[None]:
         gc.collect()
-        with _Tracker(self.device) as tracker, tracker.following_resizes():
+        with _Tracker(self.device, self.limit_bytes) as tracker, tracker.following_resizes():
             yield
         self.allocated_bytes = self.device_bytes = max(self.allocated_bytes, tracker.on_device.peak)
         self.offloaded_bytes = max(self.offloaded_bytes, tracker.on_host.peak)
@@ -104,9 +104,9 @@ class _Bytes:
 class _Tracker(TorchDispatchMode):
     """Counts the storages that are alive on entry, and each that an operator returns, until it is freed."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, limit_bytes: int | None = None) -> None:
         super().__init__()
-        self.device = device
+        self.device, self.limit_bytes = device, limit_bytes
         self.on_device, self.on_host = _Bytes(), _Bytes()
         self._sizes: dict[int, int] = {}
         self._references: dict[int, weakref.ref[torch.UntypedStorage]] = {}
@@ -132,9 +132,16 @@ class _Tracker(TorchDispatchMode):
         return patch.object(torch.UntypedStorage, "resize_", resize_and_count)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result, before = func(*args, **(kwargs or {})), self.on_device.live
         for value in (result,) if isinstance(result, torch.Tensor) else tree_leaves(result):
             self._see(value)
+        if self.limit_bytes and self.on_device.live > max(self.limit_bytes, before):
+            raise torch.OutOfMemoryError(  # These are the words of PyTorch's own error.
+                f"CUDA out of memory. Tried to allocate {self.on_device.live - before} bytes. "
+                f"CPU rank {torch.distributed.get_rank()} has a total capacity of {self.limit_bytes} bytes "
+                f"of which {max(self.limit_bytes - before, 0)} bytes is free. Of the allocated memory "
+                f"{before} bytes is allocated by PyTorch, and 0 bytes is reserved by PyTorch but unallocated."
+            )
         return result
 
     def _see(self, value: Any) -> None:

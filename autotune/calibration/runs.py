@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
-from autotune.calibration.log_times import steady_step_s
 from autotune.errors import InputError
 from autotune.files import read_lines, read_text
 from autotune.job.gpus import Gpu
 from autotune.job.job import Job
 from autotune.job.software import Software
 from autotune.knobs.config import Config
+from autotune.logs.step_time import steady_step_s
 from autotune.options import Options
 from autotune.records.stack import StoredSoftware
 from autotune.records.study import Trial

@@ -25,7 +25,7 @@ from autotune.capture.programs import Command
 from autotune.capture.setup_steps import SetupSteps
 from autotune.capture.steps import PLACEHOLDERS
 from autotune.errors import InputError
-from autotune.redaction import Redactor, redact_argument
+from autotune.redaction import REDACTED, Redactor, redact_argument
 from autotune.sandbox.tracer import Tracer
 from autotune.trainers.captured import Captured
 from autotune.trials.script.capture import OUTPUT, SOCKET
@@ -42,6 +42,19 @@ _CAUSES = (
     "The command has to start a script that uses Megatron-LM's `megatron.training` or Megatron-Bridge, on "
     "this machine."
 )
+
+# With these errors the training script never reached Megatron, so they say nothing about its flags.
+_CANNOT_START = re.compile(
+    r".*(can't open file|No module named|ImportError|: not found|cannot open shared object).*"
+)
+
+
+class CannotStartError(InputError):
+    """The training script cannot start on this machine, but Bash has worked out the launcher's words."""
+
+    def __init__(self, message: str, launch: Sequence[str], gpus: int | None, cause: str) -> None:
+        super().__init__(message)
+        self.launch, self.gpus, self.cause = launch, gpus, cause
 
 
 @dataclass(frozen=True)
@@ -217,4 +230,13 @@ class _Run:
             *(["Its last output:", *tail] if tail and not self.report else []),
             *findings.after_failure(self.policy, "\n".join(tail), clues, self._attempt.run_setup),
         ]
-        return InputError("\n".join(redact.printed(redact_argument(part)) for part in parts))
+        message = "\n".join(redact.printed(redact_argument(part)) for part in parts)
+        cause = _CANNOT_START.search("\n".join(lines))
+        if self.report or not cause or not launched or PLACEHOLDERS.search(" ".join(launched[-1].words)):
+            return InputError(message)
+        env = launched[-1].env
+        ranks = env.get("WORLD_SIZE") or env.get("SLURM_NTASKS", "")
+        launch = [redact(word, REDACTED) for word in launched[-1].words]
+        return CannotStartError(
+            message, launch, int(ranks) if ranks.isdecimal() else None, cause[0].strip()[:200]
+        )

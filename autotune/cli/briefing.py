@@ -30,6 +30,8 @@ def announce(terminal: Terminal, problem: SearchProblem) -> None:
     terminal.say(f"Job: {setup.job}", "bold")
     if setup.script:
         terminal.say(f"Script: {setup.script.path}, captured from `{shlex.join(setup.script.command)[:100]}`")
+    for note in setup.log_notes if setup.runs_trials else ():  # They are also printed with the answer.
+        terminal.say(note, "yellow")
     host_gib = setup.budget.host_memory_gib
     host = f", and {format_gib(host_gib)} of host memory per node" if host_gib else ""
     terminal.say(f"Budget: {format_gib(setup.budget.memory_gib)} per GPU{host}")

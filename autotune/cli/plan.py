@@ -2,7 +2,6 @@
 
 import json
 import sys
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,14 +15,11 @@ from autotune.errors import InputError, NothingFitsError
 from autotune.files import write_atomic
 from autotune.options import Options
 from autotune.planning.plan import Forecast, Option, make_plan
-from autotune.predictor.assumptions import gpu_caveats
-from autotune.predictor.error_bands import COVERAGE, error_bands
-from autotune.report.padding import packing_advice
+from autotune.report import plan_text
 from autotune.report.wording import printable
 from autotune.study.trust import require_formulas
 from autotune.units import format_gib
 
-MUCH_HOST_GIB = 128
 EPILOG = """\b
 Examples:
   autotune plan --model llama3-70b --tokens 1T --price 2.50 --deadline 30d
@@ -83,68 +79,16 @@ def command(launch: tuple[str, ...], as_json: bool, report: str | None, **flags:
 
 
 def _lines(plan: Forecast) -> Iterator[str]:
-    job = plan.request.job
-    active = f", {job.model.active_parameters:,} of them active" if job.model.moe else ""
-    yield (
-        f"{job.model.name}: {job.model.parameters:,} parameters{active}, sequence {job.seq_length}, "
-        f"{job.precision_name}"
-    )
-    if job.lora:
-        yield f"With {job.lora}, {job.trainable_parameters:,} parameters are trained."
-    if job.real_share < 1:
-        yield f"{1 - job.real_share:.1%} of the tokens are padding. Speeds and --tokens count only real ones."
+    yield from plan_text.about_the_job(plan)
     for name, fewest in plan.fewest_gpus.items():
         yield f"\n{name}: " + (f"the fewest GPUs that fit are {fewest:,}." if fewest else "no count fits.")
         options = [option for option in plan.options if option.job.gpu_type == name]
         yield from _table([_cells(plan, option) for option in options])
         yield from (f"  Not on {out.gpus:,}: {out.reason}" for out in plan.left_out if out.gpu_type == name)
     yield ""
-    if best := plan.cheapest_in_time:
-        price = f"{best.cost:,.0f}" if best.cost else f"{best.gpu_hours:,.0f} GPU-hours"
-        yield (
-            f"* The cheapest within the deadline: {best.job.gpus:,} x {best.job.gpu_type}, "
-            f"{_days(best)} days, for {price}."
-        )
-    elif plan.deadline_days and plan.options:
-        best = max(plan.options, key=lambda option: option.tokens_per_s)
-        soonest = f"{best.job.gpus:,} x {best.job.gpu_type}"
-        yield f"None meets the deadline. The soonest is {soonest}, in {_days(best)} days."
-    if plan.request.budget.host_memory_gib is None and any(
-        o.host_memory_gib > MUCH_HOST_GIB for o in plan.options
-    ):
-        yield "`host` is the host memory needed per node. If yours have less, give --host-memory-budget."
-    if checkpoint := plan.request.checkpoint:
-        yield (
-            f"These configs are for a new run, and may not resume the checkpoint in {checkpoint.folder}. "
-            "`autotune` with the same job flags finds one that does."
-        )
-    if plan.options:
-        yield from packing_advice(plan.options[0].job, plan.options[0].config, plan.request.software)
-    if plan.tokens:
-        yield "The days count only training steps, so add your own evaluation, checkpoints and restarts."
-    yield from _band_lines(plan)
-    yield "PREDICTED, not measured. `autotune` with the same job flags measures one of these."
-
-
-def _band_lines(plan: Forecast) -> Iterator[str]:
-    """Yields the error bands. Where they differ between GPU types, each line names its types."""
-    jobs = {option.job.gpu_type: option.job for option in plan.options}
-    types = defaultdict(list)
-    for name, job in jobs.items():
-        if bands := error_bands(job):
-            types[bands.step_time].append(name)
-    for (low, high), names in types.items():
-        start = f"For {', '.join(names)}: about" if len(types) > 1 else "About"
-        yield (
-            f"{start} {COVERAGE:.0%} of published runs took from {low:.2f} to {high:.2f} times "
-            "their predicted time."
-        )
-    yield from dict.fromkeys(caveat for job in jobs.values() for caveat in gpu_caveats(job.gpu))
-
-
-def _days(option: Option) -> str:
-    days = option.days or 0
-    return f"{days:,.0f}" if days >= 100 else f"{days:.3g}"
+    if answer := plan_text.answer(plan):
+        yield ("* " if plan.cheapest_in_time else "") + answer
+    yield from plan_text.caveats(plan)
 
 
 def _cells(plan: Forecast, option: Option) -> dict[str, str]:
@@ -159,7 +103,7 @@ def _cells(plan: Forecast, option: Option) -> dict[str, str]:
         "host": format_gib(option.host_memory_gib),
     }
     if option.days:
-        cells |= {"days": _days(option), "GPU-hours": f"{option.gpu_hours:,.0f}"}
+        cells |= {"days": plan_text.days(option), "GPU-hours": f"{option.gpu_hours:,.0f}"}
     if option.cost:
         cells["cost"] = f"{option.cost:,.0f}"
     return cells | {"config": str(option.config)}

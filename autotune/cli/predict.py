@@ -14,7 +14,7 @@ from autotune.predictor.assumptions import assumptions, likely_range
 from autotune.predictor.predict import predict_config
 from autotune.predictor.prediction import Prediction
 from autotune.report.padding import packing_advice, real_speed
-from autotune.report.prediction import prediction_document
+from autotune.report.prediction import died_under, headroom_gib, prediction_document
 from autotune.request import config_to_predict, resolve
 from autotune.search.request import Request
 from autotune.space.rules import refused_now
@@ -25,15 +25,15 @@ SMALLEST_SHARE = 0.005  # Smaller parts are added up and shown as one.
 
 
 @click.command(cls=GroupedCommand, options_metavar="[OPTIONS] [-- YOUR LAUNCH COMMAND]")
-@study_flags(job_only=True)
+@study_flags(job_only=True, also=("baseline",))
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 @click.option("--trace", is_flag=True, help="Take memory from the real code, run on meta tensors.")
 @click.pass_obj
 def command(launch: tuple[str, ...], as_json: bool, trace: bool, **job_flags: Any) -> None:
     """Predicts the memory and step time of one config. Needs no GPU.
 
-    Knobs that --fix and --from leave open take Megatron-LM's defaults, with micro batch 1 and the distributed
-    optimizer. The exit status is 0 whether or not the config fits.
+    Knobs that --fix, --baseline and --from leave open take Megatron-LM's defaults, with micro batch 1 and the
+    distributed optimizer. The exit status is 0 whether or not the config fits.
     """
     request = resolve(Options(backend="predict", command=launch, **job_flags))
     if request.cannot_predict:
@@ -59,7 +59,7 @@ def _lines(request: Request, config: Config, prediction: Prediction) -> Iterator
     )
     trained = f", and {job.trainable_parameters:,} trainable ones in the adapters" if job.lora else ""
     yield f"Job     {job}, {job.model.parameters:,} parameters{active}{more}{trained}"
-    yield f"Config  {config}, data-parallel size {config.data_parallel_size(job):,}"
+    yield f"Config  {config.label(Config())}, data-parallel size {config.data_parallel_size(job):,}"
     yield ""
     place = f"stage {prediction.peak_stage}'s" if len(stages) > 1 else "the"
     phase = prediction.peak_phase + ("" if prediction.peak_phase.endswith("step") else " pass")
@@ -85,11 +85,14 @@ def _lines(request: Request, config: Config, prediction: Prediction) -> Iterator
     yield from likely_range(job, prediction.result())
     yield from assumptions(job, config)
     yield from packing_advice(job, config, request.software)
-    headroom = request.budget.memory_gib - prediction.peak_memory_gib
+    yield from request.log.sentences() if request.log else ()
+    headroom = headroom_gib(request, prediction.peak_memory_gib)
     host_over = prediction.host_memory_gib - (request.budget.host_memory_gib or math.inf)
-    yield _verdict(request, headroom, host_over)
+    yield _verdict(request, config, headroom, host_over)
     yield f"It needs about {format_gib(prediction.host_memory_gib)} of host memory per node."
-    if headroom < 0 or host_over > 0:
+    if died_under(request, config):
+        yield "To find the smallest change that fits, run `autotune --backend predict` with the same flags."
+    elif headroom < 0 or host_over > 0:
         yield "To search for a config that fits, run `autotune --backend predict` with the same job flags."
 
 
@@ -103,7 +106,8 @@ def _show_trace(request: Request, config: Config, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(traced_document(request, config, trace), indent=2))
         return
-    click.echo(f"Job     {job}\nConfig  {config}, data-parallel size {config.data_parallel_size(job):,}\n")
+    click.echo(f"Job     {job}")
+    click.echo(f"Config  {config.label(Config())}, data-parallel size {config.data_parallel_size(job):,}\n")
     click.secho(f"Traced peak memory: {format_gib(allocated)} allocated per GPU", bold=True)
     for stage, gib in trace.traced_stages.items():
         click.echo(f"  stage {stage:<4}{format_gib(gib):>12}")
@@ -115,10 +119,12 @@ def _show_trace(request: Request, config: Config, as_json: bool) -> None:
         predicted = predict_config(job, config, request.software).peak_allocated_gib
         click.echo(f"The formulas predict {format_gib(predicted)}.")
     click.echo(f"The allocator, CUDA and NCCL are predicted to add {format_gib(trace.memory - allocated)}.\n")
-    click.echo(_verdict(request, request.budget.memory_gib - trace.memory))
+    click.echo(_verdict(request, config, headroom_gib(request, trace.memory)))
 
 
-def _verdict(request: Request, headroom: float, host_over: float = 0.0) -> str:
+def _verdict(request: Request, config: Config, headroom: float, host_over: float = 0.0) -> str:
+    if died_under(request, config):
+        return _bold("Does not fit: its log ends in an out-of-memory error.", "red")
     budget, card = request.budget, request.job.gpu.memory_gib
     limit = f"the budget of {format_gib(budget.memory_gib)} (the GPU has {format_gib(card)})"
     if headroom < 0:

@@ -35,6 +35,7 @@ class Resources:
     standin_kernels: bool = False  # Transformer Engine runs on CPU ranks
     trainer_problem: str | None = None  # why the built-in trainer cannot run
     unset_variables: tuple[str, ...] = ()  # The ranks must not inherit these.
+    assumed_software: Software = field(default_factory=Software)  # Predictions assume it if no trial runs.
     places: tuple[Slot, ...] = (Slot(),)
     allocation: Allocation | None = None  # None where ranks start on this machine, without srun
 
@@ -46,7 +47,7 @@ class Resources:
     @property
     def software(self) -> Software:
         if self.backend == "predict":
-            return Software()
+            return self.assumed_software
         if self.backend == "cuda" and "transformer-engine" in self.versions:
             engine, megatron = self._release("transformer-engine"), self._release("megatron-core")
             return Software(

@@ -1,5 +1,6 @@
 """GPU types: the shipped ones in `gpus.yaml`, or one that a user describes."""
 
+import math
 import re
 from functools import cache
 from pathlib import Path
@@ -147,6 +148,13 @@ def _read_gpu(path: Path) -> Gpu:
     elif figures.get("bf16_tflops", like["bf16_tflops"]) != like["bf16_tflops"]:  # It is another chip.
         figures.setdefault("borrowed_from", like["borrowed_from"] or like["name"])
     return Gpu.parse(like | {"name": path.stem, "source": ""} | figures, path)
+
+
+def gpu_of_size(memory_gib: float) -> Gpu:
+    """Guesses a GPU's type from its memory. The default type comes first, and any type gets that size."""
+    types = [_shipped_gpu(name) for name in (DEFAULT_GPU, *_shipped())]
+    similar = [gpu for gpu in types if math.isclose(gpu.memory_gib, memory_gib, rel_tol=0.03)]
+    return (similar or types)[0].but(memory_gib=memory_gib)
 
 
 def match_gpu(product_name: str, memory_gib: float) -> Gpu | None:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from autotune.errors import InputError
+from autotune.job.correction import Correction
 from autotune.job.documents import Documents, packed_share
 from autotune.job.gpus import DEFAULT_GPU, Gpu, load_gpu
 from autotune.job.lora import Lora
@@ -39,6 +40,7 @@ class Job(Record):
     lora: Lora | None = None
     packed: bool = False  # whether a row holds several documents, which do not attend to each other
     documents: Documents | None = None  # without them, every document is as long as the sequence
+    correction: Correction | None = None  # from the log that a predicted study starts from
     gpu: Gpu  # the figures behind `gpu_type`, so that a stored job needs no other file
 
     @model_validator(mode="before")

@@ -80,6 +80,12 @@ class Config(
         """Says whether pipeline sends really overlap compute, which only the interleaved schedule can do."""
         return self.overlap_p2p_comm and self.virtual_pipeline_model_parallel_size is not None
 
+    @property
+    def offloads(self) -> bool:
+        """Says whether it keeps activations or the optimizer's state in host memory."""
+        activations = self.cpu_offloading_num_layers or self.fine_grained_activation_offloading
+        return bool(activations or self.optimizer_cpu_offload)
+
     def env(self, job: Job) -> dict[str, str]:
         """Returns the environment that this config needs, in trials and in production."""
         return {name: value for knob in KNOBS.values() for name, value in knob.env(self, job).items()}
@@ -104,12 +110,22 @@ class Config(
         return {name: value for name, value in self.changes().items() if KNOBS[name].held}
 
     def __str__(self) -> str:
-        """Returns a short label, like `tp2 mbs4 sp recompute:block:12 bf16-grads`."""
-        words = [
-            KNOBS[name].label.format(spell_value(value))
-            for name, value in vars(self).items()
-            if value != KNOBS[name].default or name == "micro_batch_size"
-        ]
+        return self.label(beside=self)
+
+    def label(self, beside: Config | None) -> str:
+        """Returns a short name, like `tp2 mbs4 sp recompute:block:12 bf16-grads`.
+
+        A held knob is named only if it differs in `beside`, since a study's configs nearly always share it.
+        """
+        differing, words = self.changes(beside), []
+        for name, value in vars(self).items():
+            knob = KNOBS[name]
+            if knob.held and name not in differing:
+                continue
+            if value != knob.default or name == "micro_batch_size":
+                words.append(knob.label.format(knob.summary(value) if knob.summary else spell_value(value)))
+            elif knob.held:
+                words.append(f"{name}={spell_value(value)}")
         return " ".join(filter(None, words)).replace(" :", ":")
 
 

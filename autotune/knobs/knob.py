@@ -77,6 +77,8 @@ class Knob:
     holders: tuple[Literal["transformer", "ddp", "optimizer"], ...]
     label: str  # stands for a value other than the default in a config's short name; `{}` is the value
     name: str = field(default="", compare=False)
+    summary: Callable[[Any], str] | None = None  # shortens a value that is too long for people to read
+    headline: bool = False  # whether the terminal always shows what it is worth, even if the winner lacks it
 
     # A held knob keeps the user's value wherever its rules allow. Only a space that names it searches it.
     held: bool = False
@@ -106,6 +108,8 @@ class Knob:
     first_round: RowTest | None = None
     enabled_by: tuple[str, ...] = ()  # the second-round knobs that turn it on
 
+    refines: tuple[str, ...] = ()  # any other knobs of which it only says how they work
+
     lean: tuple[Any, ...] | Literal["auto"] = ()  # its values in a search for the least memory
     partitions_work: bool = False  # it splits the work over GPUs, so prediction errors depend on it
     feature: RowValues | None = None  # its value as the sampler sees it, if that is not its logarithm
@@ -118,6 +122,11 @@ class Knob:
     groups_tokens: bool = False  # it changes which tokens a router sees at once
     normal_form: Callable[[str], str] = str  # normalises a text value, or raises `InputError`
     warning: str = ""  # what a value that lowers precision does; `{job.…}` is filled in
+
+    @property
+    def leaders(self) -> tuple[str, ...]:
+        """The knobs with which this one changes as a part of the same decision."""
+        return (*self.refines, *(self.enabled_by if self.label.startswith(":") or self.balanced else ()))
 
     @property
     def second_round(self) -> bool:

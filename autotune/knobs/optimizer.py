@@ -80,6 +80,7 @@ class OptimizerKnobs:
         numerics="lower precision",
         group="optimizer",
         holders=("ddp",),
+        headline=True,
         label="bf16-grads",
         implies=_with_fp32_gradients,
         # Earlier releases name each stored bucket after the type of its gradients.
@@ -90,6 +91,7 @@ class OptimizerKnobs:
     overlap_grad_reduce: bool = flag(
         False,
         trades="Overlaps the gradient reduction with the last backward pass.",
+        headline=True,
         label="grad-overlap",
         safe_for_any_model=True,
         resumes=ANY_BUCKETS,
@@ -105,6 +107,7 @@ class OptimizerKnobs:
         numerics="same",
         group="optimizer",
         holders=("ddp", "optimizer"),
+        headline=True,
         label="param-overlap",
         safe_for_any_model=True,
         resumes=KNOWN_FORMATS,
@@ -151,6 +154,7 @@ class OptimizerKnobs:
     average_in_collective: bool = flag(
         False,
         trades="Averages gradients inside the collective, which saves one pass over them.",
+        headline=True,
         label="average-in-collective",
         safe_for_any_model=True,
         resumes=EVERY_FORMAT,

@@ -240,6 +240,7 @@ class ParallelismKnobs:
         False,
         trades="Hides tensor-parallel traffic behind matrix products, at the cost of fixed buffers.",
         **_PASSES,
+        headline=True,
         label="tp-overlap",
         resumes=EVERY_FORMAT,
         env=_without_multicast,

@@ -13,7 +13,7 @@ from autotune.knobs import fine_tuning
 from autotune.knobs.arrays import Counts, Mask
 from autotune.knobs.checkpoints import EVERY_FORMAT, RESHARDED
 from autotune.knobs.knob import Need, Rule, flag, knob
-from autotune.knobs.split import balanced_layout, layout_chunks, normal_layout
+from autotune.knobs.split import balanced_layout, layers_per_chunk, layout_chunks, normal_layout
 
 if TYPE_CHECKING:
     from autotune.knobs.table import ConfigTable
@@ -126,7 +126,9 @@ class PipelineKnobs:
         first_round=_is_simplest_split,
         trades="Lists the layers of each model chunk, so that the stage with the loss is no slower than "
         "the others.",
-        label="layout:{}",
+        refines=("pipeline_model_parallel_size", "virtual_pipeline_model_parallel_size"),
+        label="chunks:{}",
+        summary=layers_per_chunk,
         needs=Need(f"{_PIPELINE.what} and a GPT-style model", lambda t: (t.pp > 1) & (not t.model.masked_lm)),
         rules=(
             Rule(

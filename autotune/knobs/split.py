@@ -53,6 +53,12 @@ def spell_layout(chunks: tuple[str, ...]) -> str:
     return "".join(text if n == 1 else f"({text})*{n}" for text, n in runs) + short(chunks[-1])
 
 
+def layers_per_chunk(layout: str) -> str:
+    """Returns the fewest and the most layers in a model chunk, like `2-3`."""
+    sizes = [chunk.count("t") for chunk in layout_chunks(layout)]
+    return "-".join(map(str, sorted({min(sizes), max(sizes)})))
+
+
 def normal_layout(layout: str) -> str:
     return spell_layout(layout_chunks(layout))
 

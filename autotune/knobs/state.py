@@ -188,6 +188,7 @@ class StateKnobs:
         enabled_by=(PRECISION_AWARE,),
         trades="Keeps the optimizer's state in host memory, and runs the update on the CPU.",
         numerics="rounding",
+        headline=True,
         label="optimizer-offload",
         resumes=_OFFLOAD_RESUMES,
         validated=False,

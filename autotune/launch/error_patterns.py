@@ -61,7 +61,7 @@ ERROR_PATTERNS = (
     ),
     ErrorPattern(
         "out_of_memory",
-        r"CUDA out of memory|CU(BLAS|DNN)_STATUS_(\w+_)?ALLOC(ATION)?_FAILED"
+        r"(CUDA|HIP) out of memory|CU(BLAS|DNN)_STATUS_(\w+_)?ALLOC(ATION)?_FAILED"
         r"|Cuda failure (2 )?'out of memory'|Failed to CUDA calloc|CUDA error: out of memory"
         r"|\bOutOfMemoryError\b",
     ),

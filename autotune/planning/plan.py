@@ -68,6 +68,7 @@ class Forecast:
     left_out: list[LeftOut]
     tokens: float | None
     deadline_days: float | None
+    gpu_type_flags: dict[str, str]  # what the user typed for each GPU type, which may be a file's path
 
     def scaling_efficiency(self, option: Option) -> float:
         """Compares the speed per GPU with this type's best. The fewest GPUs often lack memory."""
@@ -153,7 +154,13 @@ def make_plan(
         base.but(1, gpu)
 
     plan = Forecast(
-        request=request, fewest_gpus={}, options=[], left_out=[], tokens=count, deadline_days=deadline_days
+        request=request,
+        fewest_gpus={},
+        options=[],
+        left_out=[],
+        tokens=count,
+        deadline_days=deadline_days,
+        gpu_type_flags={load_gpu(flag).name: flag for flag in gpu_types},
     )
     steps = (len(sizes) or USUAL_SIZES) + 1
     for number, (name, gpu) in enumerate(gpus_by_name.items()):

@@ -32,6 +32,7 @@ class PassTime(NamedTuple):
     parts: Parts  # the seconds of all the passes of a step
     forward: Array  # the seconds of one micro batch on each stage
     backward: Array
+    by_stage: Parts  # the seconds of one micro batch's passes on each stage
 
 
 def pass_time(p: Passes, costs: BlockCosts, hidden_bytes: Array, timer: KernelTimer) -> PassTime:
@@ -72,7 +73,7 @@ def pass_time(p: Passes, costs: BlockCosts, hidden_bytes: Array, timer: KernelTi
     middle = np.where(p.first | p.last, 0, seconds).max(axis=0)
     every_stage = seconds[0] + np.where(p.pp > 1, seconds[-1], 0) + np.maximum(p.pp - 2, 0) * middle
     parts["pipeline bubble"] = (every_stage - seconds.max(axis=0)) / p.vpp
-    return PassTime(parts, total(forward), total(backward))
+    return PassTime(parts, total(forward), total(backward), stage)
 
 
 def _recompute(p: Passes, costs: BlockCosts, timer: KernelTimer) -> Parts:

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from autotune.job.correction import Correction
 from autotune.job.job import Job
 from autotune.job.software import Software
 from autotune.knobs.arrays import Floats, Rows
@@ -18,7 +19,7 @@ from autotune.predictor.optimizer import moments_share
 from autotune.predictor.overhead_memory import CUDA_CONTEXT
 from autotune.predictor.pipeline import Parts, costliest_stages, total
 from autotune.predictor.prediction import Prediction, Predictions
-from autotune.predictor.step import PassCosts, PassSide, UpdateCosts, UpdateSide, WholeStep, take
+from autotune.predictor.step import FROM_LOG, PassCosts, PassSide, UpdateCosts, UpdateSide, WholeStep, take
 from autotune.units import GIB
 
 # Small pieces keep the temporaries in the processor's cache. Pricing has more overhead for each piece.
@@ -89,7 +90,7 @@ def load_peak_gib(table: ConfigTable) -> Floats:
 
 
 def time_parts(table: ConfigTable) -> dict[str, Floats]:
-    """Returns the parts of each row's step time, labelled as in `Prediction.time_s`."""
+    """Returns the parts of each row's step time, on its slowest pipeline stage."""
     labels: list[str] = []
 
     def parts_of(piece: ConfigTable) -> list[Floats]:
@@ -149,10 +150,20 @@ def _explain(table: ConfigTable) -> list[Prediction]:
             memory[label] = memory.pop(label, 0) + np.where(phase == number, part, 0)
     memory |= {"workspaces": passes.workspaces, **passes.outside}
     memory["allocator reserve"] = memory.get("allocator reserve", 0) + step.reserve
+    correction = table.job.correction or Correction()
+    memory[FROM_LOG] = correction.extra_memory_gib * GIB
     memory_gib = _by_row(
         {k: np.broadcast_to(v, step.device.shape)[stage, rows] / GIB for k, v in memory.items()}
     )
-    time_s = _by_row(passes.time | step.time)
+    # A GPU's mean time can be compared between layouts, which the slowest stage's cannot.
+    busy = total(passes.stage_time) + np.zeros(step.device.shape)
+    weights = (np.arange(len(busy))[:, None] < table.pp) / table.pp
+    means = {label: (weights * part).sum(axis=0) for label, part in passes.stage_time.items()}
+    waiting = busy.max(axis=0) - total(means)
+    means["waiting for the slowest stage"] = np.where(waiting > 1e-9 * busy.max(axis=0), waiting, 0)
+    time_s = _by_row(
+        {label: correction.time_factor * s for label, s in (passes.time | means | step.time).items()}
+    )
     figures = np.transpose(step.figures).tolist()
     names = list(phases)
     return [
@@ -164,6 +175,7 @@ def _explain(table: ConfigTable) -> list[Prediction]:
             stage_allocated_gib=tuple(
                 dict(zip(names, peaks, strict=True)) for peaks in allocated[:pp, row].tolist()
             ),
+            stage_busy_s=tuple((correction.time_factor * busy[:pp, row]).tolist()),
             peak_stage=int(stage[row]),
             peak_phase=names[phase[row]],
         )

@@ -24,7 +24,8 @@ class Prediction:
     peak_allocated_gib: float
     host_memory_gib: float
     memory_gib: dict[str, float]  # the parts of `peak_memory_gib`
-    time_s: dict[str, float]  # the parts of `step_time_s`
+    time_s: dict[str, float]  # the parts of `step_time_s`, as means over the GPUs
+    stage_busy_s: tuple[float, ...]  # the time of each pipeline stage's forward and backward passes
     # For each pipeline stage, the most that is allocated in "forward", "backward" and "optimizer step".
     stage_allocated_gib: tuple[dict[str, float], ...]
     peak_stage: int

@@ -25,6 +25,8 @@ from autotune.predictor.pipeline import Parts, Passes, Stages, total
 from autotune.predictor.prediction import Predictions
 from autotune.units import GIB
 
+FROM_LOG = "the log's unexplained excess"
+
 
 class PassCosts(NamedTuple):
     """Each field has a column for each config, and either one row or a row for each stage."""
@@ -78,6 +80,7 @@ class PassSide:
         memory = ActivationMemory(p, blocks)
         time = pass_time(p, blocks, memory.batch.hidden_bytes, timer)
         self.time, self.moments = time.parts, memory.moments()
+        self.stage_time = {label: p.micro_batches * part for label, part in time.by_stage.items()}
         peak = largest(*(total(moment) for moments in self.moments.values() for moment in moments))
         self.workspaces, self.outside = memory.workspaces(), outside_allocator(p, memory)
         # Only the last micro batch can hide a reduction, and only the first a gather. Interleaving
@@ -123,6 +126,8 @@ class WholeStep:
         passing = np.maximum(passes.peak_bytes, update.temporary_bytes)
         self.reserve = allocator_reserve(software, self.kept, passing)
         self.device = self.kept + passing + self.reserve + passes.outside_bytes
+        if job.correction:
+            self.device = self.device + job.correction.extra_memory_gib * GIB
         allocated = (self.kept + passing).max(axis=0)
         host = (
             passes.host_bytes[0] + update.host_bytes[0] + (allocated if on_cpu else 0)
@@ -150,4 +155,7 @@ class WholeStep:
             "optimizer": update.seconds[0],
         }
         seconds = passes.seconds[0] + total(self.time)
+        if job.correction:
+            self.time[FROM_LOG] = np.full_like(seconds, job.correction.extra_step_s)
+            seconds = (seconds + job.correction.extra_step_s) * job.correction.time_factor
         self.figures = Predictions(seconds, self.device.max(axis=0) / GIB, allocated / GIB, host / GIB)

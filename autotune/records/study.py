@@ -79,6 +79,7 @@ class Recommendation(Record):
     keep_baseline: bool = False  # whether nothing beat the baseline by more than noise
     runner_up: Point | None = None  # the safer choice: more headroom and fewer risky features
     full_precision: Point | None = None  # the best full-precision config, if the winner lowers precision
+    faster: Point | None = None  # the fastest config that fits, if the winner is the smallest change
     noise: float = 0.0  # speeds that differ by less than this share are tied
     # The configs that are as fast as the winner and need clearly less memory, but lost for being less simple.
     leaner_ties: tuple[StoredConfig, ...] = ()
@@ -88,6 +89,7 @@ class Recommendation(Record):
     by_budget: tuple[BudgetChoice, ...] = ()
     stopped_because: str = ""
     warnings: tuple[str, ...] = ()  # whole sentences, to show prominently
+    leanest: Point | None = None  # with no winner: the config that comes nearest to fitting
     advice: tuple[str, ...] = ()  # with no winner: by how much nothing fits, and what would help
 
     @property
@@ -118,7 +120,8 @@ class Recommendation(Record):
     @property
     def named(self) -> dict[str, Point]:
         """The choices beside the winner, under the names that `autotune export --point` takes."""
-        choices = {"baseline": self.baseline, "safer": self.runner_up, "fp32": self.full_precision}
+        choices = {"faster": self.faster, "baseline": self.baseline, "safer": self.runner_up}
+        choices["fp32"] = self.full_precision
         return {name: point for name, point in choices.items() if point}
 
 
@@ -145,6 +148,8 @@ class Setup(Record):
     # Held knobs whose value in those arguments the trials do not follow. Exports leave their flags alone.
     ignored_knobs: tuple[str, ...] = ()
     lowered_by_user: tuple[str, ...] = ()  # knobs whose lower precision the user chose themselves
+    log_notes: tuple[str, ...] = ()  # sentences on what the log given to --from measured
+    ran_out_of_memory: bool = False  # whether that log ends so. The smallest change that fits then wins
     resume: Resume | None = None
     saved_under: StoredConfig | None = None  # the config that saved the checkpoint, as trials run it
     script: Script | None = None  # the user's script, if trials run it in place of the built-in trainer
@@ -204,6 +209,10 @@ class Study(Record):
         if not (isinstance(data, dict) and "setup" in data):
             return data
         return data | {"setup": with_later_knobs(data["setup"], first_config(data.get("trials")))}
+
+    def label(self, config: Config) -> str:
+        baseline = self.recommendation.baseline or next(iter(self.trials), None)
+        return config.label(baseline.config if baseline else config)
 
     @property
     def searched(self) -> int:

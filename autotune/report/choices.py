@@ -7,10 +7,13 @@ from autotune.errors import InputError
 from autotune.files import dump_yaml
 from autotune.knobs.config import Config
 from autotune.knobs.knob import spell_value
+from autotune.predictor.assumptions import assumptions
+from autotune.predictor.predict import predict_configs
 from autotune.records.best import BEST_FILE, Best
 from autotune.records.result import Point
 from autotune.records.study import Study
 from autotune.report import wording
+from autotune.report.stages import layer_names, stage_rows
 from autotune.storage.choose import TRIAL_PREFIX, as_best
 from autotune.trainers.draft import comment, shell_exports
 from autotune.trainers.export import able_targets, export_legal, script_changes
@@ -40,10 +43,16 @@ def plot_data(study: Study) -> dict[str, Any]:
     front = study.front_numbers
     searched = {trial.config: trial for trial in study.trials if trial.searched}
     budgets = _budgets(study)
+    least_budgets = {choice.config: choice.least_budget_gib for choice in reversed(study.by_budget)}
     shown: dict[Config, Point] = {}
     for point in (*study.points, *recommendation.named.values(), *study.by_budget):
         shown.setdefault(point.config, Point(config=point.config, result=point.result))
     every_text = len(shown) <= MOST_IN_FULL and study.trial_limit is None
+
+    drawn = [] if setup.cannot_predict else [config for config, point in shown.items() if point.result.ok]
+    predictions = (
+        dict(zip(drawn, predict_configs(setup.job, drawn, setup.software), strict=True)) if drawn else {}
+    )
 
     def selector(config: Config) -> str:
         if winner and config == winner.config:
@@ -63,7 +72,10 @@ def plot_data(study: Study) -> dict[str, Any]:
         texts = _texts(study, point, best, in_full) if result.ok and has_text else {}
         projection = result.projection
         return {
-            "label": str(config),
+            "label": study.label(config),
+            "stages": stage_rows(setup.job, config, predictions[config]) if config in predictions else None,
+            "caveats": _own_caveats(study, point) if result.ok else [],
+            "winsFrom": least_budgets.get(config),
             "knobs": {name: spell_value(value) for name, value in config.changes().items()},
             "speed": result.tokens_per_s_per_gpu,
             "memory": result.peak_memory_gib,
@@ -89,11 +101,38 @@ def plot_data(study: Study) -> dict[str, Any]:
         "byBudget": [
             [choice.least_budget_gib, list(shown).index(choice.config)] for choice in study.by_budget
         ],
+        "trials": _timed_trials(study, list(shown)),
+        "layers": layer_names(setup.job),
         "budget": setup.budget.memory_gib,
         "card": setup.job.gpu.memory_gib,
         "measured": setup.backend != "predict",
         "evidence": setup.evidence,
     }
+
+
+def _own_caveats(study: Study, point: Point) -> list[str]:
+    """Returns what a reader who takes this config, and not the winner, must know about it."""
+    job, config = study.setup.job, point.config
+    lines = [wording.host_need(point.result), wording.proxy_figures(study, config).replace("`", "")]
+    if point.result.evidence == "predicted":
+        lines += assumptions(job, config)
+    return [*filter(None, lines), *config.precision_warnings(job)]
+
+
+def _timed_trials(study: Study, shown: list[Config]) -> list[dict[str, Any]]:
+    """Lists the figures of the trials table. A trial counts as the best so far only if it did not lose."""
+    winner = study.recommendation.winner
+    timed = [t for t in study.trials if t.result.speed and t.role != "check" and t.config in shown]
+    own = max((t.result.speed for t in timed if winner and t.config == winner.config), default=0)
+    return [
+        {
+            "number": trial.number,
+            "point": shown.index(trial.config),
+            "speed": trial.result.speed,
+            "counts": trial.result.speed <= own and study.setup.budget.admits(trial.result),
+        }
+        for trial in timed
+    ]
 
 
 def _budgets(study: Study) -> dict[Config, float]:

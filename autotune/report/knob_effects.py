@@ -1,5 +1,6 @@
 """Finds what each knob is worth, by changing it alone in the winner or in the most similar config."""
 
+from collections.abc import Collection
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -12,7 +13,9 @@ from autotune.knobs.table import ConfigTable
 from autotune.predictor.predict import predict_configs, predict_table
 from autotune.records.result import Point, Result
 from autotune.records.study import Study
+from autotune.report.why import largest_change
 from autotune.space.legal import legal_configs
+from autotune.space.precision import ACCUMULATION, lowered, safe_depth
 from autotune.space.rules import can_act
 from autotune.space.space import AUTO, Space
 from autotune.trainers.registry import TARGETS
@@ -38,7 +41,7 @@ class Effect(NamedTuple):
     missing_in: str = ""  # the study's trainer, if that has no setting for the knob
 
 
-def knob_effects(study: Study, winner: Point) -> list[Effect]:
+def knob_effects(study: Study, winner: Point, only: Collection[str] = KNOBS) -> list[Effect]:
     """Returns the effect of each change. The knobs that affect speed most come first."""
     measured = {p.config: p.result for p in study.points if p.result.evidence != "predicted"}
     neighbours = cache(lambda: _neighbours(study, winner.config))
@@ -47,7 +50,7 @@ def knob_effects(study: Study, winner: Point) -> list[Effect]:
     names = [
         n
         for n, knob in KNOBS.items()
-        if n in varied or n in winner.config.changes() or not (knob.held or knob.balanced)
+        if n in only and (n in varied or n in winner.config.changes() or not (knob.held or knob.balanced))
     ]
     effects, pairs = [], []
     for name in names:
@@ -58,7 +61,11 @@ def knob_effects(study: Study, winner: Point) -> list[Effect]:
             others, why_not = _alternatives(study, winner.config, name, set(measured))
         for config in others:
             changes = config.changes(winner.config)
-            along = [f"{other}={spell_value(v)}" for other, v in changes.items() if other != name]
+            along = [
+                f"{other}={spell_value(v)}"
+                for other, v in changes.items()
+                if other != name and not KNOBS[other].summary
+            ]
             change = spell_value(changes[name]) + (f" (with {', '.join(along)})" if along else "")
             pairs.append((Effect(name, value, change), winner.config, config))
         if others:
@@ -175,17 +182,24 @@ def _compare(
         speed_share=share,
         cause=_main_cause(predicted[base], predicted[config]) if abs(share) > least else "",
         memory_gib=gib if abs(gib) > SMALLEST_CHANGE * before.memory else None,
-        note=", over budget" if (known or before).memory + gib > study.setup.budget.memory_gib else "",
+        note=_why_not_chosen(study, base, config, (known or before).memory + gib),
     )
+
+
+def _why_not_chosen(study: Study, base: Config, config: Config, memory_gib: float) -> str:
+    job = study.setup.job
+    depth = config.micro_batches(job)
+    if ACCUMULATION in set(lowered(config)) - set(lowered(base)) and depth > safe_depth(job):
+        return (
+            f", ruled out: a step adds up {depth} micro batches, and 16 bits are safe for {safe_depth(job)}"
+        )
+    return ", over budget" if memory_gib > study.setup.budget.memory_gib else ""
 
 
 def _main_cause(before: Result, after: Result) -> str:
     """Names the part of the step that does most to make it longer, or shorter."""
-    parts = before.time_s | after.time_s
-    added_s = {part: after.time_s.get(part, 0) - before.time_s.get(part, 0) for part in parts}
-    slower = sum(added_s.values()) > 0
-    part = (max if slower else min)(added_s, key=added_s.__getitem__)
-    return f"{format_seconds(abs(added_s[part]))} {'more' if slower else 'less'} per step in “{part}”"
+    part, seconds = largest_change(before.time_s, after.time_s)
+    return f"{format_seconds(abs(seconds))} {'more' if seconds > 0 else 'less'} per step in “{part}”"
 
 
 def _following(knob: Knob, winner: Config) -> tuple[Any, ...] | str:

@@ -3,6 +3,8 @@
 (() => {
   const POLL_MS = 1000;
 
+  const placeOf = (details) => details.closest("tr")?.cells[0].textContent ?? "";
+
   async function poll() {
     const answer = await fetch("/live");
     const state = answer.status === 403 ? { reason: await answer.text() } : await answer.json();
@@ -13,8 +15,12 @@
     if (!content) return;
     const shown = document.querySelector("main");
     for (const plot of shown.querySelectorAll(".plot")) Plotly.purge(plot);
+    const opened = [...shown.querySelectorAll("details[open]")].map(placeOf);
+    const scrolled = byId("trials")?.parentElement.scrollTop ?? 0;
     shown.replaceWith(content);
+    for (const details of content.querySelectorAll("details")) details.open = opened.includes(placeOf(details));
     start();
+    byId("trials")?.parentElement.scrollTo({ top: scrolled });
   }
 
   const stopped = () => byId("running").replaceChildren(element("li", "The dashboard's server does not answer."));

@@ -38,7 +38,7 @@ def packing_advice(job: Job, config: Config, software: Software) -> list[str]:
         if not job.model.masked_lm:
             advice += " The gain is smaller if your loader pads only to a batch's longest document."
         return [advice] if gain >= LEAST_GAIN and job.model.family != "bert" else []
-    typical = job.but(documents=Documents(lengths=(TYPICAL_PROTEIN + 2,)))
+    typical = _with_typical_proteins(job)
     if job.model.family != "esm2" or (gain := _packing_gain(typical, config, software)) < LEAST_GAIN:
         return []
     return [
@@ -46,6 +46,17 @@ def packing_advice(job: Job, config: Config, software: Software) -> list[str]:
         f"{typical.real_share:.0%} of the tokens are real, and --packed is predicted to train {gain:.1f} "
         "times as many real tokens a second. Give your own lengths with --data FILE."
     ]
+
+
+def packing_gain(job: Job, config: Config, software: Software) -> float:
+    """Returns how many times as many real tokens packing would train, or 1 where that is not known."""
+    if job.packed or job.model.family == "bert" or not (job.documents or job.model.family == "esm2"):
+        return 1.0
+    return _packing_gain(job if job.documents else _with_typical_proteins(job), config, software)
+
+
+def _with_typical_proteins(job: Job) -> Job:
+    return job.but(documents=Documents(lengths=(TYPICAL_PROTEIN + 2,)))
 
 
 def _packing_gain(job: Job, config: Config, software: Software) -> float:

@@ -19,6 +19,7 @@ from autotune.records.study import Setup, Study, Trial
 from autotune.report import wording
 from autotune.report.choices import plot_data, tabs
 from autotune.report.knob_effects import knob_effects
+from autotune.report.why import limits, steps_to_winner
 from autotune.storage.lock import held_since
 from autotune.trials.files import TRACE_FILE
 
@@ -37,7 +38,7 @@ class Breakdown(NamedTuple):
 def render_report(study: Study, folder: Path, *, live: str = "", bare: bool = False) -> str:
     """Returns the page. The dashboard passes the study's version as `live`. A `bare` page has no scripts."""
     winner, baseline = study.recommendation.winner, study.recommendation.baseline
-    compared = [point for point in (winner, baseline) if point]
+    compared = [point for point in (winner, baseline) if point] if winner else [study.recommendation.leanest]
     listed = (*study.trials, *study.by_budget, *study.recommendation.named.values())
     return template("report.html").render(
         study=study,
@@ -49,8 +50,10 @@ def render_report(study: Study, folder: Path, *, live: str = "", bare: bool = Fa
         status=wording.status(study, has_driver=held_since(folder) is not None),
         tabs=tabs(study),
         front_numbers=study.front_numbers,
-        terms=wording.legend(point.config for point in listed),
-        breakdowns=_breakdowns(study, compared) if winner else [],
+        terms=wording.legend([point.config for point in listed]),
+        breakdowns=_breakdowns(study, [point for point in compared if point]) if any(compared) else [],
+        steps=steps_to_winner(study),
+        limits=limits(study),
         effects=knob_effects(study, winner) if winner and winner.result.speed else [],
         log_tails=_log_tails(study, folder),
         files={trial.number: trial_files(study.setup, trial, folder) for trial in study.trials},
@@ -68,7 +71,7 @@ def template(name: str) -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters.update(gib=units.format_gib, seconds=units.format_seconds, speed=wording.speed)
-    environment.filters.update(code=_with_code)
+    environment.filters.update(code=_with_code, signed_gib=units.signed_gib)
     # Read as a file, since importing plotly takes longer than the rest of the report.
     plotly = (resources.files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8")
     return environment.get_template(name, globals={"words": wording, "plotly": Markup(plotly)})
@@ -89,7 +92,12 @@ def _breakdowns(study: Study, points: list[Point]) -> list[Breakdown]:
         Breakdown(
             "Memory at the peak", "predicted", "gib", side_by_side([p.memory_gib for p in predictions])
         ),
-        Breakdown("Time in a step", "predicted", "seconds", side_by_side([p.time_s for p in predictions])),
+        Breakdown(
+            "Time in a step, as a mean over the GPUs",
+            "predicted",
+            "seconds",
+            side_by_side([p.time_s for p in predictions]),
+        ),
     ]
     if study.setup.cannot_predict:
         breakdowns = []

@@ -9,10 +9,22 @@ from autotune.predictor.predict import predict_config
 from autotune.search.request import Request
 
 
+def died_under(request: Request, config: Config) -> bool:
+    return bool(request.log and request.log.error and request.log.config == config)
+
+
+def headroom_gib(request: Request, peak_gib: float) -> float:
+    """Returns the room under the budget, less any memory that a log shows the prediction to miss."""
+    return (
+        request.budget.memory_gib - peak_gib - (request.log.correction.extra_memory_gib if request.log else 0)
+    )
+
+
 def prediction_document(request: Request, config: Config) -> dict[str, Any]:
     job, budget = request.job, request.budget
     prediction = predict_config(job, config, request.software)
     ranges = likely_ranges(job, prediction.step_time_s, prediction.peak_memory_gib)
+    headroom = headroom_gib(request, prediction.peak_memory_gib)
     return {
         "format": 1,
         "evidence": "predicted",
@@ -28,8 +40,9 @@ def prediction_document(request: Request, config: Config) -> dict[str, Any]:
         "error_band": {"coverage": COVERAGE, **ranges} if ranges else None,
         "gpu_caveats": list(gpu_caveats(job.gpu)),
         "unvalidated": config.unvalidated,
-        "fits": budget.admits(prediction.result()),
+        "fits": budget.admits(prediction.result()) and headroom >= 0 and not died_under(request, config),
         "memory_budget_gib": budget.memory_gib,
-        "headroom_gib": budget.memory_gib - prediction.peak_memory_gib,
+        "headroom_gib": headroom,
+        "log": request.log and request.log.logged.model_dump(mode="json"),
         "host_memory_budget_gib": budget.host_memory_gib,
     } | vars(prediction)

@@ -3,9 +3,9 @@
 const byId = (id) => document.getElementById(id);
 const [BLUE, GREY, AMBER, RED] = ["#0b62a8", "#7c8896", "#c47a00", "#b3261e"];
 
-let study, UNIT, PER_GIB;
+let study, selected, UNIT, PER_GIB;
 // What the reader has chosen. It outlasts the page's content, which the dashboard replaces.
-const chosen = { config: null, tab: null, budget: null };
+const chosen = { config: null, tab: null, budget: null, sort: null };
 
 const size = (gib) => (gib < 1 ? `${(gib * 1024).toFixed(1)} MiB` : `${gib.toFixed(1)} GiB`);
 const rate = (speed) => `${speed.toLocaleString("en", { maximumFractionDigits: speed < 100 ? 1 : 0 })} tokens/s/GPU`;
@@ -47,25 +47,37 @@ function series(name, points, marker, extra = {}) {
   };
 }
 
-const TITLES = { baseline: "baseline", safer: "safer", fp32: "at full precision" };
+const TITLES = { baseline: "baseline", safer: "safer", faster: "faster", fp32: "at full precision" };
 
 function describe(point) {
   const front = point.front && `point ${point.front} of the front`;
   const trial = study.measured && point.trial !== null && `trial ${point.trial}`;
-  const roles = [point.winner && "winner", ...point.names.map((name) => TITLES[name]), front, trial].filter(Boolean);
+  const wins = point.winsFrom && !point.winner && `the winner from a budget of ${size(point.winsFrom)}`;
+  const roles = [point.winner && "winner", ...point.names.map((name) => TITLES[name]), front, trial, wins].filter(Boolean);
   const knobs = element("dl", "", "others");
   for (const [name, value] of Object.entries(point.knobs)) knobs.append(element("dt", name), element("dd", value));
   const within = (share) => (share === undefined ? "" : ` ± ${(100 * share).toFixed(1)}%`);
   const figures = () => [rate(point.speed) + within(point.bands?.[0]), point.mfu && `MFU ${point.mfu}`, size(point.memory) + within(point.bands?.[1])];
   return [
-    element("h3", `Selected: ${roles.join(", ") || "the best under this budget"}`),
+    element("h3", `Selected: ${roles.join(", ") || "a config off the front"}`),
+    element("p", point.label, "small"),
     point.failure ? element("p", point.failure, "bad") : element("p", `${[...figures(), point.evidence].filter(Boolean).join(", ")}.`),
+    ...point.caveats.map((caveat) => element("p", caveat, "note")),
     knobs,
   ];
 }
 
+function markSelected(point) {
+  selected = point;
+  const plot = byId("front");
+  const mark = series("", point ? [point] : []);
+  if (plot?.data) Plotly.restyle(plot, { x: [mark.x], y: [mark.y], text: [mark.text], customdata: [mark.customdata] }, [plot.data.length - 2]);
+}
+
 function select(point) {
   byId("selected")?.replaceChildren(...(point ? describe(point) : []));
+  markSelected(point);
+  drawStages(point);
   byId("snippets").hidden = !point?.texts;
   byId("to-text")?.toggleAttribute("hidden", !point?.texts);
   if (!point?.texts) return;
@@ -117,6 +129,7 @@ async function drawFront() {
     series("front", front, { color: BLUE, size: 8 }, { mode: "lines+markers", line: { shape: "hv", width: 1.5 }, ...bands }),
     series("failed (at predicted memory)", study.points.filter((p) => p.failure), { symbol: "x", color: RED, size: 9 }),
     series("baseline", ran.filter((p) => p.names.includes("baseline")), ring("diamond-open", "#1b2430", 14)),
+    series("selected", selected ? [selected] : [], ring("circle-open", RED, 24), { hoverinfo: "skip", hovertemplate: null }),
     series("best in budget", [], ring("star-open", AMBER, 20)),
   ];
   const memories = traces.flatMap((trace) => trace.x).map((x) => x / PER_GIB);
@@ -136,7 +149,7 @@ async function drawFront() {
     const x = Math.min(budget, high) * PER_GIB;
     const mark = series("", best ? [best] : []);
     const text = budget > high ? `budget ${size(budget)} →` : "budget";
-    byId("budget-value").textContent = size(budget);
+    if (document.activeElement !== byId("budget-value")) byId("budget-value").value = (budget * PER_GIB).toFixed(1);
     byId("would-win").replaceChildren(
       ...(best
         ? [element("strong", best.label), ` ${verb}: ${rate(best.speed)}, ${size(best.memory)}.`]
@@ -157,11 +170,14 @@ async function drawFront() {
     slider.value = budget;
     move(budget);
   };
-  slider.oninput = () => {
-    Object.assign(chosen, { budget: Number(slider.value), config: null });
-    move(chosen.budget);
-    select(bestUnder(chosen.budget));
+  const setBudget = (budget) => {
+    Object.assign(chosen, { budget, config: null });
+    moveTo(budget);
+    select(bestUnder(budget));
   };
+  slider.oninput = () => setBudget(Number(slider.value));
+  byId("budget-unit").textContent = UNIT;
+  byId("budget-value").oninput = (event) => event.target.valueAsNumber > 0 && setBudget(event.target.valueAsNumber / PER_GIB);
   byId("back").onclick = () => {
     Object.assign(chosen, { budget: null, config: null });
     moveTo(study.budget);
@@ -183,11 +199,14 @@ function drawEvidence() {
   compare("speed-accuracy", "tokens/s/GPU", ran.map((p) => p.predicted[0]), ran.map((p) => p.speed));
   compare("memory-accuracy", UNIT, ran.map((p) => p.predicted[1] * PER_GIB), ran.map((p) => p.memory * PER_GIB));
   let best = null;
-  const soFar = ran.map((p) => (best = p.fits ? Math.max(best, p.speed) : best));
-  const numbers = ran.map((p) => p.trial);
+  const soFar = study.trials.map((t) => (best = t.counts ? Math.max(best, t.speed) : best));
+  const numbers = study.trials.map((t) => t.number);
   const line = { x: numbers, y: soFar, mode: "lines", line: { shape: "hv", color: AMBER }, hoverinfo: "skip" };
+  const points = study.trials.map((t) => study.points[t.point]);
+  const symbol = study.trials.map((t, index) => (points[index].winner ? "star" : t.counts ? "circle" : "circle-open"));
+  const trials = { ...series("", points, { color: BLUE, size: 9, symbol }), x: numbers, y: study.trials.map((t) => t.speed) };
   const xaxis = { dtick: Math.ceil((Math.max(0, ...numbers) + 1) / 8) }; // whole trials
-  draw("progress", [line, dots(numbers, ran.map((p) => p.speed))], "trial", "tokens/s/GPU", { xaxis });
+  draw("progress", [line, trials], "trial", "tokens/s/GPU", { xaxis });
 }
 
 async function copy(button) {
@@ -196,8 +215,8 @@ async function copy(button) {
   button.textContent = copied ? "Copied" : "Selected";
 }
 
-function sortBy(header) {
-  const sign = header.getAttribute("aria-sort") === "ascending" ? -1 : 1;
+function sortBy(header, sign = header.getAttribute("aria-sort") === "ascending" ? -1 : 1) {
+  chosen.sort = [header.cellIndex, sign];
   const numeric = header.classList.contains("n");
   const body = byId("trials").tBodies[0];
   const cell = (row) => row.cells[header.cellIndex];
@@ -219,6 +238,7 @@ function start() {
   const onClick = (selector, act) => document.querySelectorAll(selector).forEach((one) => (one.onclick = () => act(one)));
   onClick(".copy", copy);
   onClick("#trials th", sortBy);
+  if (chosen.sort && byId("trials")) sortBy(byId("trials").rows[0].cells[chosen.sort[0]], chosen.sort[1]);
   onClick("[data-config]", (button) => pick(labelled(button.dataset.config)));
   select(labelled(chosen.config) ?? (chosen.budget ? bestUnder(chosen.budget) : study.points.find((p) => p.winner)));
   if (byId("front")) drawFront();

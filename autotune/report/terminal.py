@@ -4,8 +4,10 @@ import os
 import sys
 import textwrap
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 from rich import box
 from rich.console import Console
 from rich.progress import Progress as Spinners
@@ -13,19 +15,36 @@ from rich.progress import SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
+from autotune.knobs.config import KNOBS, Config
 from autotune.records.best import Best
 from autotune.records.protocol import Progress
-from autotune.records.result import Budget, Result
+from autotune.records.result import Budget, Point, Result
 from autotune.records.study import Study, Trial
 from autotune.report import wording
+from autotune.report.knob_effects import knob_effects
 from autotune.report.padding import real_speed
+from autotune.report.why import limits, steps_to_winner
 from autotune.trainers.export import export, script_changes
 from autotune.trainers.resume_notes import harm_warnings
-from autotune.units import format_gib, format_seconds
+from autotune.units import format_gib, format_seconds, signed_gib
+
+FRONT_POINTS = 6
 
 
 def _marked(result: Result, text: str) -> str:
     return f"~{text}" if result.extrapolated else text
+
+
+def _few_of_front(study: Study) -> dict[int, Point]:
+    """Returns the winner, the fastest point, and points that are spread evenly from the leanest on."""
+    front, winner = study.front, study.recommendation.winner
+    if len(front) <= FRONT_POINTS:
+        return dict(enumerate(front, start=1))
+    own = front.index(winner) if winner in front else len(front) - 1
+    memories = np.array([point.result.memory for point in front])
+    spread = np.linspace(memories[0], memories[own], FRONT_POINTS - 1)
+    rows = {*np.abs(memories[:, None] - spread).argmin(axis=0).tolist(), own, len(front) - 1}
+    return {row + 1: front[row] for row in sorted(rows)}
 
 
 class _Console(Console):
@@ -55,10 +74,7 @@ class Terminal:
         if study.setup.backend != "predict":
             self.say(f"\nThe search stopped because {recommendation.stopped_because}.")
         if winner:
-            if winner.result.speed:  # A trace has memory only.
-                self._front(study)
-            self._legend(study)
-            self.say(f"\nWinner: {winner.config}", "bold")
+            self.say(f"\nWinner: {study.label(winner.config)}", "bold")
             step = f", {format_seconds(step_s)} per step" if (step_s := winner.result.step_time_s) else ""
             mfu = f", MFU {share}" if (share := wording.mfu(study, winner.result)) else ""
             evidence = wording.evidence(winner.result)
@@ -67,10 +83,15 @@ class Terminal:
                 self.say(f"  {real}", "bold")
             self.say(f"  {wording.comparison(study)}", "bold")
             self.say(f"  {wording.headroom(study, winner)}")
-            if started := wording.started(study):
-                self.say(f"  {started}")
+            for line in filter(None, [wording.proxy_figures(study, winner.config), wording.started(study)]):
+                self.say(f"  {line}")
             for name, point in wording.other_choices(study).items():
-                self.say(f"  {name}: {wording.describe(point)}")
+                self.say(f"  {name}: {wording.describe(point, study)}")
+            if winner.result.speed:  # A trace has memory only.
+                self._why(study)
+                self._worth(study, winner)
+                self._front(study)
+            self._legend(study)
             self._confirmation(study)
             if study.setup.target:
                 self._export(Best.of(study.setup, winner), study.setup.target)
@@ -80,24 +101,61 @@ class Terminal:
         if advice := wording.confirm_advice(study):
             self.say(advice, "bold")
 
-    def _front(self, study: Study) -> None:
-        self.say(f"\nThe Pareto front, from the least memory to the most ({study.setup.evidence}):")
+    def _why(self, study: Study) -> None:
+        if steps := steps_to_winner(study):
+            self.say("\nWhat changes from the baseline, and what each step is predicted to be worth:")
+        for step in steps:
+            first, *rest = [*step.changes, step.reason]
+            self.say(f"  {step.gain:>+7.1%}  {signed_gib(step.memory_gib):>11}  {first}")
+            for line in rest:
+                self.say(f"{'':24}{line}", "dim" if line == step.reason else "")
+        if lines := limits(study):
+            self.say("\n  ".join(["\nWhat limits the winner now:", *lines]))
+
+    def _worth(self, study: Study, winner: Point) -> None:
+        headlines = [name for name, knob in KNOBS.items() if knob.headline]
+        effects = [effect for effect in knob_effects(study, winner, headlines) if effect.change]
+        if not effects:
+            return
+        self.say("\nWhat these knobs would do to the winner. The report has the others:")
+        table = self._table(("speed", "memory"), ("evidence", "change"))
+        for effect in effects:
+            failed, where = effect.note.startswith("Failed"), f" (in {effect.base})" if effect.base else ""
+            change = f"{effect.knob}: {effect.value} -> {effect.change}{where}"
+            figures = (f"{effect.speed_share:+.1%}", signed_gib(effect.memory_gib or 0))
+            note = f". {effect.note}" if failed else effect.note
+            table.add_row(*(("", "") if failed else figures), effect.evidence, change + note)
+        self._show(table)
+
+    def _table(self, figures: Sequence[str], words: Sequence[str]) -> Table:
         table = Table(box=box.SIMPLE_HEAD if self.live else None, show_edge=False)
-        for title in ("#", "tokens/s/GPU", "peak memory"):
+        for title in figures:
             table.add_column(title, justify="right", no_wrap=True)
-        table.add_column("")
-        table.add_column("config")
-        for number, point in enumerate(study.front, start=1):
+        for title in words:
+            table.add_column(title)
+        return table
+
+    def _show(self, table: Table) -> None:
+        if self.live:
+            self.console.print(table)
+            return
+        for line in self.console.render_lines(table, pad=False):
+            self.say("".join(segment.text for segment in line).rstrip())
+
+    def _front(self, study: Study) -> None:
+        shown, count = _few_of_front(study), len(study.front)
+        which = (
+            f"{len(shown)} of the Pareto front's {count} points" if len(shown) < count else "The Pareto front"
+        )
+        self.say(f"\n{which}, from the least memory to the most ({study.setup.evidence}):")
+        table = self._table(("#", "tokens/s/GPU", "peak memory"), ("", "config"))
+        for number, point in shown.items():
             won = point == study.recommendation.winner
             note = "winner" if won else "" if study.setup.budget.admits(point.result) else "over budget"
             speed = _marked(point.result, wording.speed(point.result.speed))
-            cells = (str(number), speed, format_gib(point.result.memory), note, str(point.config))
+            cells = (str(number), speed, format_gib(point.result.memory), note, study.label(point.config))
             table.add_row(*cells, style="bold" if won else "dim" if note else "")
-        if self.live:
-            self.console.print(table)
-        else:
-            for line in self.console.render_lines(table, pad=False):
-                self.say("".join(segment.text for segment in line).rstrip())
+        self._show(table)
         if study.recommendation.winner not in study.front:
             self.say(
                 "  The winner is not listed: a less simple config is about as fast, in less memory.", "dim"
@@ -108,9 +166,13 @@ class Terminal:
             )
 
     def _legend(self, study: Study) -> None:
-        points = (*study.front, *study.recommendation.named.values())
+        points = (
+            *_few_of_front(study).values(),
+            *filter(None, [study.recommendation.winner]),
+            *study.recommendation.named.values(),
+        )
         names = defaultdict(list)
-        for word, knob in wording.legend(point.config for point in points):
+        for word, knob in wording.legend([point.config for point in points]):
             names[word].append(knob.name)
         words = [f"`{word}` is {' or '.join(knobs)}" for word, knobs in names.items()]
         self.say(textwrap.fill(f"In these names, {', '.join(words)}.", 110, break_on_hyphens=False), "dim")
@@ -133,7 +195,7 @@ class Terminal:
             self.say(wording.ties(recommendation.noise))
         for finalist in recommendation.finalists:
             speeds = " / ".join(map(wording.speed, finalist.speeds))
-            self.say(f"  {speeds}  {'tied  ' if finalist.tied else 'slower'}  {finalist.config}")
+            self.say(f"  {speeds}  {'tied  ' if finalist.tied else 'slower'}  {study.label(finalist.config)}")
         if any(check.status != "not tried" for check in recommendation.winner_checks):
             self.say("\nChecks of the winner:")
             for check in recommendation.winner_checks:
@@ -145,6 +207,7 @@ class TrialLines:
 
     def __init__(self, terminal: Terminal, budget: Budget, folder: Path) -> None:
         self._terminal, self._budget, self._folder = terminal, budget, folder
+        self._first: Config | None = None  # Later trials name only the held knobs in which they differ.
         self._tasks: dict[int, TaskID] = {}
         self.spinners = Spinners(
             SpinnerColumn(),
@@ -178,7 +241,9 @@ class TrialLines:
         shown = "" if failure or trial.role == "check" else _marked(result, wording.figures(result))
         shown += " (projected)" if shown and trial.proxy else ""
         shown = ", ".join(filter(None, [shown, outcome if outcome != "ok" or not shown else ""]))
-        line = f"trial {trial.number:>2} {trial.role:<8} {trial.wall_s:>4.0f} s  {shown:<32}  {trial.config}"
+        self._first = self._first or trial.config
+        label = trial.config.label(self._first)
+        line = f"trial {trial.number:>2} {trial.role:<8} {trial.wall_s:>4.0f} s  {shown:<32}  {label}"
         self._terminal.say(line, "red" if failure else "")
         if failure and failure.cause != "interrupted":
             rank = "" if failure.rank is None else f"rank {failure.rank}: "

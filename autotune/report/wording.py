@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Sequence
 from statistics import median
 
 import click
@@ -50,11 +50,23 @@ def mfu(study: Study, result: Result) -> str:
     return "" if result.backend == "cpu" or not result.speed else f"{study.setup.job.mfu(result.speed):.1%}"
 
 
-def describe(point: Point) -> str:
+def describe(point: Point, study: Study | None = None) -> str:
+    label = study.label(point.config) if study else point.config
     if failure := point.result.failure:
-        return f"{point.config} ({cause(failure.cause)})"
+        return f"{label} ({cause(failure.cause)})"
     how = "extrapolated" if point.result.extrapolated else point.result.evidence
-    return f"{point.config} ({figures(point.result)}, {how})"
+    return f"{label} ({figures(point.result)}, {how})"
+
+
+def proxy_figures(study: Study, config: Config) -> str:
+    """Says what was really measured for a config whose figures are projected."""
+    trial = next((t for t in study.trials if t.config == config and t.searched and t.proxy), None)
+    if not (trial and trial.proxy and trial.proxy.result.ok and trial.job):
+        return ""
+    return (
+        f"Its proxy, `{trial.proxy.config}` with {trial.job.model.num_layers} layers on {trial.job.gpus} "
+        f"GPUs, was measured at {figures(trial.proxy.result)}."
+    )
 
 
 def cause(name: str) -> str:
@@ -73,12 +85,16 @@ def outcome(result: Result, budget: Budget) -> str:
 
 def headroom(study: Study, winner: Point) -> str:
     budget_gib, card_gib = study.setup.budget.memory_gib, study.setup.job.gpu.memory_gib
-    host_gib = winner.result.host_memory_gib
     return (
         f"Its peak is {format_gib(budget_gib - winner.result.memory)} under the budget of "
-        f"{format_gib(budget_gib)}, and leaves {format_gib(card_gib - winner.result.memory)} free."
-        + (f" It needs {format_gib(host_gib)} of host memory per node." if host_gib else "")
-    )
+        f"{format_gib(budget_gib)}, and leaves {format_gib(card_gib - winner.result.memory)} free. "
+        + host_need(winner.result)
+    ).strip()
+
+
+def host_need(result: Result) -> str:
+    gib = result.host_memory_gib
+    return f"It needs {format_gib(gib)} of host memory per node." if gib else ""
 
 
 def started(study: Study) -> str:
@@ -91,9 +107,10 @@ def ties(noise: float) -> str:
     return f"Speeds vary from run to run, so differences under {noise:.1%} count as ties."
 
 
-def legend(configs: Iterable[Config]) -> list[tuple[str, Knob]]:
+def legend(configs: Sequence[Config]) -> list[tuple[str, Knob]]:
     """Lists each word in these configs' short names, with the knob that it stands for."""
     used = {"micro_batch_size", *(name for config in configs for name in config.changes())}
+    used -= {name for name in used if KNOBS[name].held and len({getattr(c, name) for c in configs}) == 1}
     words: list[tuple[str, Knob]] = []
     for name, knob in KNOBS.items():
         if name in used and knob.label:
@@ -133,7 +150,9 @@ def comparison(study: Study) -> str:
         return f"{keep} The winner ties with it{leaner}."
     gain = recommendation.gain or 0.0
     change = f"{abs(gain):.1%} {'faster' if gain >= 0 else 'slower'} than {name}"
-    if not study.setup.budget.admits(baseline.result):
+    if study.setup.ran_out_of_memory:
+        change += ", which ran out of memory. This is the smallest change that frees enough"
+    elif not study.setup.budget.admits(baseline.result):
         change += ", which is over the budget"
     elif baseline not in study.points:
         change += ", which --fix or --target rules out"
@@ -180,6 +199,7 @@ def prediction_errors(study: Study) -> dict[str, str]:
 
 def other_choices(study: Study) -> dict[str, Point]:
     titles = {"baseline": "Baseline", "safer": "Safer (more headroom)", "fp32": "At full precision"}
+    titles["faster"] = "Faster (a larger change)"
     return {titles[name]: point for name, point in study.recommendation.named.items()}
 
 
@@ -253,6 +273,7 @@ def caveats(study: Study) -> list[str]:
         lines.insert(
             0, "PREDICTED, not measured: no trial ran. Run the study on the GPUs before you train on this."
         )
+    lines[:0] = reversed(study.setup.log_notes)
     if study.stopped_early:
         lines.insert(0, status(study, has_driver=False))
     if study.setup.projects:

@@ -13,7 +13,7 @@ from autotune.knobs.config import Config
 from autotune.knobs.knob import spell_value
 from autotune.knobs.table import ConfigTable
 from autotune.predictor.predict import load_peak_gib
-from autotune.records.result import Point
+from autotune.records.result import Budget, Point
 from autotune.records.resume import Checkpoint, Gain, Resume
 from autotune.records.start import Start
 from autotune.records.study import Setup, Trial
@@ -21,6 +21,7 @@ from autotune.search import holding
 from autotune.search.baseline import default_baseline
 from autotune.search.request import Request
 from autotune.search.simplest import predicted_winner, winners_by_budget
+from autotune.search.smallest_change import smallest_changes
 from autotune.space.candidates import PROJECTED_MEMORY_DOUBT, Candidates
 from autotune.space.legal import LegalConfigs, contains, legal_configs
 from autotune.space.precision import shallow_enough
@@ -57,9 +58,17 @@ class SearchProblem:
     def _users_config_can_win(self) -> bool:
         """The user's own config may lie outside the space, and can win unless their flags rule it out."""
         request, users = self.request, self.request.baseline
-        if users is None or users != users.but(**request.space.fixed):
+        if users is None or request.ran_out_of_memory or users != users.but(**request.space.fixed):
             return False
         return not violations(request.job, request.software, users, request.rules)
+
+    def with_budget(self, budget: Budget) -> "SearchProblem":
+        return replace(
+            self,
+            request=replace(self.request, budget=budget),
+            setup=self.setup.but(budget=budget),
+            candidates=replace(self.candidates, budget=budget),
+        )
 
     def eligible(self, config: Config) -> bool:
         return self._users_config_can_win if config == self.request.baseline else self.in_space(config)
@@ -88,8 +97,18 @@ class SearchProblem:
     @cached_property
     def predicted_winners(self) -> list[tuple[float, Config]]:
         """Each winner of a predicted study, with the least budget at which it wins."""
+        if self.request.ran_out_of_memory:
+            return smallest_changes(self.request, self.for_any_budget or self.candidates)
         own = self.request.baseline if self._users_config_can_win else None
         return winners_by_budget(self.request, self.for_any_budget or self.candidates, own)
+
+    @cached_property
+    def fastest(self) -> Config | None:
+        """The config that a predicted study would choose had the run not run out of memory."""
+        found = predicted_winner(
+            self.request, self.candidates.with_margin() if self.setup.runs_trials else self.candidates
+        )
+        return found.table.config(0) if found else None
 
     @property
     def predicted_winner(self) -> Config | None:
@@ -128,6 +147,8 @@ def prepare(request: Request, earlier: Sequence[Trial] = ()) -> SearchProblem:
         ignored_knobs=tuple(request.ignored),
         saved_under=holding.saved_under(request),
         lowered_by_user=request.lowered_by_user,
+        log_notes=tuple(request.log.sentences()) if request.log else (),
+        ran_out_of_memory=request.ran_out_of_memory,
         search_id=search_id(job, options.budget_text, space, request.target, request.baseline, earlier),
     )
     if setup.runs_trials:

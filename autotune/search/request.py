@@ -12,6 +12,7 @@ from autotune.job.software import Software
 from autotune.knobs.config import KNOBS, Config
 from autotune.knobs.knob import Knob, Rule
 from autotune.launch.program import Program
+from autotune.logs.comparison import Comparison
 from autotune.options import Options
 from autotune.records.result import Budget
 from autotune.records.resume import Checkpoint
@@ -50,6 +51,7 @@ class Request:
     # What the user's other arguments forbid, and what the code that runs the trials cannot do.
     extra_rules: tuple[ExtraRules, ...] = ()
     checkpoint: Checkpoint | None = None  # the checkpoint that the winner must resume
+    log: Comparison | None = None  # what the log given to --from measured
     warnings: tuple[str, ...] = ()
     script: Script | None = None  # the user's script, if trials run it in place of the built-in trainer
     program: Program | None = None  # how to launch that script
@@ -172,6 +174,11 @@ class Request:
     @property
     def model_is_unknown(self) -> bool:
         return bool(self.script and self.script.unmodelled)
+
+    @property
+    def ran_out_of_memory(self) -> bool:
+        """Says whether the baseline is the config of a log that ends in that error."""
+        return bool(self.log and self.log.error and self.baseline and not self.options.baseline)
 
     @property
     def cannot_predict(self) -> bool:

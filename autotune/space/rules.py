@@ -8,7 +8,7 @@ import numpy as np
 from autotune.errors import InputError
 from autotune.job.job import Job
 from autotune.job.software import Software
-from autotune.knobs.arrays import Mask
+from autotune.knobs.arrays import Mask, Rows
 from autotune.knobs.config import Config, knobs_in
 from autotune.knobs.knob import Knob, Rule
 from autotune.knobs.table import ConfigTable
@@ -45,6 +45,18 @@ def violations(
     table = ConfigTable.of(job, software, [config])
     # Later rules assume that the earlier ones hold.
     return next(filter(None, (_reasons(knob, table, extra, lenient) for knob in knobs_in())), [])
+
+
+def legal_rows(table: ConfigTable) -> Rows:
+    """Returns the rows that break no rule for which a user's own config would be refused."""
+    rows = np.arange(len(table))
+    for knob in knobs_in():
+        for rule in rules_of(knob, table.job):
+            binds = rule.twin is None and not rule.ran_before and rule.own_config == "refused"
+            if binds and len(rows) and np.any(broken := rule.broken(table)):
+                kept = np.flatnonzero(~np.broadcast_to(broken, len(rows)))
+                rows, table = rows[kept], table.take(kept)
+    return rows
 
 
 def check_config(job: Job, software: Software, config: Config) -> None:

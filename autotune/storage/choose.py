@@ -40,7 +40,10 @@ def choose(path: Path, point: str | None, memory_budget: str | None) -> tuple[Be
 
 def as_best(study: Setup | Front, chosen: Point, winner: Best | None) -> tuple[Best, list[str]]:
     """Returns the point in the form of that study's best.yaml, with its caveats."""
-    warnings = winner.warnings if winner and winner.config == chosen.config else (UNCHECKED,)
+    unchecked = (
+        () if chosen.result.backend == "predict" == (winner or chosen).result.backend else (UNCHECKED,)
+    )
+    warnings = winner.warnings if winner and winner.config == chosen.config else unchecked
     caveats = []
     memory, budget = chosen.result.memory, chosen.result.memory_budget_gib
     limit = min(budget or study.job.gpu.memory_gib, study.job.gpu.memory_gib)

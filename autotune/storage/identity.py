@@ -32,9 +32,9 @@ def default_folder(setup: Setup) -> Path:
 def study_identity(setup: Setup) -> dict[str, Any]:
     """Returns every setting that changes a measurement, by its dotted name. The GPU's data sheet does not."""
     job = setup.job
-    described = job.model_dump(exclude={"gpu", "model"}, exclude_defaults=True) | job.model_dump(
-        include=format1.JOB_FIELDS
-    )
+    described = job.model_dump(
+        exclude={"gpu", "model", "correction"}, exclude_defaults=True
+    ) | job.model_dump(include=format1.JOB_FIELDS)
     shape = with_values(job.model, job.model.details.first_read)
     if shape.position_embedding_type == "yarn" and not setup.user_arguments:
         shape = shape.but(position_embedding_type="rope")  # as earlier releases read presets and configs

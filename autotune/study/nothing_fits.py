@@ -23,12 +23,17 @@ from autotune.units import format_gib
 
 _LARGER_GPUS = ("a100-80gb", "h100-80gb", "h200-141gb", "b200-180gb", "b300-288gb")
 LEAST_SEQ_LENGTH = 128
+LARGEST_PARTS = 4
 
 
 def advise(problem: SearchProblem, points: Sequence[Point]) -> Iterator[str]:
     ran = [point for point in points if point.result.evidence != "predicted"]
     if out_of_memory := sum(point.result.ran_out_of_memory for point in ran):
         yield f"{out_of_memory} of {len(ran)} trials ran out of GPU memory."
+    log = problem.request.log
+    if log and log.error and log.error.place == "host" and not log.config.offloads:
+        yield problem.setup.log_notes[-1]
+        return
     if problem.setup.cannot_predict:
         if any(point.result.ok for point in ran):
             yield from _budgets(problem, problem.candidates, ran)
@@ -82,7 +87,13 @@ def _budgets(problem: SearchProblem, candidates: Candidates, ran: Sequence[Point
         yield (
             f"The leanest config, `{config}`, {needs} {format_gib(gib)}: "
             f"{format_gib(gib - budget.memory_gib)} over the budget of {format_gib(budget.memory_gib)}."
+            + _host_need(host_gib)
         )
+        if not problem.setup.cannot_predict:
+            parts = predict_config(problem.setup.job, config, problem.setup.software).memory_gib
+            largest = sorted(parts, key=parts.__getitem__, reverse=True)[:LARGEST_PARTS]
+            listed = ", ".join(f"{name} {format_gib(parts[name])}" for name in largest)
+            yield f"As predicted, most of its memory goes to: {listed}."
     if budget.host_memory_gib and host_gib > budget.host_memory_gib:
         flags.append(f"--host-memory-budget {_rounded_up(host_gib)}")
         yield (
@@ -94,6 +105,15 @@ def _budgets(problem: SearchProblem, candidates: Candidates, ran: Sequence[Point
         yield f"It would fit with {' '.join(flags)}."
 
 
+def _host_need(gib: float) -> str:
+    return f" It needs {format_gib(gib)} of host memory per node." if gib else ""
+
+
+def _least_host_need(sizing: Sizing) -> str:
+    """A remedy may fit only by offloading, which the nodes may have no room for."""
+    return _host_need(sizing.candidates.host_memory[sizing.candidates.fits].min())
+
+
 def _rounded_up(gib: float, most: float = math.inf) -> str:
     """Formats a budget with a little room, since a new budget leads to slightly different configs."""
     return f"{math.ceil(min(1.005 * gib, most) * 1024)}MiB"
@@ -102,16 +122,17 @@ def _rounded_up(gib: float, most: float = math.inf) -> str:
 def _other_commands(own: Sizing) -> Iterator[str]:
     """Yields a sentence for each change to the command that is predicted to make the job fit."""
     job = own.request.job
-    enough = [change for change, wider in _relaxations(own.request) if replace(own, request=wider).fits]
-    yield from (f"It is predicted to fit {change}." for change in enough)
+    relaxed = {change: replace(own, request=wider) for change, wider in _relaxations(own.request)}
+    enough = [change for change, sizing in relaxed.items() if sizing.fits]
+    yield from (f"It is predicted to fit {change}.{_least_host_need(relaxed[change])}" for change in enough)
     deep = replace(own, request=replace(own.request, fixed={ACCUMULATION: False} | own.request.fixed))
     if not enough and ACCUMULATION not in own.request.space.fixed and deep.fits:
         yield (
             f"It is predicted to fit with --fix {ACCUMULATION}=false. But adding up more than "
             f"{own.request.max_depth} micro batches in 16 bits loses a part of the gradient."
         )
-    if fewest := Sizes(own, job.gpu).fewest():
-        yield f"It is predicted to fit on --gpus {fewest}, and on no fewer."
+    if fewest := (sizes := Sizes(own, job.gpu)).fewest():
+        yield f"It is predicted to fit on --gpus {fewest}, and on no fewer.{_least_host_need(sizes[fewest])}"
     else:
         yield "No number of these GPUs is predicted to fit, under this budget and search."
         if not enough:
@@ -165,8 +186,8 @@ def _larger_gpu(own: Sizing) -> Iterator[str]:
         capable = (
             gpu.memory_gib > job.gpu.memory_gib + 1 and gpu.compute_capability >= job.gpu.compute_capability
         )
-        if capable and own.but(gpu=gpu).fits:
-            yield f"It is predicted to fit on --gpu-type {gpu.name}."
+        if capable and (larger := own.but(gpu=gpu)).fits:
+            yield f"It is predicted to fit on --gpu-type {gpu.name}.{_least_host_need(larger)}"
             return
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from autotune.errors import AutotuneError
 from autotune.knobs.config import Config
-from autotune.report.prediction import prediction_document
+from autotune.report.prediction import died_under, headroom_gib, prediction_document
 from autotune.search.request import Request
 from autotune.study.traced import TracedExecutor, TracedResult
 from autotune.study.trial_spec import TrialSpec
@@ -27,7 +27,7 @@ def traced_document(request: Request, config: Config, trace: TracedResult) -> di
     document = prediction_document(request, config)
     if request.cannot_predict:
         document = {key: value if key in _ALWAYS_KNOWN else None for key, value in document.items()}
-    headroom = request.budget.memory_gib - trace.memory
+    headroom = headroom_gib(request, trace.memory)
     return document | {
         "evidence": trace.evidence,
         "peak_allocated_gib": trace.peak_allocated_gib,
@@ -36,5 +36,5 @@ def traced_document(request: Request, config: Config, trace: TracedResult) -> di
         "traced_offloaded_gib": trace.offloaded_gib,
         "predicted_peak_allocated_gib": document["peak_allocated_gib"],
         "headroom_gib": headroom,
-        "fits": headroom >= 0,
+        "fits": headroom >= 0 and not died_under(request, config),
     }

@@ -50,5 +50,7 @@ def write_report(folder: Path, study: Study) -> None:
 
 def _header(study: Study) -> str:
     """Returns best.yaml's opening comment, so that a reader without the report sees its caveats and gain."""
-    others = [f"{name}: {wording.describe(point)}" for name, point in wording.other_choices(study).items()]
+    others = [
+        f"{name}: {wording.describe(point, study)}" for name, point in wording.other_choices(study).items()
+    ]
     return comment([*wording.caveats(study), wording.comparison(study), *others])

@@ -6,6 +6,7 @@ from autotune.cluster.interpreter import refuse_hidden_transformer_engine
 from autotune.errors import InputError, unknown_name
 from autotune.options import Options
 from autotune.request import resolve
+from autotune.search.from_log import corrected
 from autotune.search.optuna_samplers import OPTUNA_SAMPLERS
 from autotune.search.problem import SearchProblem, basic_setup, prepare
 from autotune.storage.study_dir import check_folder
@@ -33,7 +34,8 @@ def plan_study(options: Options) -> SearchProblem:
         why = f"The study in {folder} began without it; another --out starts one with it."
         request = request.ignoring(dict.fromkeys(stored.setup.ignored_knobs, why))
         request = under_first_settings(request, stored)
-    problem = replace(prepare(request, stored.trials if stored else ()), folder=folder)
+    earlier = stored.trials if stored else ()
+    problem = replace(prepare(corrected(request, earlier), earlier), folder=folder)
 
     # A study on fewer GPUs stores the command that confirms it. The full-size study loads its trials.
     if problem.setup.projects:
@@ -72,8 +74,6 @@ def _confirm_command(problem: SearchProblem) -> tuple[str, ...]:
         gpus_per_node=setup.job.gpus_per_node,
         fix=tuple(f"{name}={value}" for name, value in setup.fixed.items()),
         out=problem.folder.absolute(),
-        command=(),
+        command=setup.script.command if setup.script else (),
     )
-    defaults = Options().command_line()
-    flags = [word for word in full_size.command_line() if word not in defaults]
-    return ("autotune", *flags, *(("--", *setup.script.command) if setup.script else ()))
+    return ("autotune", *full_size.shortest_command_line())

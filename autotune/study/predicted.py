@@ -24,7 +24,10 @@ class PredictedExecutor(Executor):
     def __init__(self, problem: SearchProblem) -> None:
         super().__init__(problem.setup)
         baseline = problem.baseline()
-        configs = _worth_showing(problem.setup, problem.candidates, baseline, problem.predicted_winner)
+        winner = problem.predicted_winner
+        fastest = problem.fastest if problem.setup.ran_out_of_memory else winner
+        configs = _worth_showing(problem.setup, problem.candidates, baseline, fastest)
+        configs += [winner] if winner and winner not in configs else []
         self.listed = [
             TrialSpec(config, "baseline" if config == baseline else "search") for config in configs
         ]

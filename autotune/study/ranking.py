@@ -236,6 +236,9 @@ class Ranking:
         # The leader is compared with the best full-precision config, and with the simplest that may tie.
         exact = next((point for point in ranked if not self.must_pay(point.config)), None)
         close = [p for p in near if short(p) >= short(ranked[0]) * (1 - CLEAR_GAP - 2 * noise)]
+        if self.setup.ran_out_of_memory:  # The smallest change wins, however slow it is.
+            close = [min(ranked, key=self._complexity)]
+            near += [point for point in close if point not in near]
         needed = [*near[:1], exact, min(close, key=self._complexity, default=None)]
         chosen = [point for point in near if any(point is other for other in needed)]
         chosen += [point for point in near if point not in chosen][
@@ -256,7 +259,7 @@ class Ranking:
         if not self.finalists or self.gave_up:
             return None
         floor = self.leader.result.speed * (1 - min(self.noise, MOST_CONCEDED))
-        tied = [point for point in self.contenders if point.result.speed >= floor]
+        tied = [p for p in self.contenders if p.result.speed >= floor or self.setup.ran_out_of_memory]
         return min(tied, key=lambda point: (self._complexity(point), point.result.memory)).config
 
 

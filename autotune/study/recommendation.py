@@ -31,11 +31,15 @@ def conclude(problem: SearchProblem, trials: Sequence[Trial], stopped_because: s
     """Returns the study as it stands. Only a `final` study says that nothing fits."""
     ranking = Ranking(problem, trials)
     recommendation = _decide(ranking, problem.candidates, stopped_because)
+    recommendation = recommendation.but(faster=_faster(ranking, problem))
     recommendation = recommendation.but(by_budget=choices_by_budget(ranking, problem), starts=problem.starts)
     causes = {point.result.failure and point.result.failure.cause for point in ranking.points}
     memory_is_why = not causes or causes & {None, "out_of_memory", "host_out_of_memory"}
     if final and recommendation.winner is None and memory_is_why and not ranking.fitting:
-        recommendation = recommendation.but(advice=tuple(advise(problem, ranking.points)))
+        recommendation = recommendation.but(
+            advice=tuple(advise(problem, ranking.points)),
+            leanest=_leanest(problem, ranking.points),
+        )
     ordered = tuple(sorted(trials, key=lambda trial: trial.number))
     return Study(
         setup=problem.setup,
@@ -44,6 +48,25 @@ def conclude(problem: SearchProblem, trials: Sequence[Trial], stopped_because: s
         points=tuple(ranking.points),
         recommendation=recommendation,
     )
+
+
+def _leanest(problem: SearchProblem, points: Sequence[Point]) -> Point:
+    candidates = problem.candidates
+    untried = predicted_point(problem.setup, candidates.table.config(candidates.memory.argmin()))
+    return min((point for point in points if point.result.ok), key=lambda p: p.result.memory, default=untried)
+
+
+def _faster(ranking: Ranking, problem: SearchProblem) -> Point | None:
+    """After a run that ran out of memory, the smallest change wins, and the fastest config comes second."""
+    if not (problem.setup.ran_out_of_memory and ranking.winner):
+        return None
+    fastest = (
+        ranking.leader
+        if problem.setup.runs_trials
+        else ranking.by_config.get(problem.fastest or ranking.winner.config)
+    )
+    least = ranking.winner.result.speed * (1 + max(ranking.noise, NEGLIGIBLE_GAIN))
+    return fastest if fastest and fastest.result.speed >= least else None
 
 
 def _decide(ranking: Ranking, candidates: Candidates, stopped_because: str) -> Recommendation:
@@ -80,6 +103,8 @@ def _decide(ranking: Ranking, candidates: Candidates, stopped_because: str) -> R
 
 def _conceded(ranking: Ranking, candidates: Candidates, winner: Point) -> Iterator[str]:
     """Yields a sentence on the speed that was given up for a simpler config."""
+    if ranking.setup.ran_out_of_memory:
+        return
     rivals = ranking.passed_over
     if not ranking.setup.runs_trials:
         rivals += filter(None, [_fastest_untried(ranking, candidates, candidates.fits)])
@@ -197,7 +222,8 @@ def _warnings(ranking: Ranking) -> Iterator[str]:
         yield "These speeds were measured on CPU ranks and say nothing about GPUs."
         if setup.software.standin_kernels:
             yield STANDIN_KERNELS
-    if baseline and not setup.budget.admits(baseline.result) and baseline.result.ok:
+    is_over = baseline and baseline.result.ok and not setup.budget.admits(baseline.result)
+    if is_over and not setup.ran_out_of_memory:
         yield "The baseline is over the memory budget."
     if winner is None:
         return

@@ -8,11 +8,11 @@ from autotune.launch.start_server import StartServers
 from autotune.records.result import Point
 from autotune.records.study import Study, Trial
 from autotune.report.terminal import TrialLines
+from autotune.search.from_log import corrected
 from autotune.search.optuna_samplers import OptunaSampler
 from autotune.search.problem import CONFIRMING_TRIALS, SearchProblem
 from autotune.search.sampler import CandidateSampler, GuidedSampler
 from autotune.search.shortlist import ShortlistSampler
-from autotune.search.simplest import predicted_winner
 from autotune.storage.journal import Journal
 from autotune.storage.params import searched_knobs
 from autotune.storage.study_dir import JOURNAL_FILE, claimed, whole_journal
@@ -97,6 +97,9 @@ def _run_sampled(problem: SearchProblem, executor: Executor, lines: TrialLines |
         scheduler.on_start = lambda number, spec: lines.started(number, spec.role, str(spec.config))
     reserve_s = min(predicted_cost_s(problem)[1] / executor.slots, CONFIRM_SHARE * scheduler.seconds_left)
     with closing(scheduler), scheduler.stopping_on_signals():
+        if setup.ran_out_of_memory and not problem.earlier:  # The baseline shows how much a trial misses.
+            search(scheduler, sampler_for(problem, []), problem.baseline, trials=1)
+            problem = problem.with_budget(corrected(problem.request, journal.trials).budget)
         sampler = sampler_for(problem, journal.trials)
         reason = search(scheduler, sampler, problem.baseline, trials=problem.trial_limit, reserve_s=reserve_s)
         if options.confirm:
@@ -138,8 +141,7 @@ def sampler_for(problem: SearchProblem, earlier: list[Trial]) -> CandidateSample
             candidates, problem.projected, goes_on=problem.trial_limit > CONFIRMING_TRIALS
         )
     if (name := problem.request.options.sampler.lower()) == "guided":
-        obvious = predicted_winner(problem.request, problem.candidates.with_margin())
-        config = obvious.table.config(0) if obvious else None
+        config = problem.predicted_winner if problem.setup.ran_out_of_memory else problem.fastest
         return GuidedSampler(candidates, config if config and problem.in_space(config) else None)
     return OptunaSampler(candidates.near_budget(), name, problem.setup.seed + len(earlier))
 

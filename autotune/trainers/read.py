@@ -25,17 +25,19 @@ def read_user_run(path: str | Path, gpus: int | None = None, vocab_size: int | N
     headings = [adapter.listing_heading for adapter in TARGETS.values() if adapter.listing_heading]
     text = DEFAULT.excerpt(read_lines(path), headings) if is_large else read_text(path, allow_nul=True)
     try:
-        trainer, source = _find_run(text, is_large)
-        # Megatron-LM's --sft packs its rows, and so does pretrain_esm2.py with --packed.
-        rest = {key: value for key, value in source.values.items() if key != "sft"}
-        packed = any((source.values.get("sft"), source.values.get("packed"), source.facts.get("packed")))
-        found = [*source.unmodelled, *others.describe(others.unmodelled(rest, source.script))]
-        if found:
-            raise InputError(f"This run uses what autotune does not model: {'; '.join(found)}. {OWN_SCRIPT}")
-        source = source._replace(vocab_size=vocab_size or source.vocab_size)
-        return replace(interpret(source, trainer, path.stem, gpus), packed=packed)
+        return read_run_text(text, path.stem, gpus, vocab_size, is_large)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def read_run_text(
+    text: str, name: str, gpus: int | None, vocab_size: int | None, is_excerpt: bool = False
+) -> UserRun:
+    trainer, source = _find_run(text, is_excerpt)
+    found = [*source.unmodelled, *others.describe(others.unmodelled(source.values, source.script))]
+    if found:
+        raise InputError(f"This run uses what autotune does not model: {'; '.join(found)}. {OWN_SCRIPT}")
+    return interpret(source._replace(vocab_size=vocab_size or source.vocab_size), trainer, name, gpus)
 
 
 def _find_run(text: str, is_large: bool) -> tuple[str, Source]:

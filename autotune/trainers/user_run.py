@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from autotune.errors import InputError
 from autotune.job.documents import Documents
-from autotune.job.gpus import load_gpu
+from autotune.job.gpus import Gpu, load_gpu
 from autotune.job.lora import Lora
+from autotune.job.software import Software
 from autotune.knobs.config import KNOBS, Config
 from autotune.knobs.knob import Knob
 from autotune.models.model import Model
@@ -23,12 +24,13 @@ from autotune.trainers.values.source import Source
 
 @dataclass(frozen=True, kw_only=True)
 class UserRun:
-    trainer: str
+    trainer: str | None
     model: Model
     gpus: int | None  # to tune for
     own_gpus: int | None  # that the run itself has
     gpus_per_node: int | None
-    gpu_type: str | None  # known only from one of our own exports
+    gpu: Gpu | None  # known only from autotune's own files, or from the size that a log's error gives
+    software: Software | None = None  # what a prediction should assume, if not the usual
     seq_length: int
     global_batch_size: int
     optimizer: str
@@ -70,7 +72,7 @@ def interpret(source: Source, trainer: str, name: str, gpus: int | None) -> User
         gpus=gpus or source.gpus,
         own_gpus=source.gpus,
         gpus_per_node=_node_size(source, gpus),
-        gpu_type=_shipped_gpu(source.facts.get("gpu_type")),
+        gpu=_shipped_gpu(source.facts.get("gpu_type")),
         seq_length=values["seq_length"],
         global_batch_size=batch,
         optimizer=optimizer_of(values),
@@ -146,9 +148,9 @@ def _global_batch(values: Values, config: Config, gpus: int | None) -> int:
     return config.micro_batch_size * max(1, gpus // (shards * config.context_parallel_size))
 
 
-def _shipped_gpu(name: object) -> str | None:
-    """Returns the name if autotune ships that GPU type. A user's own type cannot be found by its name."""
+def _shipped_gpu(name: object) -> Gpu | None:
+    """Returns the GPU type if autotune ships it. A user's own type cannot be found by its name."""
     try:
-        return load_gpu(name).name if isinstance(name, str) and name.replace("-", "").isalnum() else None
+        return load_gpu(name) if isinstance(name, str) and name.replace("-", "").isalnum() else None
     except InputError:
         return None

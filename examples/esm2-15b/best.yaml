@@ -15,7 +15,7 @@
 # Safer (more headroom): pp4 mbs2 vpp4 grad-overlap param-overlap bucket:160000000 average-in-collective
 # precision-aware (5,443 tokens/s/GPU, 63.3 GiB, predicted)
 format: 1
-digest: 5d209740d906
+digest: 2da005d7a513
 job:
   model:
     name: esm2-15b
@@ -68,6 +68,7 @@ job:
   lora: null
   packed: false
   documents: null
+  correction: null
   gpu:
     name: h100-80gb
     memory_gib: 79.11
@@ -181,13 +182,14 @@ result:
   host_memory_gib: 32.0
   memory_budget_gib: 71.199
   time_s:
-    matrix products: 37.21875390469991
+    matrix products: 36.80023282669457
     attention: 1.9321952344457598
-    memory-bound kernels: 3.436742416770757
-    tensor-parallel traffic: 1.4842986180647422
-    waiting for kernel launches: 0.009139911297118886
+    memory-bound kernels: 3.423960875677183
+    tensor-parallel traffic: 1.437570351258093
+    waiting for kernel launches: 0.006979966272026239
     pipeline traffic: 1.0071685752098765
     pipeline bubble: 0.5208755181943042
+    waiting for the slowest stage: 0.4801908309306526
     gradient accumulation: 0.3455905571257485
     gradient reduction: 8.466254545454546e-05
     optimizer: 0.04365394532129771

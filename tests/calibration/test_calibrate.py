@@ -6,9 +6,9 @@ import pytest
 from scripted import JOB, as_predicted, run
 
 import autotune
-from autotune.calibration.log_times import steady_step_s
 from autotune.cli import main
 from autotune.job.gpus import load_gpu
+from autotune.logs.step_time import steady_step_s
 
 DUMP = {
     **{"num_layers": 32, "hidden_size": 4096, "num_attention_heads": 32, "vocab_size": 32000},

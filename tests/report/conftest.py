@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 from scripted import as_predicted, failed, problem, run
+from support import in_process
 
 from autotune.space.space import load_space
 from autotune.study.outputs import write_outputs
@@ -65,3 +66,10 @@ def page(browser):
     yield page
     page.close()
     assert problems == []
+
+
+@pytest.fixture(scope="session")
+def flagship(tmp_path_factory):
+    """The flagship's predicted study: its folder, and what the terminal showed."""
+    folder = tmp_path_factory.mktemp("flagship")
+    return folder, in_process("--model=esm2-15b", "--gpus=8", "--backend=predict", "--out", folder).stdout

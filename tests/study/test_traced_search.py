@@ -25,7 +25,7 @@ def add_flags(parser):
     return parser
 
 def widen(model_config):
-    model_config.transformer.ffn_hidden_size *= int(sys.argv[-1])
+    model_config.transformer.ffn_hidden_size *= int(sys.argv[sys.argv.index("--widen") + 1])
 
 pretrain_tiny.main(add_flags, widen)
 """

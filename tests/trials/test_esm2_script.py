@@ -29,7 +29,12 @@ def test_packed_proteins_train_alike_in_a_pipeline_and_round_a_ring(tmp_path):
     def losses(more):
         command = [*LAUNCH.split(), ESM2_FOLDER / "pretrain_esm2.py", *FLAGS.split(), *more.split()]
         done = autotune(
-            "simulate", "--", *command, cwd=tmp_path, env=os.environ | {"PATH": PATH}, timeout=600
+            "simulate",
+            "--",
+            *command,
+            cwd=tmp_path,
+            env=os.environ | {"PATH": PATH, "AUTOTUNE_TE_STANDIN": "1"},
+            timeout=600,
         )
         assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
         return [float(loss) for loss in re.findall(r"iteration +\d+/.* lm loss: (\S+)", done.stdout)]

@@ -1,11 +1,13 @@
 """Runs a script as it is, to its end, on CPU ranks. Only the GPU is a stand-in."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
 from .. import runtime
 from ..hooks import after_import, around, before_import
 from ..standins import te
+from . import MEMORY_LIMIT_VARIABLE
 
 WATCHED_STEPS = 2  # Only the second step has the optimizer's state, and so the peak.
 
@@ -27,12 +29,13 @@ def _start() -> None:
     if transformer_engine:
         te.install(device)
     run_training_loop_on(device)
-    peak, steps = Peak(device), 0
+    limit = int(os.environ.get(MEMORY_LIMIT_VARIABLE) or 0)
+    peak, steps = Peak(device, limit or None), 0
 
     def train_step(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         nonlocal steps
         steps += 1
-        if steps > WATCHED_STEPS:
+        if steps > WATCHED_STEPS and not limit:
             return original(*arguments, **options)
         with peak.watch():
             result = original(*arguments, **options)

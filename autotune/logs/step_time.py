@@ -10,14 +10,16 @@ from autotune.errors import InputError
 
 # The first steps compile kernels and fill the allocator.
 WARMUP_STEPS = 3
-# Every field ends in a bar, so a line that `srun` tore inside a number does not match.
-_ITERATION = re.compile(
-    r"iteration\s+(\d+)/\s*\d+ \|.*?elapsed time per iteration \((m?s)\): *(\d+\.?\d*) *\|"
+# Every field ends in a bar, so a line that `srun` tore inside a number does not match. Some forks write
+# `key=value`, with underscores. Primus adds the running mean after a slash.
+ITERATION = re.compile(
+    r"iteration[ =:]+(\d+)/\s*\d+ *\|.*?elapsed[ _]time[ _]per[ _]iteration[ _]\(?(m?s)\)? *[:=] *"
+    r"(\d+\.?\d*)(?:/[\d.]+)? *\|"
 )
-_BATCH = re.compile(r"global batch size: *(\d+) *\|")
-_LOST_STEPS = re.compile(r"number of (?:skipped|nan) iterations: *[1-9]")
+_BATCH = re.compile(r"global[ _]batch[ _]size *[:=] *(\d+) *\|")
+_LOST_STEPS = re.compile(r"number[ _]of[ _](?:skipped|nan)[ _]iterations *[:=] *[1-9]")
 _PAUSE = re.compile(r"validation loss at|Evaluating|saving checkpoint|successfully saved checkpoint")
-_RESTART = re.compile(r"-{8} end of arguments -{8}")
+RESTART = re.compile(r"-{8} end of arguments -{8}")
 
 
 class _Interval(NamedTuple):
@@ -54,7 +56,7 @@ def _intervals(lines: Iterable[str], global_batch_size: int) -> list[_Interval]:
     intervals: list[_Interval] = []
     paused = False
     for line in lines:
-        if "elapsed time per iteration" in line and (match := _ITERATION.search(line)):
+        if "elapsed" in line and (match := ITERATION.search(line)):
             seconds, batch = float(match[3]) / (1000 if match[2] == "ms" else 1), _BATCH.search(line)
             usual = (
                 seconds > 0
@@ -63,7 +65,7 @@ def _intervals(lines: Iterable[str], global_batch_size: int) -> list[_Interval]:
             )
             intervals.append(_Interval(int(match[1]), seconds, usual, paused))
             paused = False
-        elif _RESTART.search(line):
+        elif RESTART.search(line):
             intervals = []
         elif _PAUSE.search(line):
             paused = True

@@ -1,0 +1,1 @@
+"""Reads what a run measured, and how it ended, from its log."""
