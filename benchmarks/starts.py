@@ -88,7 +88,7 @@ def draw_job(rng):
                 precision=precision,
                 optimizer="muon" if rng.random() < 0.05 and precision != "fp16" else "adam",
                 lora=Lora(rank=16) if rng.random() < 0.08 else None,
-                packed=rng.random() < 0.08,
+                packed=rng.random() < 0.08 and not model.mtp_num_layers,
             )
         except InputError:  # For example, the GPU lacks the precision.
             continue
@@ -115,6 +115,8 @@ def draw_config(rng, job, software, breaks):
             values = list(dict.fromkeys([knob.default, *knob.values(job)]))
         if knob.null_means and can_act(knob, table).all():
             values.remove(None)
+        if job.packed and knob.name == "cp_comm_type":  # Only the ring has a stand-in for packed rows.
+            values = [knob.default]
         options = table.take(np.zeros(len(values), int))
         options = options.with_column(knob.name, tuple(values), np.arange(len(values)))
         broken = broken_rules(knob, options)
@@ -136,6 +138,8 @@ def draw(seed, number, software, breaks=False):
     rng = random.Random(f"{seed} {number}")
     while True:
         job = draw_job(rng)
+        if job.optimizer == "muon" and software.old_megatron:
+            continue
         for _ in range(3):
             if drawn := draw_config(rng, job, software, breaks):
                 return job, *drawn

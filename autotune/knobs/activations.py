@@ -29,6 +29,10 @@ _SHARED: dict[str, Any] = {
     "holders": ("transformer",),
     "resumes": EVERY_FORMAT,
 }
+_NO_OFFLOAD_WITH_LORA = (
+    "autotune does not tune activation offload with LoRA, since Megatron then refuses to overlap the "
+    "adapters' gradient reduction."
+)
 _FULL_RECOMPUTE = Need("recompute_granularity full", lambda t: t.equals("recompute_granularity", "full"))
 
 
@@ -276,8 +280,7 @@ class ActivationKnobs:
                 lambda t: (t["cpu_offloading_num_layers"] > 0) & ~t.runs(lambda k: k.transformer_engine),
             ),
             Rule(
-                "autotune does not tune layer offload with LoRA, since Megatron then refuses to overlap the "
-                "adapters' gradient reduction.",
+                _NO_OFFLOAD_WITH_LORA,
                 lambda t: (t["cpu_offloading_num_layers"] > 0) & (t.job.lora is not None),
                 twin={"cpu_offloading_num_layers": 0},
             ),
@@ -318,6 +321,11 @@ class ActivationKnobs:
             Rule(
                 "Under full recompute, no module keeps anything to offload.",
                 lambda t: t[FINE_GRAINED] & t.equals("recompute_granularity", "full"),
+                twin={FINE_GRAINED: False},
+            ),
+            Rule(
+                _NO_OFFLOAD_WITH_LORA,
+                lambda t: t[FINE_GRAINED] & (t.job.lora is not None),
                 twin={FINE_GRAINED: False},
             ),
         ),

@@ -69,6 +69,14 @@ class KernelKnobs:
                     & (t.job.quantization is not None)
                 ),
             ),
+            Rule(
+                "Megatron's local layers fail on experts with biases, which they add in place.",
+                lambda t: (
+                    t.equals("transformer_impl", "local")
+                    & (has_expert_biases(t.model) and t.software.transformer_engine)
+                ),
+                own_config="warned",
+            ),
         ),
         **_KERNEL,
     )

@@ -30,6 +30,7 @@ from autotune.study.trial_spec import shortest_step
 from autotune.trainers.builtin.adapter import UNSUPPORTED_KNOBS, check_trainable
 from autotune.trainers.rank_plan import rank_plan, write_request
 from autotune.trainers.registry import DEFAULT
+from autotune.trainers.values.knobs import concerns
 from autotune.trials.files import PLAN_FILE, error_path, report_path
 
 SCRIPT_TIMEOUT_S = 600
@@ -124,7 +125,9 @@ class Starter:
                     raise _CannotStartError(f"Your script took more than {SCRIPT_TIMEOUT_S} s.") from None
             else:
                 plan = rank_plan(trial)
-                plan = replace(plan, trainer=DEFAULT.stock_settings(trial)) if stock else plan
+                if stock:  # A dense model's flags leave the experts' knobs at the release's own defaults.
+                    own = {k: v for k, v in plan.expected.items() if concerns(KNOBS[k], trial.job)}
+                    plan = replace(plan, trainer=DEFAULT.stock_settings(trial), expected=own)
                 (folder / PLAN_FILE).write_text(json.dumps(asdict(plan)))
                 self._servers.get(self._python, trial.software.transformer_engine).run(folder)
             if read_record(RankReport, report_path(folder, rank)):

@@ -33,7 +33,8 @@ def requests():
     for number, case in enumerate(cases(CPU)):
         # Transformer Engine offloads only tensors of 2^18 elements, and Megatron's limit is lowered below.
         size = min(case.on.micro_batch_size, 32 if case.on.cpu_offloading_num_layers else 4)
-        config, job = case.on.but(micro_batch_size=size), tiny_job(case.job, CPU, 2)
+        config = case.on if case.name in case.on.changes() else case.off  # the one that is not the default
+        config, job = config.but(micro_batch_size=size), tiny_job(case.job, CPU, 2)
         job = job.but(global_batch_size=MICRO_BATCHES * size * config.data_parallel_size(job))
         try:
             CPU.check_job(job.but(optimizer="adam"))

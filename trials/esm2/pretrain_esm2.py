@@ -52,7 +52,8 @@ def model_provider(
     return BertModel(
         config=config,
         transformer_layer_spec=spec,
-        vocab_size=args.padded_vocab_size,
+        # From 0.21 on, only the run's config has the padded size.
+        vocab_size=args.padded_vocab_size or global_vars.get_run_config().tokenizer.padded_vocab_size,
         max_sequence_length=args.max_position_embeddings,
         position_embedding_type=args.position_embedding_type,
         share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,
@@ -205,8 +206,10 @@ def main() -> None:
     config = argument_utils.pretrain_cfg_container_from_args(args)
     if hasattr(global_vars, "set_run_config"):  # from 0.20
         global_vars.set_run_config(config)
-        global_vars.initialize_runtime_services(args, training=True)
-        argument_utils.resolve_tokenizer_vocab_size(config, args.padded_vocab_size)
+        # From 0.21 on, `pretrain` does these itself.
+        if len(inspect.signature(argument_utils.resolve_tokenizer_vocab_size).parameters) > 1:
+            global_vars.initialize_runtime_services(args, training=True)
+            argument_utils.resolve_tokenizer_vocab_size(config, args.padded_vocab_size)
     pretrain(config, **parts)
 
 

@@ -5,6 +5,7 @@ Megatron's wheel has the parser, the model builders and the loop, but no `pretra
 
 import argparse
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -27,8 +28,10 @@ def main(masked_lm: bool, token_types: int) -> None:
     model = [] if masked_lm else [argument_utils.gpt_config_from_args(args)]
     config = argument_utils.pretrain_cfg_container_from_args(args, *model)
     global_vars.set_run_config(config)
-    global_vars.initialize_runtime_services(args, training=True)
-    argument_utils.resolve_tokenizer_vocab_size(config, args.padded_vocab_size)
+    # From 0.21 on, `pretrain` does these itself.
+    if len(inspect.signature(argument_utils.resolve_tokenizer_vocab_size).parameters) > 1:
+        global_vars.initialize_runtime_services(args, training=True)
+        argument_utils.resolve_tokenizer_vocab_size(config, args.padded_vocab_size)
     provider = {"model_provider": functools.partial(_bert, token_types)} if masked_lm else {}
     forward_step = _masked_step if masked_lm else _causal_step
     pretrain(config, _data_sets, ModelType.encoder_or_decoder, forward_step, **provider)
@@ -52,7 +55,8 @@ def _bert(token_types: int, config: Any = None, **placement: Any) -> BertModel:
     return BertModel(
         config=config or arguments.core_transformer_config_from_args(args),
         transformer_layer_spec=spec,
-        vocab_size=args.padded_vocab_size,
+        # From 0.21 on, only the run's config has the padded size.
+        vocab_size=args.padded_vocab_size or global_vars.get_run_config().tokenizer.padded_vocab_size,
         max_sequence_length=args.max_position_embeddings,
         position_embedding_type=args.position_embedding_type,
         share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,

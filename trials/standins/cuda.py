@@ -92,16 +92,7 @@ def _run_on_meta() -> torch.device:
         """Any other backend would wait for ranks that do not exist."""
         return original(*arguments, **options | {"backend": None, "pg_options": None})
 
-    def to_empty(original: Callable[..., Any], module: torch.nn.Module, **options: Any) -> Any:
-        """A move from meta to a GPU makes new parameters, and FSDP counts on that."""
-        torch.__future__.set_overwrite_module_params_on_conversion(True)
-        try:
-            return original(module, **options)
-        finally:
-            torch.__future__.set_overwrite_module_params_on_conversion(False)
-
     patch(dist, all_gather_object=all_gather_object)
-    around(torch.nn.Module, "to_empty", to_empty)
     # Megatron tells by their addresses whether tensors share a storage, and meta tensors would all have 0.
     patch(torch.UntypedStorage, data_ptr=lambda storage: storage._cdata)
     around(dist, "new_group", new_group)

@@ -185,6 +185,8 @@ def _groups(job: Job, config: Config, software: Software) -> dict[str, list[Word
         config = config.but(apply_rope_fusion=False)
     for name, flags in knob_flags(config, job.model, job.optimizer, job.precision_name).items():
         groups["Job" if KNOBS[name].held else "Tuned"] += for_release(flags, software)
+    if job.model.moe and config.moe_token_dispatcher_type == "allgather":  # the default only before 0.21
+        groups["Tuned"] += spell_all({"moe_token_dispatcher_type": "allgather"})
     if "local" in (config.transformer_impl, config.attention_backend):  # PyTorch's norms refuse the default.
         groups["Job"].append(("--no-persist-layer-norm",))
     return groups

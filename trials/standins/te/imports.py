@@ -40,6 +40,11 @@ def load_without_libraries(device: torch.device) -> None:
         rewordings[_FSDP_BUFFERS] = (
             *("and p.is_meta:", 'and hasattr(self.param_to_direct_module[p][1], "reset_parameters"):'),
             *("assert not p.is_meta,", "assert True,"),
+            # A move from meta to a GPU always makes new parameters, and a move to meta may not.
+            *(
+                "zip(old_params, new_params):",
+                "(p for p in zip(old_params, new_params) if p[0] is not p[1]):",
+            ),
         )
         # The experts' token counts must stay on the host, where they have values.
         rewordings["transformer_engine.pytorch.permutation"] = (
