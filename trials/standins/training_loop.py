@@ -36,7 +36,8 @@ def run_training_loop_on(device: torch.device) -> None:
         _answer_reads_with_ones()
         after_import("megatron.core.rerun_state_machine", _never_rerun)
         if sys.modules.get("transformer_engine"):
-            after_import("megatron.core.fusions.fused_layer_norm", _as_with_apex)
+            for package in ("fusions", "ops.norm"):  # It moved in 0.21.
+                after_import(f"megatron.core.{package}.fused_layer_norm", _as_with_apex)
         for name in ("megatron.training.training", "megatron.bridge.training.setup"):
             after_import(name, _build_on_meta)
 
