@@ -141,7 +141,9 @@ def draw(seed, number, software, breaks=False):
         if job.optimizer == "muon" and software.old_megatron:
             continue
         for _ in range(3):
-            if drawn := draw_config(rng, job, software, breaks):
+            drawn = draw_config(rng, job, software, breaks)
+            # A broken config must still have a rank and a micro batch to start with.
+            if drawn and drawn[0].data_parallel_size(job) and drawn[0].micro_batches(job):
                 return job, *drawn
 
 

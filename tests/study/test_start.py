@@ -1,5 +1,7 @@
 """Megatron starts a predicted winner before it is given, and judges the rules."""
 
+import json
+import subprocess
 import sys
 from contextlib import closing
 
@@ -209,3 +211,15 @@ def test_a_users_script_starts_the_winner_and_can_refuse_it(tmp_path, monkeypatc
     assert "This script takes no micro batch of 4" in refused.reason
     assert started.status == "started" and started.where.startswith("your script")
     assert contents(project) == before
+
+
+@on_megatron
+@pytest.mark.extended
+def test_a_trace_keeps_overlap_block_scaling_and_fsdp(checking):
+    fix = OVERLAP | {"use_megatron_fsdp": True, "fp8_param_gather": True}
+    flags = ["--model=llama3-1b", "--gpus=8", "--gpu-type=b200", "--precision=mxfp8", "--json"]
+    flags += [f"--fix={name}={value}" for name, value in fix.items()]
+    command = [sys.executable, "-m", "autotune", "predict", *flags]
+    predicted, traced = (json.loads(subprocess.check_output(command + more)) for more in ([], ["--trace"]))
+    assert traced["evidence"] == "traced"
+    assert traced["peak_allocated_gib"] == pytest.approx(predicted["peak_allocated_gib"], rel=0.1)

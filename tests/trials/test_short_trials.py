@@ -49,6 +49,12 @@ def requests():
     return found
 
 
+def peaks(reports):
+    """Experts' ranks trade tokens, and other steps route them otherwise, so only their sum can agree."""
+    each = [report.peak_allocated_bytes for report in reports]
+    return [sum(each)] if reports[0].effective_config["expert_model_parallel_size"] > 1 else each
+
+
 def extrapolated(counts):
     """Returns the collectives and the offloaded tensors of a whole step, from one or two step lengths."""
     (few, first), *_, (many, last) = sorted([(int(length), each) for length, each in counts.items()] * 2)
@@ -78,7 +84,7 @@ def test_short_steps_in_reused_processes_do_what_whole_steps_in_new_ones_do(
         seen[how] = {
             name: {
                 "counts": extrapolated(json.loads((tmp_path / how / name / "counts.json").read_text())),
-                "peaks": [report.peak_allocated_bytes for report in reports],
+                "peaks": peaks(reports),
                 "on the host": [report.peak_offloaded_bytes for report in reports],
             }
             for name, reports in runs.items()
