@@ -36,6 +36,8 @@ def layer_spec(model: Any, kernels: Any, config: TransformerConfig, has_experts:
 
 def chunk_specs(model: Any, kernels: Any, config: TransformerConfig, vp_stage: int | None) -> dict[str, Any]:
     """Returns the model constructor's arguments for this chunk's layers and any multi-token prediction."""
+    if getattr(config, "experimental_attention_variant", None):
+        return _variant_specs(config, vp_stage)
     pattern = config.moe_layer_freq if config.num_moe_experts else [0] * config.num_layers
     if isinstance(pattern, int):
         pattern = [layer % pattern == 0 for layer in range(config.num_layers)]
@@ -53,6 +55,23 @@ def chunk_specs(model: Any, kernels: Any, config: TransformerConfig, vp_stage: i
         multi_token_prediction.is_inference_column_parallel_linear = lambda module: False
         specs["mtp_block_spec"] = gpt_layer_specs.get_gpt_mtp_block_spec(
             config, layers[-1], kernels.transformer_engine, vp_stage=vp_stage
+        )
+    return specs
+
+
+def _variant_specs(config: TransformerConfig, vp_stage: int | None) -> dict[str, Any]:
+    """Gated DeltaNet and sparse attention have specs of their own, which need Transformer Engine."""
+    from megatron.core.models.gpt import experimental_attention_variant_module_specs as variants
+
+    specs = {
+        "transformer_layer_spec": variants.get_transformer_block_with_experimental_attention_variant_spec(
+            config, vp_stage
+        )
+    }
+    if config.mtp_num_layers:
+        last = variants.get_transformer_layer_with_experimental_attention_variant_spec(config)[-1]
+        specs["mtp_block_spec"] = gpt_layer_specs.get_gpt_mtp_block_spec(
+            config, last, True, vp_stage=vp_stage
         )
     return specs
 

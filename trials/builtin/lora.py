@@ -13,7 +13,7 @@ from torch.nn.functional import linear
 
 from .weights import generator_for
 
-_SPLIT_BY_INPUT = ("linear_proj", "linear_fc2")
+_SPLIT_BY_INPUT = ("linear_proj", "linear_fc2", "out_proj")
 Draw = Callable[..., torch.Tensor]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
+from ..errors import SetupError
 from ..readback import default_bucket_size
 from .configs import MegatronConfigs
 from .layers import chunk_specs
@@ -62,7 +64,6 @@ def _build_chunk(
 ) -> Any:
     shared = {
         "config": config,
-        **chunk_specs(model, kernels, config, vp_stage),
         "vocab_size": model.padded_vocab_size,
         "max_sequence_length": model.max_position_embeddings if model.learned_positions else seq_length,
         "pre_process": parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
@@ -75,6 +76,9 @@ def _build_chunk(
     # GPT takes it from megatron-core 0.15 on, and BERT from 0.16. Before that, each reads the global groups.
     if "pg_collection" in inspect.signature(BertModel if model.masked_lm else GPTModel).parameters:
         shared["pg_collection"] = process_groups_config.ProcessGroupCollection.use_mpu_process_groups()
+    if pattern := getattr(model, "hybrid_layer_pattern", None):
+        return _hybrid_model(pattern, rotary_base=model.rotary_base, **shared)
+    shared |= chunk_specs(model, kernels, config, vp_stage)
     if not model.masked_lm:
         return GPTModel(
             **shared,
@@ -85,6 +89,19 @@ def _build_chunk(
         )
     bert = BertModel if kernels.transformer_engine or kernels.attention == "unfused" else _LocalBertModel
     return bert(**shared, num_tokentypes=model.num_tokentypes, add_binary_head=False)
+
+
+def _hybrid_model(pattern: str, **options: Any) -> Any:
+    """The pattern has a letter for each layer, and may split them over the stages with bars."""
+    try:
+        from megatron.core.models.hybrid.hybrid_layer_specs import hybrid_stack_spec
+        from megatron.core.models.hybrid.hybrid_model import HybridModel
+    except ImportError:
+        raise SetupError(
+            f"The built-in trainer's hybrids need a newer megatron-core than {version('megatron-core')}. "
+            "Your own script, given after `--`, works with the one that you have."
+        ) from None
+    return HybridModel(hybrid_stack_spec=hybrid_stack_spec, hybrid_layer_pattern=pattern, **options)
 
 
 def _hide_padded_vocabulary(output_layer: torch.nn.Module, vocab_size: int) -> None:

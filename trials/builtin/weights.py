@@ -3,10 +3,13 @@
 import functools
 import re
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from megatron.core import parallel_state
+
+from ..initial_values import draw_values
 
 
 def seed_weights(chunk: Any, model: Any, seed: int) -> None:
@@ -18,13 +21,18 @@ def seed_weights(chunk: Any, model: Any, seed: int) -> None:
     @torch.no_grad()
     def seed_module(module: Any, prefix: str) -> None:
         for name, weight in module.named_parameters(prefix, recurse=False):
-            if weight.dim() != 2 or weight.is_meta:
+            sections = _sections(chunk, name, weight)
+            if (weight.dim() != 2 and not sections) or weight.is_meta:
                 continue
             if name == "output_layer.weight" and model.share_embeddings_and_output_weights:
                 name = "embedding.word_embeddings.weight"  # the last pipeline stage's copy
             name = _with_global_expert(name, chunk.config)
             generator = generator_for(chunk, model, name, weight.device, seed)
-            values = _shard(name, weight, model, chunk.config.init_method_std, generator).to(weight.dtype)
+            std = chunk.config.init_method_std
+            if sections:
+                values = _of_mixer(name, weight, sections, std, generator).to(weight.dtype)
+            else:
+                values = _shard(name, weight, model, std, generator).to(weight.dtype)
             weight.copy_(values)
             if hasattr(weight, "_high_precision_init_val"):  # from which a quantized weight's master is made
                 weight._high_precision_init_val = values.cpu()
@@ -48,6 +56,25 @@ def generator_for(chunk: Any, model: Any, local_name: str, device: torch.device,
     if device.type == "meta":
         return None
     return torch.Generator(device).manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+
+
+def _sections(chunk: Any, name: str, weight: torch.Tensor) -> Sequence[int]:
+    """A weight of Mamba or DeltaNet joins several parts, and a rank holds its share of each."""
+    if not (found := re.fullmatch(r"(.*)\.(in_proj\.weight|conv1d[._]\w+|A_log|dt_bias)", name)):
+        return ()
+    delta_net = getattr(chunk.get_submodule(found[1]), "in_proj_split_sections", None)
+    if delta_net and weight.dim() > 1:
+        return delta_net if found[2] == "in_proj.weight" else delta_net[:3]
+    return getattr(weight, "partition_sizes", [len(weight)])
+
+
+def _of_mixer(
+    name: str, weight: torch.Tensor, sections: Sequence[int], std: float, generator: Any
+) -> torch.Tensor:
+    ranks = parallel_state.get_tensor_model_parallel_world_size()
+    rank = parallel_state.get_tensor_model_parallel_rank()
+    wholes = (torch.empty(ranks * rows, *weight.shape[1:], device=weight.device) for rows in sections)
+    return torch.cat([draw_values(name, whole, std, generator).chunk(ranks)[rank] for whole in wholes])
 
 
 def _with_global_expert(name: str, config: Any) -> str:
@@ -81,12 +108,14 @@ def _shard(name: str, weight: torch.Tensor, model: Any, std: float, generator: A
             return torch.nn.functional.pad(real, (0, 0, 0, rows - len(real)))
         case "linear_fc1" if model.gated_linear_unit:  # each rank holds its gates, then its values
             return draw(2, ranks, rows // 2, columns)[:, rank].reshape(rows, columns)
-        case "linear_proj" | "linear_fc2":
+        case "linear_proj" | "linear_fc2" | "out_proj":
             return draw(rows, ranks, columns)[:, rank] / (2 * model.num_layers) ** 0.5
         # Megatron's own layers split these, and Transformer Engine's keep them whole.
         case "linear_q_down_proj" if rows == model.q_lora_rank:
             return draw(rows, columns)
         case "linear_kv_down_proj" if rows == model.kv_lora_rank + model.qk_pos_emb_head_dim:
+            return draw(rows, columns)
+        case _ if ".indexer." in name:  # Sparse attention's indexer is whole on every rank.
             return draw(rows, columns)
         case module if module.startswith("linear_") or module == "eh_proj":
             return draw(ranks, rows, columns)[rank]  # rows are ordered by head, so a plain split is right

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..errors import note_made_up_value
 from ..hooks import after_import, around
-from . import deep_ep, experts, graphs
+from . import deep_ep, experts, graphs, mixers
 from .te.kernel import patch
 
 _FACTORIES = (
@@ -195,6 +195,7 @@ def _replace_cuda(device: torch.device) -> torch.device:
         patch(module, get_rng_state=lambda *_, **__: generator.get_state(), manual_seed=generator.manual_seed)
     patch(torch.cuda, default_generators=(generator,), _lazy_call=lambda call, **_: call())
     experts.install(device)
+    mixers.install(device)
     logging.getLogger("megatron.core.tensor_parallel.random").setLevel(logging.ERROR)
     patch(torch, compile=lambda function=None, **_: function or (lambda function: function))
     return device
