@@ -143,11 +143,11 @@ class GraphKnobs:
             ),
             Rule(
                 "A graph of the alltoall dispatcher's moe_preprocess cannot be combined with "
-                "moe_shared_expert_overlap.",
+                "moe_shared_expert_overlap or moe_router_padding_for_quantization.",
                 lambda t: (
                     _named(t, "moe_preprocess")
                     & t.equals(DISPATCHER, "alltoall")
-                    & t["moe_shared_expert_overlap"]
+                    & (t["moe_shared_expert_overlap"] | t["moe_router_padding_for_quantization"])
                 ),
                 own_config="warned",
             ),
