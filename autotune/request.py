@@ -1,6 +1,7 @@
 """Resolves the flags that describe a job into a checked `Request`."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -154,6 +155,10 @@ def _documents(options: Options, job: Job, run: UserRun | None) -> tuple[Documen
             raise InputError("--data and --mean-length both give the documents' lengths. Keep one.")
         documents, note = read_documents(Path(options.data).expanduser(), proteins=job.model.family == "esm2")
         return documents, (note,)
+    if mean is None and run and run.data_file and run.data_file.is_file():
+        with suppress(InputError):  # The script's loader may read a format that autotune does not.
+            documents, note = read_documents(run.data_file, proteins=job.model.family == "esm2")
+            return documents, (note,)
     if mean is None:
         return run.documents if run else None, ()
     if not 1 <= mean <= job.seq_length:

@@ -56,6 +56,11 @@ class Lora(Record):
 
         return round(model.sum_layers(count) + model.mtp_num_layers * sum(map(count, model.layers[-1])))
 
+    def on(self, model: Model) -> "Lora":
+        """Returns a trainer's LoRA as `make_lora` would, without the targets that the model cannot have."""
+        ordered = dict.fromkeys((*DEFAULT_TARGETS, *linear_modules(model)))
+        return self.but(targets=tuple(name for name in ordered if name in self.targets) or self.targets)
+
     def __str__(self) -> str:
         return f"LoRA of rank {self.rank} on {', '.join(self.targets)}"
 

@@ -70,6 +70,8 @@ def read_captured(captured: Captured, gpus: int | None, vocab_size: int | None) 
         gpus_per_node=captured.gpus_per_node,
     )
     run = interpret(nearest, captured.trainer, Path(captured.script).stem, gpus)
+    if source.data_file:
+        run = replace(run, data_file=Path(captured.cwd, source.data_file))
     # Folder names depend on this order.
     unmodelled = [*source.unmodelled, *others.describe(found)]
     if source.own_flags:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from autotune.errors import InputError
 from autotune.job.documents import Documents
@@ -14,7 +15,7 @@ from autotune.models.model import Model
 from autotune.space.rules import ExtraRules
 from autotune.trainers.arguments import Arguments, Words, joined
 from autotune.trainers.values import Values, others
-from autotune.trainers.values.flags import parse, spell, spell_all
+from autotune.trainers.values.flags import key_of, parse, spell, spell_all
 from autotune.trainers.values.job import has_unbatched_muon, optimizer_of, precision_of, precision_values
 from autotune.trainers.values.knobs import knob_flags, read_knobs
 from autotune.trainers.values.listed import carried_values
@@ -38,6 +39,7 @@ class UserRun:
     lora: Lora | None = None
     packed: bool = False
     documents: Documents | None = None
+    data_file: Path | None = None  # It gives the documents' lengths, unless a flag does.
     config: Config  # the baseline
     own_config: Config  # as the run itself has it, and so as its checkpoints were saved
     arguments: tuple[str, ...]  # without secrets
@@ -51,7 +53,7 @@ def interpret(source: Source, trainer: str, name: str, gpus: int | None) -> User
     values = source.values
     if values.get("bf16") and values.get("fp16"):
         raise InputError("Megatron refuses --bf16 together with --fp16. Keep one.")
-    model, warnings = read_model(source, name)
+    model, warnings = (source.model, []) if source.model else read_model(source, name)
     config = own_config = read_knobs(values, model)
     if "seq_length" not in values or "micro_batch_size" not in values:
         raise InputError(f"{'--micro-batch-size' if 'seq_length' in values else '--seq-length'} is missing.")
@@ -77,6 +79,8 @@ def interpret(source: Source, trainer: str, name: str, gpus: int | None) -> User
         global_batch_size=batch,
         optimizer=optimizer_of(values),
         precision=precision_of(values),
+        lora=source.lora and source.lora.on(model),
+        packed=_is_packed(source),
         config=config,
         own_config=own_config,
         arguments=Arguments(words).redacted(),
@@ -84,6 +88,11 @@ def interpret(source: Source, trainer: str, name: str, gpus: int | None) -> User
         warnings=(*warnings, *_job_warnings(source, gpus), *source.notes),
         rules={knob: [*rules.get(knob, ()), *source.rules.get(knob, ())] for knob in KNOBS},
     )
+
+
+def _is_packed(source: Source) -> bool:
+    by_flag = any(source.values.get(key_of(flag)) for flag in others.PACKING)
+    return bool(source.packed or by_flag or source.facts.get("packed"))
 
 
 def explicit_default(user_arguments: Sequence[str], knob: Knob) -> str | None:

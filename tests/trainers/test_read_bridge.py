@@ -79,8 +79,6 @@ def test_a_models_own_layers_are_counted(tmp_path):
         (bridge_config({"_target_": BRIDGE + "Qwen3VLModelProvider"}), "a multimodal model"),
         (bridge_config({"_target_": BRIDGE + "Step35ModelProvider"}), "this architecture"),
         (bridge_config({"experimental_attention_variant": "dsa"}), "this architecture"),
-        (bridge_config(peft={"_target_": BRIDGE + "peft.lora.LoRA"}), "LoRA"),
-        (bridge_config(dataset={"packed_sequence_specs": {"packed_sequence_size": 512}}), "packed sequences"),
     ],
     ids=lambda value: value[:20],
 )

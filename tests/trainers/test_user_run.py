@@ -127,8 +127,8 @@ def test_flags_mean_what_megatron_makes_of_them(extra, changes, tmp_path):
         (f"A=({LINE})\n[ $1 ] && A+=(--swiglu)\n{LAUNCHER} ${{A[@]}}", "condition"),
         (f"{LAUNCHER} {LINE}\n{LAUNCHER} {LINE} --seed 2", "2 different runs"),
         (
-            FLAGS + "--hybrid-layer-pattern M-M- --sft",
-            r"packed sequences \(--sft\); a hybrid model.*-- COMMAND",
+            FLAGS + "--hybrid-layer-pattern M-M- --use-varlen-dataset",
+            r"packed sequences \(--use-varlen-dataset\); a hybrid model.*-- COMMAND",
         ),
         (f"python pretrain_t5.py {LINE}", r"T5 \(pretrain_t5.py\).*-- COMMAND"),
         (f"python examples/pretrain_vlm.py {LINE}", "multimodal"),

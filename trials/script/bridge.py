@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..hooks import after_import, around
+from . import bridge_fine_tuning
 from .checkpoints import checkpoint_values
 from .trial import ScriptTrial
 
@@ -24,8 +25,7 @@ def hook(trial: ScriptTrial) -> None:
         values = settings["values"] | checkpoint_values(trial)
         if settings["same_weights"] and config.dataset.dataloader_type == "cyclic":
             values["dataloader_type"] = "single"  # The cyclic order would depend on the layout.
-        if config.peft:  # Fine-tuning cannot start without its frozen weights.
-            del values["pretrained_checkpoint"]
+        values |= bridge_fine_tuning.trial_values(config, trial)
         if settings["seed_weights"]:  # The vocabulary must have the same padding under every layout.
             config.model.vocab_size = config.model.vocab_size or settings["padded_vocab_size"]
         for name in settings["sections_off"]:
@@ -46,3 +46,4 @@ def hook(trial: ScriptTrial) -> None:
         lambda module: around(module, "runtime_config_update", runtime_config_update),
     )
     after_import("megatron.bridge.training.train", on_training)
+    bridge_fine_tuning.hook(trial)

@@ -33,4 +33,5 @@ class BridgeTraining(ScriptTraining):
     def load(self, folder: Path) -> None:
         from megatron.bridge.training.checkpointing import load_checkpoint
 
+        self.loop["global_state"].cfg.checkpoint.finetune = False  # as Bridge sets it when LoRA resumes
         load_checkpoint(self.loop["global_state"], self.chunks, self.optimizer, self.loop["scheduler"])

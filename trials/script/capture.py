@@ -5,6 +5,7 @@ The report goes through a socket, since the environment in it holds the user's s
 """
 
 import enum
+import functools
 import gc
 import json
 import os
@@ -148,12 +149,34 @@ def _own_layers() -> Iterator[tuple[str, str]]:
     import torch
 
     libraries = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
-    known = ("megatron", "torch", "transformer_engine", "apex")
+    known: tuple[str, ...] = (
+        "megatron",
+        "torch",
+        "transformer_engine",
+        "apex",
+        "modelopt",
+        "transformers",
+        "peft",
+    )
+    known += ("swift", "mcore_bridge")
     classes = [torch.nn.Module]
     while classes:
         layer = classes.pop()
         classes += type.__subclasses__(layer)
         file = getattr(sys.modules.get(layer.__module__), "__file__", None) or ""
-        installed = file.startswith(libraries) or "-packages/" in file
-        if file and not installed and layer.__module__.split(".")[0] not in known:
+        if not file or file.startswith(libraries) or layer.__module__.split(".")[0] in known:
+            continue
+        if "-packages/" not in file and not any(file in _installed_files(folder) for folder in sys.path):
             yield layer.__name__, str(Path(file).absolute())
+
+
+@functools.cache
+def _installed_files(folder: str) -> set[str]:
+    """Returns the files that an installer put into a folder, as `pip install --target` does."""
+    records = Path(folder).absolute().glob("*.dist-info/RECORD")
+    return {
+        str(record.parents[1] / line.partition(",")[0])
+        for record in records
+        for line in record.read_text(errors="replace").splitlines()
+        if ".py," in line
+    }

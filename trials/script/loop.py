@@ -2,9 +2,11 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
+
+import torch
 
 from ..hooks import around
 from ..probe import Probe
@@ -23,6 +25,7 @@ class ScriptTraining(Training):
         self.module, self.loop = module, loop
         self.next_step: Callable[[], Any] = lambda: None
         self.result: Any = None
+        self.knows_rows = trial.plan.trainer.get("knows_rows", True)
 
     @classmethod
     def take_over(cls, module: Any, trial: ScriptTrial) -> None:
@@ -30,12 +33,10 @@ class ScriptTraining(Training):
 
         def train(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
             training = cls(module, inspect.signature(original).bind(*arguments, **options).arguments, trial)
-            if trial.plan.trainer["seed_weights"]:
-                seed_weights(training, trial.plan.seed)
-            steps = Probe(trial.plan, training, trial.heartbeat).run()
+            steps = training.probe(trial)
 
             def train_step(step: Callable[..., Any], forward_step: Any, *rest: Any, **more: Any) -> Any:
-                training.next_step = lambda: step(_beating(forward_step, trial.heartbeat.beat), *rest, **more)
+                training.next_step = lambda: step(beating(forward_step, trial.heartbeat.beat), *rest, **more)
                 if next(steps, None) is None:
                     trial.finish()
                 return training.result
@@ -45,10 +46,25 @@ class ScriptTraining(Training):
 
         around(module, "train", train)
 
+    def probe(self, trial: ScriptTrial) -> Iterator[Step]:
+        if trial.plan.trainer["seed_weights"]:
+            seed_weights(self, trial.plan.seed)
+        return Probe(trial.plan, self, trial.heartbeat).run()
+
+    def shortened(self, micro_batches: int) -> Any:
+        """Changes the number only within a step, since the loop asserts that it never falls."""
+        return patch.object(self.module, "get_num_microbatches", lambda: micro_batches)
+
     def step(self, phase: str, micro_batches: int) -> Step:
-        # The number is changed only within the step, since the loop asserts that it never falls.
-        with patch.object(self.module, "get_num_microbatches", lambda: micro_batches):
-            return self.timed(phase, micro_batches, self.next_step, self._read)
+        with self.shortened(micro_batches):
+            step = self.timed(phase, micro_batches, self.next_step, self._read)
+        if not self.knows_rows:  # The input's shape then says nothing about the micro batch.
+            self.input_shapes.clear()
+        return step
+
+    def model_weights(self) -> list[torch.Tensor]:
+        """Leaves out the frozen weights, which a checkpoint of adapters does not have."""
+        return [weight.data for chunk in self.chunks for weight in chunk.parameters() if weight.requires_grad]
 
     def _read(self, result: Any) -> Update:
         self.result = result
@@ -60,7 +76,7 @@ class ScriptTraining(Training):
         return self.reduce(sum(map(float, values))) / max(self.reduce(len(values)), 1)
 
 
-def _beating(forward_step: Callable[..., Any], beat: Callable[[], None]) -> Callable[..., Any]:
+def beating(forward_step: Callable[..., Any], beat: Callable[[], None]) -> Callable[..., Any]:
     @functools.wraps(forward_step)
     def call(*arguments: Any, **options: Any) -> Any:
         beat()

@@ -1,6 +1,7 @@
 """Gives any model initial weights that depend on the seed alone. Megatron's own depend on the layout."""
 
 import zlib
+from typing import Any
 
 import torch
 from megatron.core.dist_checkpointing.dict_utils import nested_values
@@ -11,12 +12,18 @@ from ..initial_values import OF_MIXERS, draw_values
 from ..training import Training
 
 
-@torch.no_grad()
 def seed_weights(training: Training, seed: int) -> None:
+    seed_modules([chunk.module for chunk in training.chunks], seed)
+    training.optimizer.reload_model_params()
+    torch.cuda.empty_cache()
+
+
+@torch.no_grad()
+def seed_modules(modules: list[Any], seed: int) -> None:
     """Draws each matrix whole, and keeps the shard that the model's checkpoint says is this rank's."""
-    config = get_model_config(training.chunks[0])
-    for chunk in training.chunks:
-        state = chunk.module.sharded_state_dict()
+    config = get_model_config(modules[0])
+    for module in modules:
+        state = module.sharded_state_dict()
         apply_factories(state)  # This splits a gated MLP's weight into views of its halves.
         for shard in nested_values(state):
             is_weight = isinstance(shard, ShardedTensor) and shard.data.is_floating_point()
@@ -31,5 +38,3 @@ def seed_weights(training: Training, seed: int) -> None:
                 spans = zip(shard.global_offset[outer:], shard.data.shape, strict=True)
                 own = tuple(slice(start, start + size) for start, size in spans)
                 shard.data.copy_(draw_values(shard.key, whole, std, generator)[own])
-    training.optimizer.reload_model_params()
-    torch.cuda.empty_cache()

@@ -10,9 +10,14 @@ from autotune.knobs.knob import spell_value
 from autotune.records.best import Best
 from autotune.records.protocol import TrialRequest
 from autotune.records.result import Result
-from autotune.trainers.bridge.fine_tuning import fine_tuning_warnings, lora_lines, with_fine_tuning
+from autotune.trainers.bridge.fine_tuning import (
+    fine_tuning_warnings,
+    lora_fields,
+    lora_lines,
+    with_fine_tuning,
+)
 from autotune.trainers.bridge.read import HEADING, find_run_config, read_config
-from autotune.trainers.bridge.recipe import for_recipe, merge_lines
+from autotune.trainers.bridge.recipe import for_recipe, merge_lines, own_fine_tuning
 from autotune.trainers.captured import Captured
 from autotune.trainers.draft import Draft, environment, flattened, nested
 from autotune.trainers.keyed import Derived, KeyedAdapter, comm_overlap_keys, torch_dtype
@@ -100,7 +105,13 @@ class Bridge(KeyedAdapter):
             user_arguments=request.user_arguments,
         )
         own = {"module": "bridge", "overrides": self.render(best).body, "sections_off": _OFF_IN_TRIALS}
-        return own | script_settings(request, data_cache)
+        fine_tuning = own_fine_tuning(request.job)
+        knows_rows = not (fine_tuning and fine_tuning.packing == "other")
+        return (
+            own
+            | {"peft": lora_fields(request.job), "knows_rows": knows_rows}
+            | script_settings(request, data_cache)
+        )
 
     def render(self, best: Best) -> Draft:
         job, config, given = best.job, best.config, parse(best.user_arguments)
@@ -117,12 +128,13 @@ class Bridge(KeyedAdapter):
             keys["optimizer.main_grads_dtype"] = torch_dtype("fp32")
         if best.user_arguments and not same_overlap_shapes(given, job, config):
             keys["comm_overlap.tp_comm_overlap_cfg"] = None  # the recipe's was made for other shapes
-        keys = with_fine_tuning(for_recipe(keys, best, given), job, config)
+        old = read_knobs(given, job.model) if best.user_arguments else None
+        keys = with_fine_tuning(for_recipe(keys, best, given), job, config, old)
         keys["model.gradient_accumulation_fusion"] = best.kernels.accumulation_fusion
         # OmegaConf would evaluate a `${…}`.
         keys |= {f"env_vars.{name}": value.replace("${", r"\${") for name, value in environment(best).items()}
 
-        warnings = list(fine_tuning_warnings(job, config))
+        warnings = list(fine_tuning_warnings(job, config, old))
         if job.optimizer == "muon":
             if replaces_optimizer(given, job, config):  # otherwise the user's own Muon settings stay
                 keys |= {f"optimizer.{key}": value for key, value in optimizer_values("muon").items()}

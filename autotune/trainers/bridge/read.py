@@ -9,6 +9,7 @@ from typing import Any
 
 from autotune.errors import InputError
 from autotune.files import parse_mapping
+from autotune.trainers.bridge.read_fine_tuning import FineTuning, data_file, read_fine_tuning
 from autotune.trainers.values import Values
 from autotune.trainers.values.flags import from_fields
 from autotune.trainers.values.listed import unknown_values
@@ -26,7 +27,7 @@ _REFUSED = {
     "distillation": "Distillation",
 }
 _MODELLED = re.compile(
-    r"GPT|MLA|Bert|(Code)?Llama[23M]|Mi[sx]tral|Qwen[23]|DeepSeek(V[23]|Model)|KimiK2|Moonlight|Nemotron[34M]"
+    r"(Bridge)?GPT|MLA|Bert|(Code)?Llama[23M]|Mi[sx]tral|Qwen[23]|DeepSeek(V[23]|Model)|KimiK2|Moonlight|Nemotron[34M]"
     r"|Gemma[23]?Model|OlMoE"
 )
 _OWN_LAYERS: dict[str, Section] = {
@@ -100,12 +101,23 @@ def read_config(document: Section) -> Source:
     # A recipe's fields are not flags. Bridge's export leaves them alone, and no other export can set them.
     unknown = (name for name in unknown_values(values) if name in of_model and name not in _STOCK)
     unexpressed += [name for name in unknown if not _ACCOUNTED_FOR.fullmatch(name)]
-    return Source(
+    fine_tuning, unpriced = read_fine_tuning(document, values)
+    recipe = _recipe(document, fine_tuning)
+    source = Source(
         values,
         script="pretrain_bert.py" if kind.startswith("Bert") else "pretrain_gpt.py",
         gpus=gpus,
-        own_layers=own_layers | {"details": {"unexpressed": unexpressed, "recipe": _recipe(document)}},
-        unmodelled=tuple(_unmodelled(document)),
+        own_layers=own_layers | {"details": {"unexpressed": unexpressed, "recipe": recipe}},
+        unmodelled=(*_unmodelled(document), *unpriced),
+    )
+    if fine_tuning is None:
+        return source
+    return source._replace(
+        lora=fine_tuning.lora,
+        packed=fine_tuning.packing == "offline",
+        data_file=data_file(document),
+        rules=fine_tuning.rules(bool(values.get("calculate_per_token_loss"))),
+        notes=fine_tuning.notes,
     )
 
 
@@ -123,11 +135,6 @@ def _unmodelled(document: Section) -> list[str]:
     found = [f"{what} ({kind})" for what, names in _REFUSED.items() if re.search(names, kind)]
     if not found and not _MODELLED.match(kind):
         found.append(f"this architecture ({kind or 'a model without a _target_'})")
-    dataset = _section(document, "dataset")
-    if document.get("peft"):
-        found.append("LoRA (peft)")
-    if dataset.get("packed_sequence_specs") or dataset.get("enable_offline_packing"):
-        found.append("packed sequences")
     if document.get("dpo"):
         found.append("preference training (dpo)")
     return found
@@ -154,8 +161,8 @@ def _own_functions(fields: Section) -> list[str]:
     ]
 
 
-def _recipe(document: Section) -> str:
-    """Returns what an export needs: the recipe's precision object, and whether it has an overlap object."""
+def _recipe(document: Section, fine_tuning: FineTuning | None) -> str:
+    """Returns what an export needs to know of the recipe's precision, overlap and fine-tuning."""
 
     def written(name: str, value: Any) -> Any:
         if name.endswith("_dtype") and value:
@@ -165,8 +172,8 @@ def _recipe(document: Section) -> str:
     precision = {
         name: written(str(name), value) for name, value in _section(document, "mixed_precision").items()
     }
-    has_overlap = bool(_section(document, "comm_overlap"))
-    return json.dumps({"mixed_precision": precision, "comm_overlap": has_overlap}, default=str)
+    parts = {"mixed_precision": precision, "comm_overlap": bool(_section(document, "comm_overlap"))}
+    return json.dumps(parts | ({"fine_tuning": fine_tuning.model_dump()} if fine_tuning else {}), default=str)
 
 
 def _respell(values: Values) -> None:

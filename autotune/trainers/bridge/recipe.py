@@ -9,6 +9,7 @@ from typing import Any
 
 from autotune.job.job import Job
 from autotune.records.best import Best
+from autotune.trainers.bridge.read_fine_tuning import FineTuning
 from autotune.trainers.keyed import torch_dtype
 from autotune.trainers.values import Values
 from autotune.trainers.values.job import precision_of, precision_values
@@ -67,11 +68,18 @@ def merge_lines(job: Job) -> list[str]:
     ]
 
 
+def own_fine_tuning(job: Job) -> FineTuning | None:
+    """Returns what the user's recipe has, if the study began from one that fine-tunes."""
+    stored = (_recipe(job) or {}).get("fine_tuning")
+    return FineTuning.parse(stored) if stored else None
+
+
 def _recipe(job: Job) -> dict[str, Any] | None:
     """Returns the recipe's stored parts, or None if the study did not begin from a Bridge run."""
     # OmegaConf would evaluate a `${…}`.
     text = job.model.details.recipe
-    return json.loads(text.replace("${", r"\\${")) if text else None
+    stored = json.loads(text.replace("${", r"\\${")) if text else {}
+    return stored if "mixed_precision" in stored else None  # Otherwise another trainer stored it.
 
 
 def _under(section: str, fields: dict[str, Any]) -> dict[str, Any]:

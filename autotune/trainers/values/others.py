@@ -25,7 +25,7 @@ REFUSED = {
     ),
     "this optimizer": ("--optimizer",),
     "this quantization": ("--fp8-recipe", "--fp4-recipe", "--te-precision-config-file"),
-    "packed sequences": ("--sequence-packing-scheduler", "--use-varlen-dataset", "--sft"),
+    "packed sequences": ("--sequence-packing-scheduler", "--use-varlen-dataset"),
     "LoRA": ("--lora-rank", "--lora-r", "--lora-target-modules"),
     "distillation": ("--export-kd-teacher-load", "--export-kd-cfg"),
     "reinforcement learning": ("--perform-rl-step",),
@@ -61,7 +61,9 @@ UNPRICED = (
 LAYOUT_FLAGS = ("--use-mp-args-from-checkpoint-args", "--overlap-param-gather-with-optimizer-step")
 # These work only under one layout, or would override the tuned one. Exports leave them out.
 DROPPED = ("--distribute-saved-activations", *LAYOUT_FLAGS)
-NAMED_FLAGS = [flag for flags in (*REFUSED.values(), UNPRICED, DROPPED) for flag in flags]
+# With each of these, a row holds several documents. The last is a flag of our own pretrain_esm2.py.
+PACKING = ("--sft", "--dataloader-inter-document-masking", "--packed")
+NAMED_FLAGS = [flag for flags in (*REFUSED.values(), UNPRICED, DROPPED, PACKING) for flag in flags]
 # The values with which one of those flags does nothing that autotune cannot predict.
 _HARMLESS = {
     "--zero-stage": ("0", "1"),

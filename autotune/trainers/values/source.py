@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from autotune.job.lora import Lora
+from autotune.models.model import Model
 from autotune.space.rules import ExtraRules
 from autotune.trainers.values import Values
 
@@ -20,3 +22,7 @@ class Source(NamedTuple):
     own_flags: tuple[str, ...] = ()  # those that the script added to the trainer's, with their values
     rules: ExtraRules = {}  # what the user's release of the trainer cannot run
     notes: tuple[str, ...] = ()
+    model: Model | None = None  # if the trainer takes it from a Hugging Face config, and not from `values`
+    lora: Lora | None = None
+    packed: bool = False  # besides what `values` say
+    data_file: str | None = None  # It has the training documents, whose lengths are worth reading.
