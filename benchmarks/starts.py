@@ -25,7 +25,7 @@ from autotune.errors import InputError, NothingFitsError
 from autotune.job.job import PRECISIONS
 from autotune.job.loading import make_job
 from autotune.job.lora import Lora
-from autotune.job.software import CURRENT_FLAGS_SINCE, Software
+from autotune.job.software import Software
 from autotune.knobs.config import knobs_in
 from autotune.knobs.table import ConfigTable
 from autotune.launch.start_server import StartServers
@@ -148,7 +148,7 @@ def draw(seed, number, software, breaks=False):
 
 
 def software_of(starter):
-    return Software(old_megatron=starter.release if starter.release < CURRENT_FLAGS_SINCE else None)
+    return Software().with_megatron(starter.release)
 
 
 def start(starter, job, config, builtin=False):

@@ -8,7 +8,7 @@ from autotune.cluster.slurm import Allocation
 from autotune.errors import AutotuneError, InputError
 from autotune.job.gpus import Gpu
 from autotune.job.job import Job
-from autotune.job.software import CURRENT_FLAGS_SINCE, MUON_NEEDS, Software, plain_torch
+from autotune.job.software import MUON_NEEDS, Software, plain_torch
 
 MUON_REMEDY = f"{MUON_NEEDS} In a clone: pip install '.[muon]'."
 
@@ -48,16 +48,17 @@ class Resources:
     def software(self) -> Software:
         if self.backend == "predict":
             return self.assumed_software
+        megatron = self._release("megatron-core")
         if self.backend == "cuda" and "transformer-engine" in self.versions:
-            engine, megatron = self._release("transformer-engine"), self._release("megatron-core")
+            engine = self._release("transformer-engine")
             return Software(
                 gradient_accumulation_fusion=self.fusion,
                 deep_ep="deep-ep" in self.versions,
                 hybrid_ep=self.hybrid_ep,
                 bf16_moments_kernel=engine is not None and engine >= (2, 13),
-                old_megatron=megatron if megatron and megatron < CURRENT_FLAGS_SINCE else None,
-            )
-        return Software(device="cpu") if self.standin_kernels else plain_torch(self.backend)
+            ).with_megatron(megatron)
+        software = Software(device="cpu") if self.standin_kernels else plain_torch(self.backend)
+        return software.but(new_moe_defaults=software.with_megatron(megatron).new_moe_defaults)
 
     def _release(self, package: str) -> tuple[int, int] | None:
         numbers = re.match(r"(\d+)\.(\d+)", self.versions.get(package, ""))

@@ -1,11 +1,12 @@
 """The installed software, as far as it decides which knobs work and what they cost."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from autotune.schema import Record
 
 MUON_NEEDS = "Batched Muon needs Python 3.12 or later, megatron-core 0.20.1 and emerging-optimizers 0.3.0."
-CURRENT_FLAGS_SINCE = (0, 18)  # No rule or spelling tells later releases of megatron-core apart.
+CURRENT_FLAGS_SINCE = (0, 18)  # No rule tells later releases of megatron-core apart.
+NEW_MOE_DEFAULTS_SINCE = (0, 21)
 STANDIN_KERNELS = "Transformer Engine's own Python runs on stand-ins for its kernels."
 
 
@@ -22,6 +23,15 @@ class Software(Record):
     bf16_moments_kernel: bool = False
     # megatron-core's release, like (0, 16), if it is known to be older than `CURRENT_FLAGS_SINCE`.
     old_megatron: tuple[int, int] | None = None
+    # True if megatron-core is known to default to grouped GEMM and the alltoall dispatcher.
+    new_moe_defaults: bool = False
+
+    def with_megatron(self, release: tuple[int, int] | None) -> Self:
+        """Returns the software with what follows from megatron-core's release, if that is known."""
+        if release is None:
+            return self
+        old = release if release < CURRENT_FLAGS_SINCE else None
+        return self.but(old_megatron=old, new_moe_defaults=release >= NEW_MOE_DEFAULTS_SINCE)
 
     def megatron_before(self, *release: int) -> bool:
         return self.old_megatron is not None and self.old_megatron < release

@@ -14,7 +14,6 @@ from pathlib import Path
 
 from autotune.cluster.packages import Interpreter, survey_packages
 from autotune.errors import AutotuneError
-from autotune.job.software import CURRENT_FLAGS_SINCE
 from autotune.knobs.config import KNOBS, Config
 from autotune.knobs.knob import spell_value
 from autotune.launch.program import Program, trial_program
@@ -82,13 +81,11 @@ class Starter:
             raise _CannotStartError(f"{self._found['paths']['python']} has no {' and no '.join(lacking)}.")
         if trial.software.transformer_engine and (why_not := self._found["te_standin"]["why_not"]):
             raise _CannotStartError(why_not)
-        if self.release and self.release < CURRENT_FLAGS_SINCE:
-            old = trial.software.but(old_megatron=self.release)
-            now, then = (violations(trial.job, software, trial.config) for software in (trial.software, old))
-            if now != then:
-                raise _CannotStartError(f"The megatron-core here is too old for it. {' '.join(then)}")
-            trial = trial.but(software=old)
-        return trial.but(python=self._python, meta=True, measure_memory=False)
+        installed = trial.software.with_megatron(self.release)
+        assumed, here = (violations(trial.job, each, trial.config) for each in (trial.software, installed))
+        if here and here != assumed:
+            raise _CannotStartError(f"The megatron-core here is too old for it. {' '.join(here)}")
+        return trial.but(software=installed, python=self._python, meta=True, measure_memory=False)
 
     def _nearest(self, trial: TrialRequest, builtin: bool) -> tuple[TrialRequest, bool, tuple[str, ...]]:
         """Returns what can run here, whether the stock script runs it, and what that leaves out."""

@@ -4,11 +4,13 @@ import pytest
 from export_cases import LLAMA, USER_FLAGS, best_of, read, sample, sourced
 
 from autotune.errors import InputError
+from autotune.job.loading import make_job
 from autotune.job.software import Software
 from autotune.records.script import Script
 from autotune.space.legal import legal_configs
 from autotune.space.space import load_space
 from autotune.trainers.export import export
+from autotune.trainers.megatron_lm.read_command import read_command
 from autotune.trainers.megatron_lm.rewrite import flag_changes
 from autotune.trainers.values.flags import parse
 from autotune.trainers.values.knobs import read_knobs
@@ -117,7 +119,7 @@ def test_lengths_that_a_script_takes_from_its_checkpoint_get_no_flag():
     new = read_knobs(parse(given), LLAMA.model).but(micro_batch_size=2)
 
     def added(job):
-        return {flag[0] for flag in flag_changes(given, job, new, script)[1]}
+        return {flag[0] for flag in flag_changes(given, job, new, script, Software())[1]}
 
     # Without its flag, the global batch would follow the micro batch.
     assert added(LLAMA) == {"--micro-batch-size", "--global-batch-size"}
@@ -155,3 +157,23 @@ def test_a_config_tuned_without_the_users_fusion_says_so(tmp_path):
     best = best_of(LLAMA, run.config, run.arguments, Software(gradient_accumulation_fusion=False))
     (said,) = export(best, "megatron-lm").warnings
     assert "fusion off, unlike your run" in said
+
+
+@pytest.mark.parametrize("release", [(0, 20), (0, 21)])
+def test_an_export_switches_off_the_expert_defaults_that_came_with_0_21(tmp_path, release):
+    job, software = make_job("mixtral-8x7b", 8), Software().with_megatron(release)
+    text = export(best_of(job, software=software), "megatron-lm").text
+    assert "--moe-token-dispatcher-type allgather" in text
+    assert ("--no-moe-grouped-gemm" in text) == (release == (0, 21))
+    assert not read(tmp_path, text).config.moe_grouped_gemm
+
+    given, new = ("--num-experts", "8", "--bf16"), read_knobs({"bf16": True}, job.model)
+    added = flag_changes(given, job, new, None, software)[1]
+    for flag in (("--no-moe-grouped-gemm",), ("--moe-token-dispatcher-type", "allgather")):
+        assert (flag in added) == (release == (0, 21))
+
+
+def test_flags_that_leave_the_experts_to_a_releases_defaults_say_which_were_assumed():
+    flags = "--num-layers 2 --num-experts 8 --moe-token-dispatcher-type flex"
+    assert "add `--moe-grouped-gemm`" in read_command(flags).notes[0]
+    assert not read_command(f"{flags} --no-moe-grouped-gemm").notes

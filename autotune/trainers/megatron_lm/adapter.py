@@ -24,7 +24,7 @@ from autotune.trainers.script_trial import script_settings
 from autotune.trainers.shell import looks_unexpanded
 from autotune.trainers.values.flags import parse, spell_all
 from autotune.trainers.values.job import optimizer_values, precision_values
-from autotune.trainers.values.knobs import for_release, knob_flags, read_knobs
+from autotune.trainers.values.knobs import against_new_defaults, for_release, knob_flags, read_knobs
 from autotune.trainers.values.model import UNSPELLED, model_values, release_guard, unspelled_part
 from autotune.trainers.values.others import states_run_length
 from autotune.trainers.values.settings import spelling_of
@@ -75,8 +75,9 @@ class MegatronLm(Adapter):
         return read_knobs(read_command(text).values, job.model)
 
     def trial_settings(self, request: TrialRequest, data_cache: Path | None) -> dict[str, Any]:
-        removed, added = flag_changes(request.user_arguments, request.job, request.config, request.script)
-        added = for_release(added, request.software)
+        removed, added = flag_changes(
+            request.user_arguments, request.job, request.config, request.script, request.software
+        )
         flags = {"remove": sorted({*removed, "--local-rank"}), "add": list(joined(added))}
         return {"module": "megatron_lm", **flags, **script_settings(request, data_cache)}
 
@@ -185,8 +186,7 @@ def _groups(job: Job, config: Config, software: Software) -> dict[str, list[Word
         config = config.but(apply_rope_fusion=False)
     for name, flags in knob_flags(config, job.model, job.optimizer, job.precision_name).items():
         groups["Job" if KNOBS[name].held else "Tuned"] += for_release(flags, software)
-    if job.model.moe and config.moe_token_dispatcher_type == "allgather":  # the default only before 0.21
-        groups["Tuned"] += spell_all({"moe_token_dispatcher_type": "allgather"})
+    groups["Tuned"] += against_new_defaults(config, job.model, software)
     if "local" in (config.transformer_impl, config.attention_backend):  # PyTorch's norms refuse the default.
         groups["Job"].append(("--no-persist-layer-norm",))
     return groups

@@ -38,6 +38,10 @@ _SBATCH_NODES = re.compile(r"^#SBATCH\b[^#\n]*?\s(?:--nodes[= ]|-N ?)\s*([1-9]\d
 _CODE_FENCE = re.compile(r"^ *```\w* *$", re.MULTILINE)
 
 FlagLists = dict[str, list[Word]]  # the script's arrays and strings of flags, by variable name
+_NEW_MOE_DEFAULTS = {
+    "moe_grouped_gemm": "--moe-grouped-gemm",
+    "moe_token_dispatcher_type": "--moe-token-dispatcher-type alltoall",
+}
 
 
 def launch_esm2(token_dropout: bool, packed: bool = False) -> str:
@@ -75,6 +79,12 @@ def read_command(text: str) -> Source:
         key_of(flag_name(flag)) for flag in flags if "$" in "".join(flag) and is_free(flag_name(flag))
     }
     values = parse(typed, needed=KINDS.keys() - variables)
+    if values.get("num_moe_experts") and not values.keys() >= _NEW_MOE_DEFAULTS.keys():
+        unset = " ".join(flag for key, flag in _NEW_MOE_DEFAULTS.items() if key not in values)
+        notes.append(
+            f"These flags are read with Megatron-LM's defaults up to 0.20. On 0.21 or later, add `{unset}`, "
+            "which it assumes, or start from the run's log."
+        )
     return Source(values, typed, script, gpus, per_node, facts=_facts(text), notes=tuple(notes))
 
 

@@ -26,6 +26,7 @@ from autotune.trainers.values.job import (
     precision_values,
 )
 from autotune.trainers.values.knobs import (
+    against_new_defaults,
     for_release,
     knob_flags,
     read_knobs,
@@ -45,8 +46,7 @@ def rewrite(best: Best) -> tuple[dict[str, list[Words]], list[str], str]:
     old = read_knobs(given, job.model)
     ignored = {name: getattr(old, name) for name in untouched_knobs(best) if name in KNOBS}
     new, _ = release_held(job, Software(), best.config.but(**ignored), fixed=best.config.changes())
-    replaced, added = flag_changes(best.user_arguments, job, new, best.script)
-    added = for_release(added, best.software)
+    replaced, added = flag_changes(best.user_arguments, job, new, best.script, best.software)
     if checkpoint_of(best):
         replaced -= set(others.LAYOUT_FLAGS)
     kept = [flag for flag in typed.flags if flag_name(flag) not in replaced]
@@ -56,7 +56,7 @@ def rewrite(best: Best) -> tuple[dict[str, list[Words]], list[str], str]:
 
 
 def flag_changes(
-    words: Words, job: Job, new: Config, script: Script | None = None
+    words: Words, job: Job, new: Config, script: Script | None, software: Software
 ) -> tuple[set[str], list[Words]]:
     """Returns the names of the flags to take out of the user's arguments, and the flags to put in."""
     typed, given = Arguments(words), parse(words, needed=["max_position_embeddings"])
@@ -78,7 +78,9 @@ def flag_changes(
         if value != getattr(unasked, name) or any(flag in typed for flag in names) or new.use_megatron_fsdp:
             added += flags
             replaced.update(map(flag_name, flags))
-    return replaced, added
+    stated = against_new_defaults(new, job.model, software) if software.new_moe_defaults else []
+    replaced.update(map(flag_name, stated))
+    return replaced, for_release([*added, *(flag for flag in stated if flag not in added)], software)
 
 
 def _keeps_spelling(knob: Knob, old: Config, new: Config) -> bool:

@@ -83,6 +83,16 @@ def for_release(flags: list[Words], software: Software) -> list[Words]:
     return [(old_names.get(name, name), *values) for name, *values in flags]
 
 
+def against_new_defaults(config: Config, model: Model, software: Software) -> list[Words]:
+    """Returns the flags for values that were Megatron-LM's defaults before 0.21, and so needed none."""
+    values: Values = {}
+    if config.moe_token_dispatcher_type == "allgather":
+        values["moe_token_dispatcher_type"] = "allgather"
+    if software.new_moe_defaults and not config.moe_grouped_gemm:  # Earlier releases lack this flag.
+        values["no_moe_grouped_gemm"] = True
+    return spell_all(values) if model.moe else []
+
+
 def unasked_knobs(model: Model, precision: str) -> Config:
     """Returns the config of a command line that sets no knob."""
     return read_knobs(precision_values(precision), model)

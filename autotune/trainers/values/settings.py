@@ -20,6 +20,8 @@ SHORTHANDS: dict[str, Values] = {
     "use_custom_fsdp": {"use_megatron_fsdp": True},
     "use_layer_wise_distributed_optimizer": {"use_distributed_optimizer": True},
     "moe_router_padding_for_fp8": {"moe_router_padding_for_quantization": True},
+    "no_moe_grouped_gemm": {"moe_grouped_gemm": False},
+    "disable_moe_grouped_gemm": {"moe_grouped_gemm": False},
     "enable_cuda_graph": {"cuda_graph_impl": "local"},
     "external_cuda_graph": {"cuda_graph_impl": "transformer_engine"},
 }
