@@ -90,7 +90,8 @@ def knob_effects(study: Study, winner: Point, only: Collection[str] = KNOBS) -> 
             e if target.supports(KNOBS[e.knob]) else e._replace(missing_in=target.title) for e in effects
         ]
     weight = {
-        name: max((bool(e.change), abs(e.speed_share)) for e in effects if e.knob == name) for name in names
+        name: max((bool(e.change), abs(e.speed_share)) for e in effects if e.knob == name)
+        for name in {effect.knob for effect in effects}
     }
     return sorted(effects, key=lambda effect: weight[effect.knob], reverse=True)
 

@@ -158,7 +158,7 @@ def _own_layers() -> Iterator[tuple[str, str]]:
         "transformers",
         "peft",
     )
-    known += ("swift", "mcore_bridge")
+    known += ("swift", "mcore_bridge", __name__.partition(".")[0])  # The last has our stand-ins.
     classes = [torch.nn.Module]
     while classes:
         layer = classes.pop()
