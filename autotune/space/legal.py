@@ -155,7 +155,10 @@ def _in_the_way(
     sample = table.take(lost[:: math.ceil(len(lost) / _SAMPLE)])
 
     def frees_a_row(earlier: str) -> bool:
-        varied = _extend(sample, KNOBS[earlier], space, extra)[0]
+        varied = sample
+        # The earlier knob may be in the way of one that this knob needs.
+        for name in (earlier, *knob.enabled_by):
+            varied = _extend(varied, KNOBS[name], space, extra)[0] if len(varied) else varied
         return bool(len(varied) and as_asked(_extend(varied, knob, space, extra)[0]).any())
 
     # More layouts would multiply the whole space, so they are added only if no row is left.

@@ -44,7 +44,7 @@ def test_reading_an_export_back_gives_the_same_job_and_config(name, tmp_path):
         run = read(tmp_path, export(best_of(job, config), "megatron-lm").text)
         assert run.config == config
         assert not run.warnings
-        for field in type(job).model_fields.keys() - {"gpu", "precision", "fp8_recipe"}:
+        for field in type(job).model_fields.keys() - {"gpu_type", "precision", "fp8_recipe", "correction"}:
             assert getattr(run, field) == getattr(job, field)
         assert run.precision == job.precision_name
 

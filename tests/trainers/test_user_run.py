@@ -280,7 +280,8 @@ def test_a_log_is_read_under_any_prefix(prefix, tmp_path):
         8,
         64,
     )
-    assert str(run.config) == "pp2 mbs4 vpp3 recompute:core_attn,layernorm dataloader-mask bf16-grads"
+    label = "pp2 mbs4 vpp3 recompute:core_attn,layernorm dataloader-mask bf16-grads"
+    assert run.config.label(Config()) == label
     assert "/ckpt" in run.arguments and "hunter2" not in run.arguments
     assert ["not what was typed" in warning for warning in run.warnings] == [True]
 

@@ -79,13 +79,14 @@ def read_command(text: str) -> Source:
         key_of(flag_name(flag)) for flag in flags if "$" in "".join(flag) and is_free(flag_name(flag))
     }
     values = parse(typed, needed=KINDS.keys() - variables)
-    if values.get("num_moe_experts") and not values.keys() >= _NEW_MOE_DEFAULTS.keys():
+    facts = _facts(text)  # Only our own exports have these, and their flags mean what we meant.
+    if values.get("num_moe_experts") and not (facts or values.keys() >= _NEW_MOE_DEFAULTS.keys()):
         unset = " ".join(flag for key, flag in _NEW_MOE_DEFAULTS.items() if key not in values)
         notes.append(
             f"These flags are read with Megatron-LM's defaults up to 0.20. On 0.21 or later, add `{unset}`, "
             "which it assumes, or start from the run's log."
         )
-    return Source(values, typed, script, gpus, per_node, facts=_facts(text), notes=tuple(notes))
+    return Source(values, typed, script, gpus, per_node, facts=facts, notes=tuple(notes))
 
 
 def _check_words(words: list[Word]) -> Iterator[str]:
