@@ -129,8 +129,8 @@ def test_after_back_the_slider_and_its_text_agree(report):
     report.eval_on_selector("#budget", MOVE, 60)
     report.goto("about:blank")
     report.go_back()
-    report.wait_for_selector("#budget-value:not(:empty)")
-    assert report.inner_text("#budget-value") == f"{float(report.input_value('#budget')):.1f} GiB"
+    report.wait_for_function("document.getElementById('budget-value').value")
+    assert report.input_value("#budget-value") == f"{float(report.input_value('#budget')):.1f}"
 
 
 def test_the_winner_is_marked_and_every_word_of_its_name_is_explained(report, measured):
