@@ -6,6 +6,7 @@
     python benchmarks/megatron_memory.py te      # full size, with Transformer Engine's layers (`simulate`)
     python benchmarks/megatron_memory.py modern  # the same for Mixtral, DeepSeek-V3 and fp8
     python benchmarks/megatron_memory.py packed  # the same for Llama 3 8B with packed rows
+    python benchmarks/megatron_memory.py hybrids [MODEL]  # the same for Mamba, DeltaNet and sparse attention
 
 All count the bytes of live tensors. The first three run Megatron's local layers with PyTorch's CPU operators.
 """
@@ -77,6 +78,21 @@ MODERN = {
     "selective=mla_up_proj,moe_act",
     ("llama3-8b fp8", 8): "mbs=1; tp=2 sp fp8-params aware bf16; aware host=0.5 block=16",
     ("llama3-70b fp8-delayed", 64): "tp=4 sp pp=4 fp8-params",
+}
+_EXPERTS = "etp=1 alltoall grouped"
+HYBRIDS = {
+    ("nemotron-h-8b", 8): "tp=2 sp; uniform=1; tp=4 sp mbs=2 uniform=4; tp=2 sp block=20; "
+    "tp=2 sp cp=2 selective=mlp; pp=4 layout=Et*14|t*13|t*14|t*11L; tp=2 sp pp=2 vpp=2",
+    ("qwen3-next-80b-a3b", 128): f"pp=4 ep=32 {_EXPERTS}; ep=64 uniform=1 {_EXPERTS}; "
+    f"tp=2 sp pp=4 vpp=3 ep=16 selective=gdn_norm_out,layernorm,moe_act {_EXPERTS}; "
+    f"cp=2 pp=8 ep=16 mbs=2 block=3 {_EXPERTS}",
+    (
+        "deepseek-v3.2",
+        1024,
+    ): f"pp=16 layout=Et*3|(t*4|)*14ttmL ep=64 selective=mla_up_proj,moe_act {_EXPERTS}; "
+    f"tp=2 sp pp=16 layout=Et*3|(t*4|)*14ttmL ep=64 {_EXPERTS}; "
+    f"pp=8 layout=Et*7|(t*8|)*6t*6mL ep=64 uniform=1 {_EXPERTS}",
+    ("nemotron-3-super", 128): f"tp=2 sp pp=4 ep=32 {_EXPERTS}",
 }
 PACKED = "tp=2 sp; uniform=1; tp=2 cp=2 sp selective=mlp; pp=2 block=8"
 SMALL = {
@@ -174,9 +190,10 @@ def compare(folder, chosen, meta, **settings):
     return comparisons
 
 
-def main(kind):
+def main(kind, only=""):
     muon = dict.fromkeys(FULL_SIZE, MUON)
     modern = [modern_case(*job, knobs) for job, listed in MODERN.items() for knobs in listed.split(";")]
+    hybrids = [modern_case(*job, knobs) for job, listed in HYBRIDS.items() for knobs in listed.split(";")]
     rows = {"packed": True, "documents": Documents(lengths=(400,))}
     packed = [Case(job.but(**rows), config) for job, config in cases({"llama3-8b": PACKED})]
     sweeps = {
@@ -184,10 +201,11 @@ def main(kind):
         "cpu": [(cases(SMALL, small=True), False)],
         "te": [(cases(WITH_TE), True)],
         "modern": [(modern, True)],
+        "hybrids": [([one for one in hybrids if one.job.model.name.startswith(only)], True)],
         "packed": [(packed, True)],
         "muon": [(cases(muon, small=True, optimizer="muon"), False), (cases(muon, optimizer="muon"), True)],
     }
-    settings = {"software": Software()} if kind in ("te", "modern", "packed") else {}
+    settings = {"software": Software()} if kind in ("te", "modern", "packed", "hybrids") else {}
     for chosen, meta in sweeps[kind]:
         with tempfile.TemporaryDirectory() as folder:
             comparisons = compare(Path(folder), chosen, meta, **settings)
@@ -200,6 +218,7 @@ def main(kind):
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2 or sys.argv[1] not in ("meta", "cpu", "muon", "te", "modern", "packed"):
+    kinds = ("meta", "cpu", "muon", "te", "modern", "packed", "hybrids")
+    if len(sys.argv) not in (2, 3) or sys.argv[1] not in kinds:
         sys.exit(__doc__)
-    main(sys.argv[1])
+    main(*sys.argv[1:])

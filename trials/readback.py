@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.utils import get_model_config
+from megatron.core.utils import get_attr_wrapped_model, get_model_config
 
 from .errors import ConfigMismatchError
 from .plan import RankPlan
@@ -68,9 +68,24 @@ def _built(plan: RankPlan, training: Training) -> Iterator[tuple[str, str, Any]]
                 yield "grad_reduce_in_fp32", "gradient buffer", buffer.grad_data.dtype == torch.float32
     chunks = len(training.chunks)
     yield "virtual_pipeline_model_parallel_size", "model", chunks if chunks > 1 else None
+    layout = plan.knobs["pipeline_model_parallel_layout"]
+    if layout and get_model_config(training.chunks[0]).is_hybrid_model:
+        yield "pipeline_model_parallel_layout", "model", _hybrid_layout(layout, len(stages), training)
     for shape in training.input_shapes:
         packed = math.prod(shape) * context / plan.seq_length  # several samples in one row
         yield "micro_batch_size", "input", packed if shape[0] == 1 and packed > 1 else shape[0]
+
+
+def _hybrid_layout(asked: str, stages: int, training: Training) -> str:
+    """Returns `asked` if this rank's chunks have as many layers as it gives them."""
+    from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
+
+    own = PipelineParallelLayerLayout(asked, stages).layout[parallel_state.get_pipeline_model_parallel_rank()]
+    wanted = [sum(part.name == "decoder" for part in chunk) for chunk in own]
+    built = [
+        get_attr_wrapped_model(chunk, "decoder").num_layers_per_pipeline_rank for chunk in training.chunks
+    ]
+    return asked if built == wanted else f"chunks of {built} layers"
 
 
 def _value(holder: Any, name: str, plan: RankPlan) -> Any:
@@ -88,6 +103,8 @@ def _value(holder: Any, name: str, plan: RankPlan) -> Any:
             return sorted(value or ()) if holder.fine_grained_activation_offloading else []
         case "cuda_graph_modules":
             return sorted(module.name for module in value or ())
+        case "pipeline_model_parallel_layout" if holder.is_hybrid_model:
+            return _UNREAD  # Its pattern holds the split, so `_built` counts the layers.
         case "pipeline_model_parallel_layout" if value is not None:  # the same layout has many spellings
             asked = plan.knobs[name]
             same = asked and type(value)(asked, holder.pipeline_model_parallel_size).layout == value.layout

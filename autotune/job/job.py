@@ -210,6 +210,7 @@ class Job(Record):
             f"{self.model.name} on {self.gpus} x {self.gpu_type}, "
             f"sequence {self.seq_length}, global batch {self.global_batch_size}"
             + ("" if self.precision == "bf16" else f", {self.precision_name}")
+            + (", text only, without the vision tower" if self.model.details.text_only else "")
             + (", packed" if self.packed else "")
             + (f", documents of {self.mean_length:,.0f} tokens on average" if self.documents else "")
             + (f", {self.lora}" if self.lora else "")

@@ -13,6 +13,7 @@ from autotune.models.model import Model
 from autotune.schema import Record
 
 DEFAULT_TARGETS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
+MIXER_TARGETS = ("in_proj", "out_proj")  # Mamba and DeltaNet have these in place of attention's two.
 MAX_RANK = 4096
 # Hugging Face splits the layers that Megatron fuses, so its names have no exact counterpart.
 _HUGGING_FACE = {
@@ -54,7 +55,7 @@ class Lora(Record):
         def count(block: Block) -> float:
             return sum(part.size for part in self.adapters(block.parameters(Sharding()), Sharding()))
 
-        return round(model.sum_layers(count) + model.mtp_num_layers * sum(map(count, model.layers[-1])))
+        return round(model.sum_layers(count) + model.mtp_copies * sum(map(count, model.mtp_blocks)))
 
     def on(self, model: Model) -> "Lora":
         """Returns a trainer's LoRA as `make_lora` would, without the targets that the model cannot have."""
@@ -81,7 +82,7 @@ def make_lora(model: Model, rank: int | None, targets: str | Sequence[str] | Non
         raise InputError(f"--lora-rank must be from 1 to {MAX_RANK:,}, not {rank:,}.")
     present = linear_modules(model)
     if targets is None:
-        return Lora(rank=rank, targets=tuple(name for name in DEFAULT_TARGETS if name in present))
+        return Lora(rank=rank, targets=tuple(n for n in (*DEFAULT_TARGETS, *MIXER_TARGETS) if n in present))
     text = targets if isinstance(targets, str) else ",".join(targets)
     names = {name.strip("[]'\"") for name in text.lower().replace(",", " ").split()} - {""}
     if not names:

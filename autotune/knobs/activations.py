@@ -14,6 +14,7 @@ from autotune.knobs.checkpoints import EVERY_FORMAT
 from autotune.knobs.experts import OVERLAP
 from autotune.knobs.knob import Need, RowValues, Rule, at_default, flag, knob
 from autotune.knobs.split import SPLIT_KNOBS, model_chunks
+from autotune.models.blocks.delta_net import NORM_OUT, GatedDeltaNet
 from autotune.models.blocks.experts import Experts
 from autotune.models.blocks.latent_attention import LatentAttention
 from autotune.models.blocks.mlp import Mlp
@@ -66,6 +67,10 @@ def _recompute_choices(job: Job) -> list[Modules]:
         usual = [*cheap, *(("mla_up_proj", *modules) for modules in [(), *feed_forward])]
     else:
         usual = feed_forward if model.moe else [("mlp",), ("core_attn", "mlp"), ("layernorm",)]
+    if model.moe and model.blocks_of(GatedDeltaNet):
+        usual += [(NORM_OUT, "layernorm", "moe_act"), (NORM_OUT, "layernorm", "moe")]
+    elif model.blocks_of(GatedDeltaNet):
+        usual.append((NORM_OUT, "mlp"))
     return _offered([("core_attn",), *usual], [block.recompute_modules for block in model.blocks])
 
 
@@ -283,6 +288,11 @@ class ActivationKnobs:
                 _NO_OFFLOAD_WITH_LORA,
                 lambda t: (t["cpu_offloading_num_layers"] > 0) & (t.job.lora is not None),
                 twin={"cpu_offloading_num_layers": 0},
+            ),
+            Rule(
+                "Megatron's hybrids ignore cpu_offloading_num_layers.",
+                lambda t: (t["cpu_offloading_num_layers"] > 0) & bool(t.model.hybrid),
+                own_config="reset",
             ),
             Rule(
                 "At least one of the {job.model.num_layers} layers must stay on the GPU.",

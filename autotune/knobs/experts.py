@@ -166,6 +166,11 @@ class ExpertKnobs:
             fine_tuning.SHARED_ADAPTERS_NEED_GROUPS,
             _needs_transformer_engine("moe_grouped_gemm"),
             Rule(
+                "Megatron's hybrids always group their experts' products, so they need moe_grouped_gemm.",
+                lambda t: ~t["moe_grouped_gemm"] & bool(t.model.hybrid and t.model.moe),
+                own_config="warned",
+            ),
+            Rule(
                 "For experts with biases, moe_grouped_gemm needs bias_dropout_fusion off.",
                 lambda t: (
                     t["moe_grouped_gemm"] & t["bias_dropout_fusion"].astype(bool) & t.model.add_bias_linear
@@ -200,6 +205,15 @@ class ExpertKnobs:
                 lambda t: t["moe_router_fusion"] & t.runs(lambda k: k.on_cpu or not k.fused),
             ),
         ),
+        **_PASSES,
+    )
+    use_fused_weighted_squared_relu: bool = flag(
+        False,
+        held=True,
+        trades="Applies the router's weights inside the experts' squared ReLU, which keeps one tensor less.",
+        label="fused-squared-relu",
+        resumes=EVERY_FORMAT,
+        needs=Need("experts with a squared ReLU", lambda t: bool(t.model.moe and t.model.squared_relu)),
         **_PASSES,
     )
     moe_token_dispatcher_type: str = word(
@@ -331,6 +345,10 @@ class ExpertKnobs:
         ),
         rules=(
             _needs_transformer_engine(OVERLAP),
+            Rule(
+                f"Megatron's hybrids have no schedule for {OVERLAP}.",
+                lambda t: t[OVERLAP] & bool(t.model.hybrid),
+            ),
             Rule(
                 f"{OVERLAP} allows at most one layer of multi-token prediction.",
                 lambda t: t[OVERLAP] & (t.model.mtp_num_layers > 1),

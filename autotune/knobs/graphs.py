@@ -11,6 +11,7 @@ from autotune.knobs.arrays import Mask
 from autotune.knobs.experts import CAPACITY, DISPATCHER, OVERLAP, pads
 from autotune.knobs.knob import Need, Rule, at_default, knob, word
 from autotune.models.blocks.attention import Attention
+from autotune.models.blocks.mamba import Mamba
 from autotune.models.blocks.mlp import Mlp
 
 if TYPE_CHECKING:
@@ -23,7 +24,8 @@ IMPL, MODULES = "cuda_graph_impl", "cuda_graph_modules"
 def _module_choices(job: Job) -> list[tuple[str, ...] | None]:
     """The experts get a different number of tokens each time, so no graph can hold them."""
     router = ("moe_preprocess", "moe_router")
-    return [("attn", *router), router] if job.model.moe else [None]
+    mixers = ("attn", "mamba") if job.model.blocks_of(Mamba) else ("attn",)
+    return [(*mixers, *router), router] if job.model.moe else [None]
 
 
 def _by_layer(t: ConfigTable) -> Mask:
@@ -114,7 +116,7 @@ class GraphKnobs:
     cuda_graph_modules: tuple[str, ...] | None = knob(
         None,
         kind="words",
-        choices=("attn", "mlp", "moe", "moe_router", "moe_preprocess"),
+        choices=("attn", "mlp", "moe", "moe_router", "moe_preprocess", "mamba"),
         values=_module_choices,
         enabled_by=(IMPL,),
         trades="The parts of a layer that its graph records. Null means the whole layer.",

@@ -12,6 +12,7 @@ from autotune.knobs.checkpoints import EVERY_FORMAT
 from autotune.knobs.knob import Need, Rule, at_default, flag, spell_value, word
 from autotune.models.block import Kernels
 from autotune.models.blocks.attention import Attention
+from autotune.models.blocks.sparse_attention import SparseAttention
 from autotune.models.model import Model
 
 if TYPE_CHECKING:
@@ -38,7 +39,12 @@ def _needs_transformer_engine(name: str, value: Any) -> tuple[Rule]:
 
 
 def _lacks_fused_rotation(job: Job, software: Software) -> bool:
-    return job.model.mla is not None and software.standin_kernels
+    return job.model.mla is not None and (software.standin_kernels or has_sparse_attention(job.model))
+
+
+def has_sparse_attention(model: Model) -> bool:
+    """Megatron then refuses apply_rope_fusion, so its null means off."""
+    return bool(model.blocks_of(SparseAttention))
 
 
 def has_expert_biases(model: Model) -> bool:
@@ -68,6 +74,11 @@ class KernelKnobs:
                     (t.equals("transformer_impl", "local") | (not t.software.transformer_engine))
                     & (t.job.quantization is not None)
                 ),
+            ),
+            Rule(
+                "Megatron builds hybrids only from Transformer Engine's layers.",
+                lambda t: t.equals("transformer_impl", "local") & bool(t.model.hybrid),
+                own_config="reset",
             ),
             Rule(
                 "Megatron's local layers fail on experts with biases, which they add in place.",
@@ -162,6 +173,10 @@ class KernelKnobs:
         needs=Need("rotary positions", lambda t: t.model.rotary),
         rules=(
             *_needs_transformer_engine("apply_rope_fusion", True),
+            Rule(
+                "Megatron refuses apply_rope_fusion with sparse attention.",
+                lambda t: t.equals("apply_rope_fusion", True) & has_sparse_attention(t.model),
+            ),
             Rule(
                 "Latent attention's fused rotation needs a GPU: its Triton kernel has no stand-in.",
                 lambda t: t.equals("apply_rope_fusion", True) & _lacks_fused_rotation(t.job, t.software),

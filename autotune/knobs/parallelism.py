@@ -12,6 +12,7 @@ from autotune.knobs.arrays import Counts, Mask
 from autotune.knobs.checkpoints import ANY_BUCKETS, EVERY_FORMAT, RESHARDED
 from autotune.knobs.knob import Need, RowTest, Rule, SavedShape, divisors, flag, knob, word
 from autotune.models.blocks.attention import Attention
+from autotune.models.blocks.mixer import Mixer
 from autotune.models.blocks.mlp import Mlp
 
 if TYPE_CHECKING:
@@ -51,6 +52,8 @@ def cannot_quantize(t: ConfigTable, side: Counts) -> Mask | bool:
 def _odd_widths(t: ConfigTable) -> Mask | bool:
     widths = [block.ffn_hidden_size for block in t.model.blocks_of(Mlp)]
     widths += [block.query_size for block in t.model.blocks_of(Attention) if t.model.mla is None]
+    for mixer in t.model.blocks_of(Mixer):
+        widths += [mixer.projected_size, mixer.inner_size]
     widths.append((t.model.moe and t.model.moe.moe_shared_expert_intermediate_size) or 0)
     return cannot_quantize(t, math.gcd(*widths) // t.tp)
 
@@ -81,7 +84,9 @@ def _virtual_sizes(job: Job) -> list[int | None]:
     """Returns the virtual sizes worth trying. The embedding and the loss can each count as one more layer."""
     layers = job.model.num_layers
     sizes = {size for more in range(3) for size in divisors(layers + more)[1:-1]}
-    if job.model.moe:  # A pipeline layout can split its layers into any number of chunks.
+    if (
+        job.model.moe or job.model.mixes_layers
+    ):  # A pipeline layout can split its layers into any number of chunks.
         sizes = {size for size in sizes | {2, 4, 8} if size <= MAX_MOE_CHUNKS}
     return [None, *sorted(sizes)]
 

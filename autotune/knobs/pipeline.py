@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +14,14 @@ from autotune.knobs import fine_tuning
 from autotune.knobs.arrays import Counts, Mask
 from autotune.knobs.checkpoints import EVERY_FORMAT, RESHARDED
 from autotune.knobs.knob import Need, Rule, flag, knob
-from autotune.knobs.split import balanced_layout, layers_per_chunk, layout_chunks, normal_layout
+from autotune.knobs.split import (
+    SPLIT_KNOBS,
+    balanced_layout,
+    layers_per_chunk,
+    layout_chunks,
+    model_chunks,
+    normal_layout,
+)
 
 if TYPE_CHECKING:
     from autotune.knobs.table import ConfigTable
@@ -49,7 +57,7 @@ def _counted_ends(t: ConfigTable) -> Counts:
     """
     layers, chunks = t.model.num_layers, t.pp * t.vpp
     evens_out = [((layers + ends) % chunks == 0) & (layers + ends >= 2 * chunks) for ends in (1, 2)]
-    return np.where(layers % t.pp == 0, 0, np.select(evens_out, [1, 2], 0))
+    return np.where((layers % t.pp == 0) | bool(t.model.hybrid), 0, np.select(evens_out, [1, 2], 0))
 
 
 def _end_layers(t: ConfigTable) -> Counts:
@@ -67,7 +75,9 @@ def _balanced_layouts(t: ConfigTable) -> NDArray[np.str_]:
 
 
 def _is_simplest_split(t: ConfigTable) -> Mask:
-    """The first round gives a layout only to a mixture of experts whose layers split in no simpler way."""
+    """The first round gives a layout to unequal layers, and to experts that split in no simpler way."""
+    if t.model.mixes_layers or not all(t.model.chunk_starts):
+        return ~t.equals(LAYOUT, None)
     even = (t.model.num_layers % (t.pp * t.vpp) == 0) | (_counted_ends(t) > 0)
     return t.equals(LAYOUT, None) == (even | (t.model.moe is None))
 
@@ -80,7 +90,18 @@ def _misplaces_prediction(t: ConfigTable) -> Mask:
     """Multi-token prediction must be complete, and in the last chunk of a stage."""
     chunks_after = _in_layout(t, lambda chunks: "|".join(chunks).partition("m")[2].count("|"))
     depths = _in_layout(t, lambda chunks: "".join(chunks).count("m"))
-    return (depths != t.model.mtp_num_layers) | (chunks_after >= t.pp)
+    return (depths != t.model.mtp_num_layers) | (chunks_after >= (1 if t.model.hybrid else t.pp))
+
+
+def _parts_shared_indexer(t: ConfigTable) -> Mask | bool:
+    def parts(*split: Any) -> bool:
+        sizes = (chunk.count("t") for chunk in model_chunks(t.model.num_layers, 0, *split))
+        return not all(t.model.chunk_starts[min(end, t.model.num_layers)] for end in accumulate(sizes))
+
+    if all(t.model.chunk_starts):
+        return False
+    first, group = t.groups(SPLIT_KNOBS)
+    return np.array(list(map(parts, *(t.values(name, first) for name in SPLIT_KNOBS))), bool)[group]
 
 
 def _has_empty_stage(t: ConfigTable) -> Mask:
@@ -125,7 +146,7 @@ class PipelineKnobs:
         balanced=_balanced_layouts,
         first_round=_is_simplest_split,
         trades="Lists the layers of each model chunk, so that the stage with the loss is no slower than "
-        "the others.",
+        "the others. A hybrid's export has it as the bars in hybrid_layer_pattern.",
         refines=("pipeline_model_parallel_size", "virtual_pipeline_model_parallel_size"),
         label="chunks:{}",
         summary=layers_per_chunk,
@@ -182,6 +203,19 @@ class PipelineKnobs:
             Rule(
                 "An end stage's own number of layers cannot be combined with counting the embedding or loss.",
                 lambda t: ((t[FIRST] > 0) | (t[LAST] > 0)) & (t[EMBEDDING] | t[LOSS]),
+            ),
+            Rule(
+                "A hybrid cannot count the embedding or the loss as a layer. Give it a pipeline layout.",
+                lambda t: (t[EMBEDDING] | t[LOSS]) & bool(t.model.hybrid),
+            ),
+            Rule(
+                "An interleaved hybrid cannot give an end stage its own number of layers. Give it a pipeline "
+                "layout.",
+                lambda t: ((t[FIRST] > 0) | (t[LAST] > 0)) & (t.vpp > 1) & bool(t.model.hybrid),
+            ),
+            Rule(
+                "A layer that reuses an earlier layer's indexer must be in the same model chunk.",
+                _parts_shared_indexer,
             ),
             Rule(
                 "Pipeline parallelism must divide the {job.model.num_layers} layers, "

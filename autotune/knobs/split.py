@@ -5,10 +5,11 @@ Chunks are in the model's order, so chunk `n` is on stage `n % pipeline size`.
 
 import re
 from functools import lru_cache
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 from autotune.errors import InputError
+from autotune.knobs.balance import balanced_sizes
 from autotune.models.model import Model
 
 SPLIT_KNOBS = (
@@ -82,12 +83,16 @@ def model_chunks(layers: int, depths: int, pp: int, *split: Any) -> list[str]:
 
 @lru_cache(maxsize=2**10)
 def balanced_layout(model: Model, seq_length: int, pp: int, vpp: int) -> str | None:
-    """Returns the layout that gives the slowest stage the fewest FLOPs, taking every layer at the mean cost.
+    """Returns the layout that gives the slowest stage the fewest FLOPs.
 
-    It returns None if that is an even split, or if there are too few layers to fill the chunks.
+    Layers of similar cost are all taken at their mean. It returns None if that is an even split, or if
+    there are too few layers to fill the chunks.
     """
     if pp == 1 or pp * vpp > model.num_layers + 1:
         return None
+    if model.mixes_layers or not all(model.chunk_starts):
+        sizes = balanced_sizes(model, seq_length, pp, vpp)
+        return layout_of_sizes(sizes, model.mtp_num_layers) if len(set(sizes)) > 1 else None
     mean_layer = model.sum_layers(lambda block: block.forward_flops(seq_length)) / model.num_layers
     head = model.head.forward_flops(seq_length) / mean_layer
     sizes = [1] * (pp * vpp - 1) + [0]
@@ -99,7 +104,21 @@ def balanced_layout(model: Model, seq_length: int, pp: int, vpp: int) -> str | N
         chunk = min(range(stage, pp * vpp, pp), key=lambda n: sizes[n] + extra[n])
         sizes[chunk] += 1
         loads[stage] += 1
-    return None if len(set(sizes)) == 1 else spell_layout(tuple(_with_ends(sizes, model.mtp_num_layers)))
+    return None if len(set(sizes)) == 1 else layout_of_sizes(sizes, model.mtp_num_layers)
+
+
+def hybrid_pattern(model: Model, knobs: Any) -> str:
+    """Returns a hybrid's pattern, with bars between its model chunks wherever a config needs them."""
+    assert model.hybrid
+    if not (knobs.pipeline_model_parallel_layout or knobs.virtual_pipeline_model_parallel_size):
+        return str(model.hybrid)
+    split = (getattr(knobs, name) for name in SPLIT_KNOBS)
+    ends = [0, *accumulate(chunk.count("t") for chunk in model_chunks(model.num_layers, 0, *split))]
+    return str(model.hybrid._replace(chunks=tuple(model.hybrid.layers[a:b] for a, b in pairwise(ends))))
+
+
+def layout_of_sizes(sizes: list[int], depths: int) -> str:
+    return spell_layout(tuple(_with_ends(sizes, depths)))
 
 
 def _with_ends(sizes: list[int], depths: int) -> list[str]:

@@ -102,7 +102,8 @@ def _gpt2(config: ConfigKeys) -> Json:
     }
 
 
-def _llama(config: ConfigKeys, family: Json = LLAMA) -> Json:
+def read_llama(config: ConfigKeys, family: Json = LLAMA, biases_only_qkv: bool = False) -> Json:
+    """With `biases_only_qkv`, the config's attention_bias leaves the attention's output without one."""
     tied, biased = family["share_embeddings_and_output_weights"], family["add_bias_linear"]
     defaults = class_defaults(str(config["model_type"]).lower())
     rope, details = read_rope(config, defaults)
@@ -110,7 +111,8 @@ def _llama(config: ConfigKeys, family: Json = LLAMA) -> Json:
     config.expect("hidden_act", *activations)
     config.expect("rope_interleaved", False)
     attention_bias, mlp_bias = config.get("attention_bias", biased), config.get("mlp_bias", biased)
-    if attention_bias != mlp_bias:  # Megatron has one switch for the attention's output and for the MLP
+    # Megatron has one switch for the attention's output and for the MLP.
+    if attention_bias != mlp_bias and not biases_only_qkv:
         config.reject("attention_bias" if attention_bias != biased else "mlp_bias")
     return (family | _shape(config) | rope) | {
         "num_query_groups": config.get("num_key_value_heads"),
@@ -125,7 +127,7 @@ def _llama(config: ConfigKeys, family: Json = LLAMA) -> Json:
 
 
 def _mistral(config: ConfigKeys) -> Json:
-    return _llama(config) | hf_window(config)
+    return read_llama(config) | hf_window(config)
 
 
 def _mixtral(config: ConfigKeys) -> Json:
@@ -143,44 +145,44 @@ def _phi3(config: ConfigKeys) -> Json:
 
 def _qwen(config: ConfigKeys, has_window: Callable[[int, int], bool]) -> Json:
     """`has_window` takes a layer's number and `max_window_layers`, which each class uses in its own way."""
-    fields, limit = _llama(config), config.get("max_window_layers", 28)
+    fields, limit = read_llama(config), config.get("max_window_layers", 28)
     config.expect("use_mrope", False)
     return fields | hf_window(
         config, [int(has_window(layer, limit)) for layer in range(fields["num_layers"])]
     )
 
 
-def _qwen2(config: ConfigKeys) -> Json:
+def qwen2(config: ConfigKeys) -> Json:
     return _qwen(config, lambda layer, limit: layer >= limit) | {"add_qkv_bias": config.get("qkv_bias", True)}
 
 
 def _qwen2_moe(config: ConfigKeys) -> Json:
     fields = _qwen(config, lambda layer, limit: layer % 2 == 0 and layer < limit)
-    return fields | _qwen_experts(config) | {"add_qkv_bias": config.get("qkv_bias", True)}
+    return fields | qwen_experts(config) | {"add_qkv_bias": config.get("qkv_bias", True)}
 
 
-def _qwen3(config: ConfigKeys) -> Json:
+def qwen3(config: ConfigKeys) -> Json:
     return _qwen(config, lambda layer, limit: layer >= limit) | {"qk_layernorm": True}
 
 
-def _qwen3_moe(config: ConfigKeys) -> Json:
+def qwen3_moe(config: ConfigKeys) -> Json:
     config.expect("use_qk_norm", True)
     config.expect("qkv_bias", False)
-    return _qwen(config, lambda layer, limit: True) | _qwen_experts(config) | {"qk_layernorm": True}
+    return _qwen(config, lambda layer, limit: True) | qwen_experts(config) | {"qk_layernorm": True}
 
 
-def _layer_pattern(config: ConfigKeys, has_experts: Callable[[int], bool]) -> int | list[int]:
+def layer_pattern(config: ConfigKeys, has_experts: Callable[[int], bool]) -> int | list[int]:
     pattern = [int(has_experts(layer)) for layer in range(config["num_hidden_layers"])]
     return 1 if all(pattern) else pattern
 
 
-def _qwen_experts(config: ConfigKeys) -> Json:
+def qwen_experts(config: ConfigKeys) -> Json:
     step, dense = config.get("decoder_sparse_step", 1), config.get("mlp_only_layers", ())
     shared = config.get("shared_expert_intermediate_size") or None
     return hf_experts(
         config,
         config["moe_intermediate_size"],
-        moe_layer_freq=_layer_pattern(config, lambda layer: layer not in dense and (layer + 1) % step == 0),
+        moe_layer_freq=layer_pattern(config, lambda layer: layer not in dense and (layer + 1) % step == 0),
         moe_shared_expert_intermediate_size=shared,
         moe_shared_expert_gate=shared is not None,
         moe_router_pre_softmax=not config.get("norm_topk_prob", False),
@@ -220,30 +222,42 @@ def _deepseek_router(config: ConfigKeys) -> Json:
     }
 
 
-def _deepseek(config: ConfigKeys, aux_loss: float, **router: Any) -> Json:
+def deepseek_experts(config: ConfigKeys, aux_loss: float, **router: Any) -> Json:
+    """Reads the experts and the multi-token prediction, which GLM has in common with DeepSeek."""
     first, step = config.get("first_k_dense_replace", 0), config.get("moe_layer_freq", 1)
-    fields, width = _llama(config), config["moe_intermediate_size"]
-    latent = hf_latent_attention(config, fields["details"])
-    config.ignore("auto_map")  # DeepSeek's own code, which is what Megatron implements
+    kinds, width = config.get("mlp_layer_types"), config["moe_intermediate_size"]
+    if kinds and (set(kinds) - {"dense", "sparse"} or len(kinds) < config["num_hidden_layers"]):
+        raise InputError("Its mlp_layer_types must be 'dense' or 'sparse' for each layer.")
+
+    def has_experts(layer: int) -> bool:
+        return bool(kinds[layer] == "sparse" if kinds else layer >= first and layer % step == 0)
+
     experts = hf_experts(
         config,
         width,
-        moe_layer_freq=_layer_pattern(config, lambda layer: layer >= first and layer % step == 0),
+        moe_layer_freq=layer_pattern(config, has_experts),
         moe_shared_expert_intermediate_size=width * config.get("n_shared_experts", 0) or None,
         **_deepseek_router(config),
         **router,
     )
     coefficient = config.first("aux_loss_alpha", "router_aux_loss_coef")
     experts["moe"]["moe_aux_loss_coeff"] = aux_loss if coefficient is None else coefficient
-    return fields | experts | latent | {"mtp_num_layers": config.get("num_nextn_predict_layers", 0)}
+    return experts | {"mtp_num_layers": config.first("num_nextn_predict_layers", "num_mtp_layers") or 0}
 
 
-def _deepseek_v3(config: ConfigKeys) -> Json:
+def _deepseek(config: ConfigKeys, aux_loss: float, **router: Any) -> Json:
+    fields = read_llama(config)
+    latent = hf_latent_attention(config, fields["details"])
+    config.ignore("auto_map")  # DeepSeek's own code, which is what Megatron implements
+    return fields | deepseek_experts(config, aux_loss, **router) | latent
+
+
+def deepseek_v3(config: ConfigKeys) -> Json:
     return _deepseek(config, 1e-4, moe_router_dtype="fp32")
 
 
 def _gemma(config: ConfigKeys) -> Json:
-    fields = _llama(config, GEMMA)
+    fields = read_llama(config, GEMMA)
     config.expect("hidden_activation", *_GELU)
     config.expect("use_bidirectional_attention", False)
     config.expect("query_pre_attn_scalar", fields["kv_channels"])
@@ -269,37 +283,39 @@ def _gpt_oss(config: ConfigKeys) -> Json:
     if not config.get("output_router_logits"):
         experts["moe"] |= {"moe_aux_loss_coeff": 0, "moe_router_load_balancing_type": "none"}
     clamp = {"activation_func_clamp_value": config.get("swiglu_limit", 7.0)}
-    return _llama(config, GPT_OSS) | hf_window(config, 2) | experts | clamp
+    return read_llama(config, GPT_OSS) | hf_window(config, 2) | experts | clamp
 
 
 def _olmoe(config: ConfigKeys) -> Json:
     pre_softmax = not config.get("norm_topk_prob", False)
     experts = hf_experts(config, config["intermediate_size"], 0.01, moe_router_pre_softmax=pre_softmax)
-    return _llama(config, OLMOE) | experts
+    return read_llama(config, OLMOE) | experts
 
 
-READERS: dict[str, Callable[[ConfigKeys], Json]] = {
+Reader = Callable[[ConfigKeys], Json]
+# The first releases read these, so `first_reading.py` applies to them. `readers.py` adds the others.
+FIRST_READERS: dict[str, Reader] = {
     "esm": _esm,
     "nv_esm": _nv_esm,
     "bert": _bert,
     "gpt2": _gpt2,
-    "llama": _llama,
+    "llama": read_llama,
     "mistral": _mistral,
     "mixtral": _mixtral,
-    "qwen2": _qwen2,
+    "qwen2": qwen2,
     "qwen2_moe": _qwen2_moe,
-    "qwen3": _qwen3,
-    "qwen3_moe": _qwen3_moe,
+    "qwen3": qwen3,
+    "qwen3_moe": qwen3_moe,
     "deepseek_v2": lambda config: _deepseek(config, 1e-3),
-    "deepseek_v3": _deepseek_v3,
-    "kimi_k2": _deepseek_v3,
+    "deepseek_v3": deepseek_v3,
+    "kimi_k2": deepseek_v3,
     "gpt_oss": _gpt_oss,
     "gemma": _gemma,
     "gemma2": _gemma2,
     "gemma3_text": _gemma3,
     "phi3": _phi3,
-    "olmo": lambda config: _llama(config) | {"normalization": "LayerNorm", "norm_weights": False},
-    "olmo2": lambda config: _llama(config, OLMO2),
-    "olmo3": lambda config: _llama(config, OLMO2) | hf_window(config, 4),
+    "olmo": lambda config: read_llama(config) | {"normalization": "LayerNorm", "norm_weights": False},
+    "olmo2": lambda config: read_llama(config, OLMO2),
+    "olmo3": lambda config: read_llama(config, OLMO2) | hf_window(config, 4),
     "olmoe": _olmoe,
 }

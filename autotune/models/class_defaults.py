@@ -23,7 +23,42 @@ _DEEPSEEK_V3 = _DEEPSEEK | {
 _GEMMA2: Json = {"head_dim": 256, "num_key_value_heads": 4, "sliding_window": 4096}
 _GEMMA2 |= {"query_pre_attn_scalar": 256, "max_position_embeddings": 8192}
 _OLMO: Json = {"rms_norm_eps": 1e-5}
+_GLM: Json = _DEEPSEEK_V3 | {"rms_norm_eps": 1e-5, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+_GLM_MOE = {key: value for key, value in _GLM.items() if key != "q_lora_rank"}
+_HALF_ROTATED: Json = {"partial_rotary_factor": 0.5, "max_position_embeddings": 131072}
+_QWEN3_5: Json = {"head_dim": 256, "partial_rotary_factor": 0.25, "max_position_embeddings": 32768}
+# No layer of these has the dense MLP, whose width their configs may leave out.
+_QWEN3_NEXT = _QWEN3_5 | {"num_key_value_heads": 2, "norm_topk_prob": True, "intermediate_size": 5632}
+_QWEN3_NEXT |= {"shared_expert_intermediate_size": 512}
+_QWEN_VL: Json = _QWEN | {"num_key_value_heads": 8, "rope_theta": 1_000_000, "rms_norm_eps": 1e-5}
 _BY_TYPE: dict[str, Json] = {
+    "qwen3_next": _QWEN3_NEXT,
+    "qwen3_5_text": _QWEN3_5 | {"num_key_value_heads": 4},
+    "qwen3_5_moe_text": _QWEN3_NEXT,
+    "qwen2_vl_text": _QWEN_VL,
+    "qwen2_5_vl_text": _QWEN_VL,
+    "qwen3_vl_text": {"num_key_value_heads": 32, "head_dim": 128, "rope_theta": 500_000},
+    "qwen3_vl_moe_text": {"num_key_value_heads": 16, "norm_topk_prob": True, "rope_theta": 500_000},
+    "deepseek_v32": _DEEPSEEK_V3,
+    "glm_moe_dsa": _GLM | {"q_lora_rank": 2048, "first_k_dense_replace": 3},
+    "glm4_moe_lite": _GLM | {"q_lora_rank": 768, "routed_scaling_factor": 1.8},
+    "glm4_moe": _GLM_MOE | _HALF_ROTATED | {"num_key_value_heads": 8, "routed_scaling_factor": 1.0},
+    "glm4": _HALF_ROTATED
+    | {"num_key_value_heads": 2, "head_dim": 128, "attention_bias": True, "rms_norm_eps": 1.5625e-7},
+    "minimax_m2": {"num_key_value_heads": 8, "head_dim": 128, "rope_theta": 5_000_000},
+    "llama4_text": {
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 500_000,
+        "attention_chunk_size": 8192,
+    },
+    "smollm3": {
+        "num_key_value_heads": 4,
+        "tie_word_embeddings": True,
+        "use_sliding_window": False,
+        "rope_theta": 2_000_000,
+    },
     "mistral": _MISTRAL | {"sliding_window": 4096},
     "mixtral": _MISTRAL | {"rope_theta": 1_000_000, "rms_norm_eps": 1e-5},
     "qwen2": _QWEN | {"num_key_value_heads": 32},

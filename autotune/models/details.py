@@ -2,6 +2,7 @@
 
 from pydantic import PositiveFloat, PositiveInt
 
+from autotune.models.trunk import LayerPattern
 from autotune.schema import Record
 
 UNRECORDED = (
@@ -25,6 +26,9 @@ class Details(Record):
     yarn_rotary_scaling_factor: PositiveFloat = 1.0
     yarn_mscale: float = 1.0
     yarn_mscale_all_dim: float = 0.0
+    layernorm_zero_centered_gamma: bool = False  # whether a norm stores its weights less one
+    no_rope_freq: LayerPattern | None = None  # selects the layers without rotary positions
+    text_only: bool = False  # whether it is the language model of a config that also has a vision tower
     token_dropout: bool = False  # ESM-2 zeroes the embeddings of masked tokens, and rescales the others
 
     # The settings that no field can hold, each as its source spelled it. A trainer that builds the model from

@@ -6,12 +6,21 @@ from typing import Any
 from autotune.errors import InputError
 from autotune.models.blocks.registry import BLOCKS
 from autotune.models.details import Details
+from autotune.models.hybrid import HybridPattern
 from autotune.models.settings import Setting, settings_of
 from autotune.models.trunk import Trunk
 
-_NOT_IN_MEGATRON = ("family", "norm_placement", "norm_weights", "squared_relu", "gate_activation")
+_NOT_IN_MEGATRON: tuple[str, ...] = (
+    "family",
+    "norm_placement",
+    "norm_weights",
+    "squared_relu",
+    "gate_activation",
+)
+_NOT_IN_MEGATRON += ("mtp_hybrid_override_pattern",)  # Its hybrid_layer_pattern has those layers too.
 _TRUNK = [name for name in Trunk.model_fields if name not in _NOT_IN_MEGATRON]
 _DETAILS = ["init_method_std", "rope_scaling_factor", "seq_len_interpolation_factor"]
+_DETAILS += ["layernorm_zero_centered_gamma", "no_rope_freq"]
 _YARN = [name for name in Details.model_fields if name.startswith("yarn_")]
 # The config of latent attention has three of YaRN's settings under names without the prefix.
 _LATENT_YARN = {
@@ -35,6 +44,7 @@ def to_megatron(trunk: Trunk, details: Details, of_blocks: Mapping[str, Any]) ->
     activation = trunk.gate_activation if trunk.gated_linear_unit else "gelu"
     values["activation_func"] = "squared_relu" if trunk.squared_relu else activation
     values["mtp_num_layers"] = trunk.mtp_num_layers or None
+    values["hybrid_layer_pattern"] = trunk.hybrid and str(trunk.hybrid)
     values |= {name: getattr(details, field) for name, field in _detail_fields(values).items()}
     return {name: values[name] for name in MEGATRON_SETTINGS if name in values}
 
@@ -46,6 +56,12 @@ def from_megatron(given: Mapping[str, Any]) -> dict[str, Any]:
         for name, setting in MEGATRON_SETTINGS.items()
     }
     stored = {name: values[name] for name in _TRUNK if values[name] is not None}
+    if values["hybrid_layer_pattern"]:  # It overrides the numbers of layers, and turns on latent attention.
+        pattern = HybridPattern.parse(values["hybrid_layer_pattern"])
+        stored |= {"hybrid_layer_pattern": pattern.layers, "num_layers": len(pattern.layers)}
+        if pattern.depths:
+            stored |= {"mtp_hybrid_override_pattern": pattern.prediction, "mtp_num_layers": pattern.depths}
+        values["multi_latent_attention"] |= bool({"+", "D"} & set(str(pattern)))
     if values["activation_func"] == "squared_relu":
         stored["squared_relu"] = True
     elif values["gated_linear_unit"]:

@@ -16,6 +16,7 @@ from autotune.models.blocks.experts import Experts
 from autotune.models.blocks.latent_attention import LatentAttention
 from autotune.models.blocks.layer_block import LayerBlock
 from autotune.models.blocks.registry import BLOCKS
+from autotune.models.blocks.sparse_attention import SparseAttention
 from autotune.models.details import Details
 from autotune.models.embedding import Embedding, Head, NextTokenInput
 from autotune.models.trunk import Trunk
@@ -31,6 +32,8 @@ class Model(Trunk):
     name: str
     details: Details = Details()
     layers: tuple[Layer, ...] = Field(exclude=True, repr=False)
+    # The layers of one depth of multi-token prediction. Except in a hybrid, it has one like the model's last.
+    mtp_layers: tuple[Layer, ...] = Field(exclude=True, repr=False)
     # Blocks that the settings describe but no layer has, such as Mixtral's dense MLP. They cost nothing, and
     # are kept so that the model is written as it was read.
     unused: tuple[LayerBlock, ...] = Field(exclude=True, repr=False)
@@ -43,10 +46,11 @@ class Model(Trunk):
         stored = known_keys(data, STORED_KEYS)
         trunk = Trunk.model_validate({key: stored[key] for key in Trunk.model_fields if key in stored})
         blocks = [block for kind in BLOCKS if (block := _read_block(kind, trunk, stored))]
-        layers = tuple(map(_layer, zip(*(block.in_each_layer() for block in blocks), strict=True)))
-        unused = tuple(block for block in blocks if not any(block in layer for layer in layers))
+        layers, mtp_layers = _layers(trunk, blocks)
+        used = {block for layer in (*layers, *mtp_layers) for block in layer}
+        unused = tuple(block for block in blocks if block not in used)
         rest = {key: value for key, value in stored.items() if key not in _BLOCK_KEYS}
-        return rest | {"layers": layers, "unused": unused}
+        return rest | {"layers": layers, "mtp_layers": mtp_layers, "unused": unused}
 
     @model_serializer(mode="wrap")
     def _write(self, dump: Callable[[Self], dict[str, Any]], info: SerializationInfo) -> dict[str, Any]:
@@ -79,7 +83,13 @@ class Model(Trunk):
 
     def with_layers(self, numbers: Sequence[int]) -> Self:
         """Returns a model made of these layers of this one, counted from 0."""
-        return self.with_blocks(lambda block: block.for_layers(numbers), num_layers=len(numbers))
+        changes: dict[str, Any] = {"num_layers": len(numbers)}
+        if letters := self.hybrid_layer_pattern:
+            changes["hybrid_layer_pattern"] = "".join(letters[number] for number in numbers)
+        if freq := self.details.no_rope_freq:
+            lacks = [freq[n] if isinstance(freq, tuple) else int((n + 1) % freq == 0) for n in numbers]
+            changes["details"] = self.details.but(no_rope_freq=tuple(lacks))
+        return self.with_blocks(lambda block: block.for_layers(numbers), **changes)
 
     def at_length(self, seq_length: int) -> Self:
         """Returns the model without a sliding window that covers the whole sequence."""
@@ -104,12 +114,30 @@ class Model(Trunk):
 
     @cached_property
     def distinct_layers(self) -> tuple[Layer, ...]:
-        return tuple(dict.fromkeys(self.layers))
+        return tuple(dict.fromkeys((*self.layers, *self.mtp_layers)))
 
     @cached_property
     def kind_of_layer(self) -> tuple[int, ...]:
         """Gives each layer's index in `distinct_layers`."""
         return tuple(map(self.distinct_layers.index, self.layers))
+
+    @cached_property
+    def kind_of_mtp_layer(self) -> tuple[int, ...]:
+        return tuple(map(self.distinct_layers.index, self.mtp_layers))
+
+    @cached_property
+    def mixes_layers(self) -> bool:
+        """Says whether layers of very different cost take turns, as Mamba's and attention's do."""
+        return bool(self.hybrid) or len({type(layer[0]) for layer in self.distinct_layers}) > 1
+
+    @cached_property
+    def chunk_starts(self) -> tuple[bool, ...]:
+        """Says whether a model chunk can start at each layer. An indexer's choices cannot leave its chunk."""
+        allowed = [True]
+        for layer in reversed(self.layers):
+            own = [block.has_indexer for block in layer if isinstance(block, SparseAttention)]
+            allowed.append(own[0] if own else allowed[-1])
+        return tuple(reversed(allowed))
 
     @cached_property
     def blocks(self) -> tuple[LayerBlock, ...]:
@@ -167,9 +195,17 @@ class Model(Trunk):
 
     @property
     def mtp_parameters(self) -> int:
-        """Each depth of multi-token prediction has a layer like the model's last one."""
-        blocks = (self.next_token_input, *self.layers[-1])
-        return round(self.mtp_num_layers * sum(block.parameter_count() for block in blocks))
+        blocks = (self.next_token_input, *self.mtp_blocks)
+        return round(self.mtp_copies * sum(block.parameter_count() for block in blocks))
+
+    @property
+    def mtp_blocks(self) -> list[LayerBlock]:
+        return [block for layer in self.mtp_layers for block in layer]
+
+    @property
+    def mtp_copies(self) -> int:
+        """The number of depths of multi-token prediction that have weights of their own."""
+        return min(self.mtp_num_layers, 1) if self.mtp_use_repeated_layer else self.mtp_num_layers
 
     def sum_layers(self, measure: Callable[[Block], float]) -> float:
         """Returns the sum of `measure` over every block of every layer."""
@@ -179,7 +215,7 @@ class Model(Trunk):
     def training_flops(self, seq_length: int) -> float:
         """Returns the FLOPs of one token's two passes, without recompute and masked attention scores."""
         layers = self.sum_layers(lambda block: block.forward_flops(seq_length))
-        mtp_blocks = (self.next_token_input, *self.layers[-1], self.head)
+        mtp_blocks = (self.next_token_input, *self.mtp_blocks, self.head)
         mtp = self.mtp_num_layers * sum(block.forward_flops(seq_length) for block in mtp_blocks)
         return 3 * (layers + self.head.forward_flops(seq_length) + mtp)
 
@@ -191,33 +227,74 @@ class Model(Trunk):
         return round(total)
 
 
+def _sections(kind: type[LayerBlock]) -> dict[str, type[LayerBlock]]:
+    """Returns the sections that hold a block's fields: those of the blocks that it extends, then its own."""
+    bases = (base for base in reversed(kind.__mro__) if issubclass(base, LayerBlock))
+    return {base.section: base for base in bases if base.section}
+
+
 def _read_block(kind: type[LayerBlock], trunk: Trunk, stored: dict[str, Any]) -> LayerBlock | None:
-    fields = {name: stored[name] for name in kind.model_fields if name in stored}
-    if kind.section:
-        section = stored.get(kind.section)
-        if isinstance(section, kind):
-            section = section.model_dump(include=set(kind.own_fields()))
+    fields = {name: stored[name] for name in kind.model_fields if name in stored} | {"trunk": trunk}
+    if not kind.section:
+        return kind.model_validate(fields)
+    if stored.get(kind.section) is None:
+        return None
+    for key, owner in _sections(kind).items():
+        section = stored.get(key)
+        if isinstance(section, owner):
+            section = section.model_dump(include=set(owner.own_fields()))
         if section is None:
-            return None
+            raise ValueError(f"A model with {kind.section} also needs {key}.")
         if not isinstance(section, dict):
-            raise ValueError(f"{kind.section} must be a mapping of settings, not {section!r:.60}.")
-        # `parse` names the section in an error, since the user has to mend the key there.
-        return kind.parse(fields | known_keys(section, kind.own_fields()) | {"trunk": trunk}, kind.section)
-    return kind.model_validate(fields | {"trunk": trunk})
+            raise ValueError(f"{key} must be a mapping of settings, not {section!r:.60}.")
+        fields |= known_keys(section, owner.own_fields())
+    # `parse` names the section in an error, since the user has to mend the key there.
+    return kind.parse(fields, kind.section)
+
+
+def _layers(trunk: Trunk, blocks: Sequence[LayerBlock]) -> tuple[tuple[Layer, ...], tuple[Layer, ...]]:
+    """Returns the model's layers, and those of one depth of multi-token prediction."""
+    candidates = list(zip(*(block.in_each_layer() for block in blocks), strict=True))
+    if hybrid := trunk.hybrid:
+        mtp_layers = tuple(_lettered(letter, blocks) for letter in hybrid.prediction)
+        return tuple(map(_lettered, hybrid.layers, candidates)), mtp_layers
+    layers = tuple(map(_layer, candidates))
+    return layers, layers[-1:] if trunk.mtp_num_layers else ()
+
+
+def _lettered(letter: str, candidates: Sequence[LayerBlock | None]) -> Layer:
+    if layer := _layer([block for block in candidates if block and block.letter == letter]):
+        return layer
+    kinds = {kind.letter: kind for kind in reversed(BLOCKS) if kind.letter}
+    if letter in kinds:
+        raise ValueError(
+            f"The layer '{letter}' of hybrid_layer_pattern needs {kinds[letter].section} settings."
+        )
+    raise ValueError(f"hybrid_layer_pattern has the layer '{letter}'. These are modelled: {' '.join(kinds)}.")
 
 
 def _layer(candidates: Sequence[LayerBlock | None]) -> Layer:
     present = [block for block in candidates if block]
-    replaced = [old for new in present for old in present if old is not new and isinstance(old, new.replaces)]
-    return tuple(block for block in present if block not in replaced)
+    # A block never replaces one that extends it.
+    pairs = [
+        (type(new), type(old))
+        for new in present
+        for old in present
+        if isinstance(old, new.replaces) and not isinstance(old, type(new))
+    ]
+    for new, old in pairs:
+        if (old, new) in pairs:
+            raise ValueError(f"A layer cannot have both {new.section} and {old.section}.")
+    replaced = {old for _, old in pairs}
+    return tuple(block for block in present if type(block) not in replaced)
 
 
 def _write_blocks(blocks: Iterable[LayerBlock], exclude_defaults: bool = False) -> dict[str, Any]:
     parts = [{} if exclude_defaults else dict.fromkeys(kind.section for kind in BLOCKS if kind.section)]
     for block in blocks:
         fields = block.model_dump(exclude_defaults=exclude_defaults)
-        if block.section:
-            fields[block.section] = {name: fields.pop(name) for name in block.own_fields() if name in fields}
+        for key, owner in _sections(type(block)).items():
+            fields[key] = {name: fields.pop(name) for name in owner.own_fields() if name in fields}
         parts.append(fields)
     return _merged(parts)
 

@@ -90,6 +90,89 @@ _DEEPSEEK_V3 = LLAMA | {
     },
 }
 
+SIGMOID_ROUTER: dict[str, Any] = {
+    "moe_router_score_function": "sigmoid",
+    "moe_router_enable_expert_bias": True,
+    "moe_router_load_balancing_type": "seq_aux_loss",
+    "moe_router_dtype": "fp32",
+}
+# No config says how the indexer is trained or run. These are the choices of Megatron-Bridge's GLM-5 recipes.
+INDEXER: dict[str, Any] = {"dsa_indexer_loss_coeff": 1e-3, "dsa_indexer_use_sparse_loss": True}
+INDEXER |= {"dsa_kernel_backend": "cudnn", "dsa_indexer_k_norm_epsilon": 1e-6}
+GLM5_INDEXER = INDEXER | {"dsa_indexer_rope_interleaved": True, "dsa_indexer_rotate_activation": False}
+_INDEX = {"dsa_indexer_head_dim": 128, "dsa_indexer_topk": 2048}
+_DEEPSEEK_V32 = _DEEPSEEK_V3 | {"dsa": INDEXER | _INDEX | {"dsa_indexer_n_heads": 64}}
+
+
+def _glm_experts(count: int, width: int, dense: int, sparse: int, **router: Any) -> dict[str, Any]:
+    own = {"moe_layer_freq": (0,) * dense + (1,) * sparse, "moe_shared_expert_intermediate_size": width}
+    own |= {"moe_router_pre_softmax": True, "moe_aux_loss_coeff": 1e-3}
+    return _experts(count, 8, width, **SIGMOID_ROUTER | own | router) | {"mtp_num_layers": 1}
+
+
+_GLM45 = LLAMA | {"vocab_size": 151552, "num_query_groups": 8, "kv_channels": 128, "add_qkv_bias": True}
+_GLM45 |= {"rotary_percent": 0.5, "rotary_base": 1_000_000}
+_GLM45_AIR = _GLM45 | _glm_experts(128, 1408, 1, 45, moe_router_topk_scaling_factor=1.0)
+_GLM45 |= _glm_experts(160, 1536, 3, 89, moe_router_topk_scaling_factor=2.5) | {"qk_layernorm": True}
+_GLM5 = LLAMA | {"vocab_size": 154880, "qk_layernorm": True, "kv_channels": 256, "rotary_base": 1_000_000}
+_GLM5 |= _glm_experts(256, 2048, 3, 75, moe_router_topk_scaling_factor=2.5, moe_aux_loss_coeff=1e-4)
+_GLM5 |= {"mla": {"q_lora_rank": 2048, "kv_lora_rank": 512, "qk_head_dim": 192, "v_head_dim": 256}}
+_GLM5 |= {"dsa": GLM5_INDEXER | _INDEX | {"dsa_indexer_n_heads": 32}}
+_MINIMAX_M2 = OLMOE | {"vocab_size": 200064, "num_query_groups": 8, "kv_channels": 128, "rotary_percent": 0.5}
+_MINIMAX_M2 |= {"rotary_base": 5_000_000, "layernorm_epsilon": 1e-6}
+_MINIMAX_ROUTER = SIGMOID_ROUTER | {"moe_router_load_balancing_type": "aux_loss", "moe_aux_loss_coeff": 1e-3}
+_MINIMAX_M2 |= _experts(256, 8, 1536, **_MINIMAX_ROUTER)
+LLAMA4_EXTRAS = (
+    "router weights on the experts' inputs",
+    "attention temperatures that grow with the position",
+)
+_LLAMA4_ROUTER: dict[str, Any] = {"moe_router_score_function": "sigmoid", "moe_router_pre_softmax": True}
+_LLAMA4_ROUTER |= {"moe_shared_expert_intermediate_size": 8192, "moe_aux_loss_coeff": 1e-3}
+_CHUNKS = {"attention_chunk_size": 8192, "nope_layer_interval": 4}
+_LLAMA4 = _LLAMA3 | {"vocab_size": 202048, "details": {"unexpressed": LLAMA4_EXTRAS, "text_only": True}}
+_SCOUT = (
+    _LLAMA4 | _experts(16, 1, 8192, **_LLAMA4_ROUTER) | {"chunked_attention": _CHUNKS | {"qk_l2_norm": True}}
+)
+_MAVERICK = _LLAMA4 | _experts(128, 1, 8192, moe_layer_freq=(0, 1) * 24, **_LLAMA4_ROUTER)
+_MAVERICK |= {"chunked_attention": _CHUNKS}
+
+QWEN3_NEXT = _QWEN3 | {
+    "num_query_groups": 2,
+    "kv_channels": 256,
+    "rotary_base": 10_000_000,
+    "rotary_percent": 0.25,
+    "gated_attention": {"attention_output_gate": True},
+    "gdn": {"linear_attention_freq": 4},
+    "details": {"layernorm_zero_centered_gamma": True},
+}
+_NEXT_ROUTER = _QWEN3_ROUTER | {"moe_router_load_balancing_type": "global_aux_loss"}
+_NEXT_ROUTER |= {"moe_shared_expert_intermediate_size": 512, "moe_shared_expert_gate": True}
+_QWEN35 = QWEN3_NEXT | {"vocab_size": 248320, "mtp_num_layers": 1}
+_QWEN35 |= {"details": QWEN3_NEXT["details"] | {"text_only": True}}
+_QWEN35_27B = _QWEN35 | {"num_query_groups": 4, "gdn": QWEN3_NEXT["gdn"] | {"linear_num_value_heads": 48}}
+
+NEMOTRON_H = LLAMA | {"family": "gpt", "gated_linear_unit": False, "squared_relu": True}
+NEMOTRON_H |= {"position_embedding_type": "none"}
+
+
+def _nemotron(pattern: str, groups: int, **mamba: int) -> dict[str, Any]:
+    shape = {"vocab_size": 131072, "num_query_groups": groups, "kv_channels": 128}
+    return NEMOTRON_H | shape | {"hybrid_layer_pattern": pattern, "mamba": mamba}
+
+
+def _nemotron_experts(count: int, topk: int, width: int, scale: float) -> dict[str, Any]:
+    own = {"moe_shared_expert_intermediate_size": 2 * width, "moe_router_topk_scaling_factor": scale}
+    return _experts(count, topk, width, moe_aux_loss_coeff=1e-4, **SIGMOID_ROUTER | own)
+
+
+_H_8B = _nemotron("M-M-M-M*-" + "M-M-M-M-M*-" * 3 + "M-" * 5, 8, mamba_num_heads=128)
+_H_56B = _nemotron("M-M-M-M*-" + "M-M-M-M-M*-" * 9 + "M-" * 5, 8, mamba_num_heads=256, mamba_state_dim=256)
+_NANO = _nemotron("MEMEM*E" * 5 + "MEMEMEM*E" + "ME" * 4, 2, mamba_num_heads=64)
+_NANO |= _nemotron_experts(128, 6, 1856, 2.5)
+_SUPER = _nemotron("MEMEMEM*E" * 3 + "MEMEMEMEM*E" * 4 + "MEMEMEM*E" + "ME" * 4, 2, mamba_num_heads=128)
+_SUPER |= _nemotron_experts(512, 22, 2688, 5.0) | {"latent_moe": {"moe_latent_size": 1024}}
+_SUPER |= {"mtp_num_layers": 2, "mtp_hybrid_override_pattern": "*E", "mtp_use_repeated_layer": True}
+
 # name: shared settings, layers, hidden, heads, FFN, sequence length, global batch
 PRESETS: dict[str, tuple[dict[str, Any], int, int, int, int, int, int]] = {
     "esm2-8m": (_ESM2, 6, 320, 20, 1280, 1024, 2048),
@@ -134,6 +217,28 @@ PRESETS: dict[str, tuple[dict[str, Any], int, int, int, int, int, int]] = {
     "qwen3-30b-a3b": (_QWEN3_30B, 48, 2048, 32, 6144, 4096, 1024),
     "qwen3-235b-a22b": (_QWEN3_235B, 94, 4096, 64, 12288, 4096, 2048),
     "deepseek-v3": (_DEEPSEEK_V3, 61, 7168, 128, 18432, 4096, 8192),
+    "deepseek-v3.2": (_DEEPSEEK_V32, 61, 7168, 128, 18432, 4096, 8192),
+    "qwen3-next-80b-a3b": (
+        QWEN3_NEXT | _experts(512, 10, 512, **_NEXT_ROUTER),
+        48,
+        2048,
+        16,
+        5120,
+        4096,
+        1024,
+    ),
+    "qwen3.5-27b": (_QWEN35_27B, 64, 5120, 24, 17408, 4096, 1024),
+    "qwen3.5-35b-a3b": (_QWEN35 | _experts(256, 8, 512, **_NEXT_ROUTER), 40, 2048, 16, 5632, 4096, 1024),
+    "nemotron-h-8b": (_H_8B, 52, 4096, 32, 21504, 8192, 768),
+    "nemotron-h-56b": (_H_56B, 118, 8192, 64, 32768, 8192, 768),
+    "nemotron-3-nano": (_NANO, 52, 2688, 32, 1856, 8192, 512),
+    "nemotron-3-super": (_SUPER, 88, 4096, 32, 2688, 8192, 512),
+    "glm-4.5-air": (_GLM45_AIR, 46, 4096, 96, 10944, 4096, 2048),
+    "glm-4.5": (_GLM45, 92, 5120, 96, 12288, 4096, 2048),
+    "glm-5": (_GLM5, 78, 6144, 64, 12288, 4096, 2048),
+    "minimax-m2": (_MINIMAX_M2, 62, 3072, 48, 1536, 4096, 2048),
+    "llama4-scout": (_SCOUT, 48, 5120, 40, 16384, 8192, 1024),
+    "llama4-maverick": (_MAVERICK, 48, 5120, 40, 16384, 8192, 1024),
     "gpt-oss-20b": (_GPT_OSS | _experts(32, 4, 2880, **_GPT_OSS_ROUTER), 24, 2880, 64, 2880, 4096, 512),
     "gpt-oss-120b": (_GPT_OSS | _experts(128, 4, 2880, **_GPT_OSS_ROUTER), 36, 2880, 64, 2880, 4096, 1280),
     "gemma-7b": (GEMMA | {"vocab_size": 256000, "kv_channels": 256}, 28, 3072, 16, 24576, 8192, 512),

@@ -25,7 +25,8 @@ def read_rope(config: ConfigKeys, defaults: Json) -> tuple[Json, Json]:
     }
     length = config.get(_LENGTH) or rope.get(_LENGTH) or config.get("max_position_embeddings")
     length = length or defaults["max_position_embeddings"]
-    rope.ignore(_LENGTH)
+    # Multimodal positions have three axes, which are all the same for text.
+    rope.ignore(_LENGTH, "mrope_section", "mrope_interleaved")
     kind, is_latent = rope.first("rope_type", "type") or "default", "kv_lora_rank" in config
 
     details: Json = {}
@@ -38,7 +39,7 @@ def read_rope(config: ConfigKeys, defaults: Json) -> tuple[Json, Json]:
         details = {"rope_scaling_factor": rope["factor"]}
     elif kind == "linear" and not is_latent:
         details = {"seq_len_interpolation_factor": rope["factor"]}
-    elif kind != "default":
+    elif kind not in ("default", "mrope"):
         rope.reject("rope_type", "type", _LENGTH)
     if "yarn_beta_fast" in details and not is_latent:
         fields["position_embedding_type"] = "yarn"

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 from autotune.schema import Record
 
 Kind = Literal["flag", "count", "number", "word", "counts", "pattern"]
-_KINDS: dict[Any, Kind] = {tuple: "pattern", bool: "flag", float: "number", int: "count", Literal: "word"}
+_KINDS: dict[Any, Kind] = {tuple: "pattern", bool: "flag", float: "number", int: "count"}
+_KINDS |= {Literal: "word", str: "word"}
 
 
 class Setting(NamedTuple):

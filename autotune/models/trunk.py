@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from autotune.models.hybrid import HybridPattern
 from autotune.schema import Record
 
 
@@ -18,6 +19,8 @@ Probability = Annotated[float, Field(ge=0, lt=1)]
 # Selects some of the layers: either a frequency, or a 0 or a 1 for each layer.
 LayerPattern = Size | tuple[Annotated[int, Field(ge=0, le=1)], ...]
 
+Letters = Annotated[str, Field(min_length=1, max_length=1024)]
+
 
 class Trunk(Record):
     # "esm2" and "bert" train as Megatron's BertModel, the others as its GPTModel.
@@ -29,6 +32,11 @@ class Trunk(Record):
     num_tokentypes: NonNegativeInt = 0
     share_embeddings_and_output_weights: bool = True
     mtp_num_layers: Annotated[int, Field(ge=0, le=64)] = 0
+    mtp_use_repeated_layer: bool = False  # whether all its depths share their weights
+    # A hybrid has one block in each layer. These have a letter for each layer of the model, and for each
+    # layer of one depth of multi-token prediction.
+    hybrid_layer_pattern: Letters | None = None
+    mtp_hybrid_override_pattern: Letters | None = None
     position_embedding_type: Literal["rope", "yarn", "learned_absolute", "none"] = "rope"
     max_position_embeddings: Size | None = None
     rotary_base: PositiveInt = 10_000
@@ -55,7 +63,24 @@ class Trunk(Record):
             raise ValueError("Learned positions need max_position_embeddings.")
         if self.mtp_num_layers and self.masked_lm:
             raise ValueError("Multi-token prediction needs a GPT-style model.")
+        if pattern := self.hybrid_layer_pattern:
+            if len(pattern) != self.num_layers:
+                raise ValueError(
+                    f"hybrid_layer_pattern has {len(pattern)} letters for {self.num_layers} layers."
+                )
+            if self.masked_lm:
+                raise ValueError("A hybrid_layer_pattern needs a GPT-style model.")
+            if self.mtp_num_layers and not self.mtp_hybrid_override_pattern:
+                raise ValueError("A hybrid's multi-token prediction needs layers of its own, as in M*M*/MM.")
         return self
+
+    @property
+    def hybrid(self) -> HybridPattern | None:
+        """The whole pattern of a model that trains as Megatron's HybridModel."""
+        if not self.hybrid_layer_pattern:
+            return None
+        prediction = self.mtp_hybrid_override_pattern if self.mtp_num_layers else None
+        return HybridPattern((self.hybrid_layer_pattern,), prediction or "", self.mtp_num_layers)
 
     @property
     def masked_lm(self) -> bool:

@@ -66,6 +66,9 @@ class ActivationMemory:
             # The layer that is running holds all its tensors, whether or not it will keep them.
             running = kind.forward_peak + kind.whole - np.where(plain > 0, kind.kept, 0)
             rebuilt = self.recompute_group * np.where(here, kind.whole, 0)
+            if model.mixes_layers:  # The group's other layers are of all kinds.
+                others = np.maximum(self.recompute_group - 1, 0)
+                rebuilt = rebuilt + np.where(here, others * (self._mean(lambda k: k.whole) - kind.whole), 0)
             rebuilt = rebuilt + (batch.hidden_bytes if model.head.composite_norm(batch) else 0)
             forward.insert(0, moment(upto, Peak(running), here))
             backward.append(moment(upto, Peak(kind.backward_peak), here & (plain > 0)))
@@ -130,7 +133,7 @@ class ActivationMemory:
 
         Those hold nothing of a micro batch while this kind runs, as when dense layers precede experts.
         """
-        p, order = self.p, self.p.model.kind_of_layer
+        p, order = self.p, self.p.model.kind_of_layer + self.p.model.kind_of_mtp_layer
         later = [other for other in range(len(self.kinds)) if kind not in order[order.index(other) :]]
         return sum(p.kind_layers[other] / p.vpp * self.kinds[other].kept for other in later)
 

@@ -172,7 +172,7 @@ class AdapterUpdates(Updates):
 
     @cached_property
     def layer_parameters(self) -> list[tuple[list[Parameter], Array]]:
-        return list(zip(self.layer_matrices, self.kind_layers, strict=True))
+        return list(zip(self.layer_matrices, self.kind_weights, strict=True))
 
     @cached_property
     def _parameters(self) -> list[tuple[list[Parameter], Array]]:

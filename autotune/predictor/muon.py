@@ -123,8 +123,7 @@ def _dealt(s: Updates, start: Array, has_head: Array, bucket_size: Array) -> Arr
     def deal(
         tp: int, start: int, layers: int, has_head: int, ranks: int, bucket_size: int
     ) -> tuple[int, ...]:
-        # Past the model's end, the layers of multi-token prediction repeat its last one.
-        kinds = (model.kind_of_layer[start:] + model.kind_of_layer[-1:] * layers)[:layers]
+        kinds = (model.kind_of_layer[start:] + model.kind_of_mtp_layer * model.mtp_copies)[:layers]
         forwards = [matrix for kind in kinds for matrix in of_layers[kind]] + (of_head if has_head else [])
         return _deal(parts[tp], tp > 1, tuple(reversed(forwards)), ranks, bucket_size)
 

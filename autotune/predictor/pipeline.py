@@ -30,6 +30,8 @@ def costliest_stages(model: Model) -> tuple[int, ...]:
     fewer parameters than the largest may still keep more activations, so the stage with most of those counts.
     """
     sizes = [sum(block.parameter_count() for block in layer) for layer in model.distinct_layers]
+    if model.mixes_layers:  # Its stages have about the same cost, so the second holds the most activations.
+        return 0, 1, MIDDLE, MIDDLE - 1 - sizes.index(max(sizes)), MAX_GPUS
     smaller = [MIDDLE - 1 - kind for kind, size in enumerate(sizes) if size < max(sizes)]
     return 0, MIDDLE, *smaller, MAX_GPUS
 
@@ -39,6 +41,8 @@ class _Layers(NamedTuple):
 
     kinds: tuple[int, ...]
     mtp_num_layers: int
+    mtp_kinds: tuple[int, ...]  # the layers of one depth
+    by_flops: bool  # whether the middle stages are ranked by their FLOPs, and not by their number of layers
     parameters: tuple[float, ...]  # Both have an entry for each distinct layer.
     flops: tuple[float, ...]
 
@@ -62,7 +66,7 @@ def _stage_contents(model: _Layers, numbers: tuple[int, ...], pp: int, *split: A
     start, starts = 0, []
     for number, chunk in enumerate(chunks):
         size, depth = chunk.count("t"), chunk.count("m")
-        kinds = model.kinds[start : start + size] + model.kinds[-1:] * depth
+        kinds = model.kinds[start : start + size] + model.mtp_kinds * depth
         layers[number] = [kinds.count(kind) for kind in range(len(model.parameters))]
         depths[number % pp] += depth
         starts.append(start)
@@ -77,7 +81,7 @@ def _stage_contents(model: _Layers, numbers: tuple[int, ...], pp: int, *split: A
     # Of the bulkiest middle stages, the earliest needs the most memory, and the one with the most FLOPs is
     # the slowest. MIDDLE gets the place of the one and the layers of the other.
     middle = np.arange(1, pp - 1) if pp > 2 else np.array([pp - 1])
-    bulks = bulk(by_stage[middle])
+    bulks = by_stage[middle] @ model.flops if model.by_flops else bulk(by_stage[middle])
     bulkiest = middle[bulks == bulks.max()]
     slowest = bulkiest[(by_stage[bulkiest] @ model.flops).argmax()]
     chosen = [slowest, *middle[by_stage[middle].argmax(0)]]
@@ -109,6 +113,8 @@ class Stages:
         self._model_layers = _Layers(
             self.model.kind_of_layer,
             self.model.mtp_num_layers,
+            self.model.kind_of_mtp_layer,
+            self.model.mixes_layers,
             tuple(sum(block.parameter_count() for block in layer) for layer in self.kinds),
             tuple(sum(block.forward_flops(self.job.seq_length) for block in layer) for layer in self.kinds),
         )
@@ -147,13 +153,26 @@ class Stages:
         return largest(*(np.where(has, amount, 0) for has, amount in zip(held, amounts, strict=True)))
 
     @cached_property
+    def mtp_copies(self) -> Array:
+        """The depths of multi-token prediction on each stage that have weights of their own."""
+        return np.minimum(self.depths, self.model.mtp_copies)
+
+    @cached_property
+    def kind_weights(self) -> Array:
+        """It is like `kind_layers`, but counts the layers that share their weights only once."""
+        if not self.model.mtp_use_repeated_layer:
+            return self.kind_layers
+        repeats = [self.model.kind_of_mtp_layer.count(kind) for kind in range(len(self.kinds))]
+        return self.kind_layers - np.multiply.outer(repeats, self.depths - self.mtp_copies)
+
+    @cached_property
     def layer_parameters(self) -> list[tuple[list[Parameter], Array]]:
         """The parameters of each block of the layers, and how many such blocks each stage has.
 
         Blocks with equal parameters share an entry, as attention with and without a window does.
         """
         entries: dict[tuple[Parameter, ...], tuple[list[Parameter], Array]] = {}
-        for layer, count in zip(self.kinds, self.kind_layers, strict=True):
+        for layer, count in zip(self.kinds, self.kind_weights, strict=True):
             for block in layer:
                 whole = tuple(block.parameters(Sharding()))
                 parameters, earlier = entries.get(whole) or (block.parameters(self.sharding), 0)
@@ -201,7 +220,7 @@ class Updates(Stages):
     def _parameters(self) -> list[tuple[list[Parameter], Array]]:
         parameters = self.end_parameters + self.layer_parameters
         if self.model.mtp_num_layers:
-            parameters.append((self.model.next_token_input.parameters(self.sharding), self.depths))
+            parameters.append((self.model.next_token_input.parameters(self.sharding), self.mtp_copies))
         return parameters
 
     def sum_parameters(self, measure: Callable[[Parameter], Array]) -> Array:

@@ -96,6 +96,9 @@ def _depths(model: Model, config: Config, stages: int) -> Iterator[tuple[int, in
     each = max(round(model.num_layers / pp / chunks), 1)
     # Offload leaves the last layers on the GPU.
     least = min(3, model.num_layers) if config.cpu_offloading_num_layers else 1
+    if model.mixes_layers:  # The proxy needs room for one layer of each kind.
+        least = max(least, min(-(-_shortest_whole_run(model) // (stages * chunks)), model.num_layers))
+        each = max(each, least)
     while True:
         yield stages * chunks * each, chunks
         if each > least:
@@ -104,6 +107,13 @@ def _depths(model: Model, config: Config, stages: int) -> Iterator[tuple[int, in
             chunks = min(chunks - 1, round(0.85 * chunks))
         else:
             return
+
+
+def _shortest_whole_run(model: Model) -> int:
+    """Returns the fewest consecutive layers among which there is one of every kind."""
+    kinds = model.kind_of_layer
+    ends = ([kinds.index(kind, start) for kind in set(kinds[start:])] for start in range(len(kinds)))
+    return min(max(own) + 1 - start for start, own in enumerate(ends) if len(own) == len(set(kinds)))
 
 
 def _proxy(
@@ -157,10 +167,11 @@ def _with_layers(model: Model, count: int) -> Model:
     """Returns a model of `count` consecutive layers whose mix of blocks is nearest to the whole model's."""
     has_block = np.array([[block in layer for block in model.blocks] for layer in model.layers])
 
-    def mismatch(numbers: list[int]) -> tuple[bool, float]:
+    def mismatch(numbers: list[int]) -> tuple[bool, int, float]:
         """The proxy of a mixture of experts must have experts, however few of the layers do."""
         lacks_experts = not any(model.moe in model.layers[number] for number in numbers)
-        return lacks_experts, round(np.abs(has_block[numbers].mean(0) - has_block.mean(0)).sum(), 9)
+        lacking = int((~has_block[numbers].any(0)).sum()) if model.mixes_layers else 0
+        return lacks_experts, lacking, round(np.abs(has_block[numbers].mean(0) - has_block.mean(0)).sum(), 9)
 
     starts = range(max(model.num_layers - count, 0) + 1)
     runs = [[(start + step) % model.num_layers for step in range(count)] for start in starts]
@@ -180,6 +191,7 @@ def shape_changes(model: Model, proxy: Model) -> dict[str, Any]:
     """Returns the values, under Megatron-Core's names, that turn a script's model into the proxy's."""
     before, after = model.to_megatron(), proxy.to_megatron()
     changes = {name: value for name, value in after.items() if value != before[name]}
+    changes.pop("hybrid_layer_pattern", None)  # It also holds the split, so it is set along with the knobs.
     if "num_attention_heads" in changes:  # Megatron would otherwise derive a new head size from them.
         changes["kv_channels"] = after["kv_channels"]
     return {name: list(value) if isinstance(value, tuple) else value for name, value in changes.items()}

@@ -9,9 +9,12 @@ from autotune.job.job import Job
 from autotune.knobs.arrays import default_bucket_size
 from autotune.knobs.config import KNOBS, Config
 from autotune.knobs.knob import Knob
+from autotune.knobs.pipeline import LAYOUT
+from autotune.knobs.split import hybrid_pattern
 from autotune.records.best import Best
 from autotune.trainers.adapter import Adapter
 from autotune.trainers.values.flags import TORCH_DTYPES
+from autotune.trainers.values.hybrid import OLD_PATTERN, PATTERN, read_split
 from autotune.trainers.values.knobs import concerns
 
 
@@ -62,6 +65,12 @@ class KeyedAdapter(Adapter):
             for key, value in {name: own, **knob.implies(config, job.precision_name)}.items():
                 for path, derived in self.keys(knob, key).items():
                     settings[path] = derived.value(config, job) if derived else self.encode(key, value)
+        if job.model.hybrid and (holder := self.places.get("transformer")):  # Its pattern holds the split.
+            settings |= dict.fromkeys(self.spellings(KNOBS[LAYOUT]))
+            settings |= {
+                f"{holder}.{PATTERN}": hybrid_pattern(job.model, config),
+                f"{holder}.{OLD_PATTERN}": None,
+            }
         return settings
 
     @abstractmethod
@@ -76,6 +85,8 @@ class KeyedAdapter(Adapter):
                     values[name] = settings[path]
                 elif path in settings and derived and derived.read:
                     values[name] = derived.read(settings[path])
+        if pattern := settings.get(f"{self.places.get('transformer')}.{PATTERN}"):
+            values |= read_split({PATTERN: pattern, **vars(Config.parse(values))}, job.model)
         config = Config.parse(values)
         # Every export spells this knob out, and "on" is what its default means wherever it can be on.
         return (

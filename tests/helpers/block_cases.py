@@ -8,9 +8,15 @@ from autotune.knobs.config import Config
 from autotune.knobs.table import ConfigTable
 from autotune.models.block import MicroBatch
 from autotune.models.blocks.attention import Attention
+from autotune.models.blocks.chunked_attention import ChunkedAttention
+from autotune.models.blocks.delta_net import GatedDeltaNet
 from autotune.models.blocks.experts import Experts
+from autotune.models.blocks.gated_attention import GatedAttention
 from autotune.models.blocks.latent_attention import LatentAttention
+from autotune.models.blocks.latent_experts import LatentExperts
+from autotune.models.blocks.mamba import Mamba
 from autotune.models.blocks.mlp import Mlp
+from autotune.models.blocks.sparse_attention import SparseAttention
 from autotune.models.model import Model
 from autotune.models.presets import LLAMA
 
@@ -35,6 +41,35 @@ SHAPES = {
             "moe_layer_freq": 2,
         }
     },
+}
+SHAPES |= {
+    GatedAttention: {"num_query_groups": 4, "gated_attention": {"attention_output_gate": True}},
+    ChunkedAttention: {"chunked_attention": {"attention_chunk_size": 32, "nope_layer_interval": 4}},
+    SparseAttention: SHAPES[LatentAttention]
+    | {
+        "dsa": {
+            "dsa_indexer_n_heads": 4,
+            "dsa_indexer_head_dim": 8,
+            "dsa_indexer_topk": 32,
+            "dsa_indexer_loss_coeff": 0.01,
+            "dsa_indexer_use_sparse_loss": True,
+            "dsa_kernel_backend": "cudnn",
+        }
+    },
+    GatedDeltaNet: {
+        "gdn": {
+            "linear_attention_freq": 4,
+            "linear_key_head_dim": 16,
+            "linear_value_head_dim": 16,
+            "linear_num_key_heads": 4,
+            "linear_num_value_heads": 8,
+        }
+    },
+    Mamba: {
+        "hybrid_layer_pattern": "M-M*",
+        "mamba": {"mamba_state_dim": 16, "mamba_head_dim": 16, "mamba_num_groups": 4},
+    },
+    LatentExperts: SHAPES[Experts] | {"latent_moe": {"moe_latent_size": 16}},
 }
 
 

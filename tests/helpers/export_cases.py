@@ -129,6 +129,7 @@ HELD_MOE = Config(
     moe_paged_stash=True,
     cuda_graph_impl="full_iteration",
 )
+HELD_SQUARED_RELU = Config(moe_grouped_gemm=True, use_fused_weighted_squared_relu=True)  # for Nemotron 3
 
 
 @cache

@@ -27,7 +27,7 @@ def test_a_preset_survives_storing_and_megatron_s_spelling(name):
     model = preset(name).model
     assert Model.model_validate_json(model.model_dump_json()) == model
     unspelled = {"name", "family", "norm_placement", "norm_weights", "qk_layernorm_across_heads"}
-    details = model.details.model_dump(include={"token_dropout", "unexpressed"})
+    details = model.details.model_dump(include={"token_dropout", "unexpressed", "text_only"})
     assert (
         Model.from_megatron(model.to_megatron(), **model.model_dump(include=unspelled), details=details)
         == model

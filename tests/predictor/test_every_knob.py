@@ -3,8 +3,9 @@
 from itertools import chain
 
 import pytest
-from export_cases import DEEPSEEK, HELD, HELD_MOE, JOBS, sample
+from export_cases import DEEPSEEK, HELD, HELD_MOE, HELD_SQUARED_RELU, JOBS, sample
 
+from autotune.job.loading import make_job
 from autotune.job.software import Software
 from autotune.knobs.config import KNOBS, Config
 from autotune.knobs.split import balanced_layout
@@ -40,6 +41,7 @@ def is_priced(knob):
     biased = JOBS["llama"].but(model=JOBS["llama"].model.but(add_bias_linear=True))
     cases = [(biased, config) for config in (*PARTNERS, *HELD)]
     cases += [(DEEPSEEK, HELD_MOE), (DEEPSEEK, HELD_MOE.but(moe_paged_stash=False))]
+    cases.append((make_job("nemotron-3-nano", 8), HELD_SQUARED_RELU))
     names = ("deepseek", "gpt-oss", "llama", "muon", "uneven")
     for job, config in chain(
         cases, ((JOBS[name], config) for name in names for config in sample(name, size=4))

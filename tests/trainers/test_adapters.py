@@ -5,7 +5,20 @@ import re
 
 import pytest
 import yaml
-from export_cases import DEEPSEEK, ESM, HELD, HELD_MOE, JOBS, LLAMA, PREDICTED, best_of, read, sample, sourced
+from export_cases import (
+    DEEPSEEK,
+    ESM,
+    HELD,
+    HELD_MOE,
+    HELD_SQUARED_RELU,
+    JOBS,
+    LLAMA,
+    PREDICTED,
+    best_of,
+    read,
+    sample,
+    sourced,
+)
 
 from autotune.errors import InputError
 from autotune.job.software import Software, plain_torch
@@ -30,7 +43,7 @@ def test_what_it_renders_it_reads_back_as_a_baseline(target, name, tmp_path):
 
 
 def test_the_held_samples_cover_every_held_knob():
-    assert {name for config in (*HELD, HELD_MOE) for name in config.held} == {
+    assert {name for config in (*HELD, HELD_MOE, HELD_SQUARED_RELU) for name in config.held} == {
         n for n, knob in KNOBS.items() if knob.held
     }
 

@@ -1,4 +1,7 @@
 """The built-in trainer: Megatron-Core's GPT or BERT model, on synthetic tokens or on proteins."""
 
 # The kinds of block that `layers.py` builds. The driver refuses a model with any other.
-BLOCKS = ("Attention", "LatentAttention", "Mlp", "Experts")
+BLOCKS = (
+    *("Attention", "GatedAttention", "LatentAttention", "SparseAttention", "GatedDeltaNet", "Mamba"),
+    *("Mlp", "Experts", "LatentExperts"),
+)

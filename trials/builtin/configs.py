@@ -24,6 +24,11 @@ _ACTIVATIONS = {
     "squared_relu": squared_relu,
     "quick_gelu": getattr(fused_bias_geglu, "quick_gelu", None),  # from megatron-core 0.15 on
 }
+# A release that lacks one of these would build another model without a word.
+_NEWER_MODEL_FIELDS = (
+    *("attention_output_gate", "experimental_attention_variant", "dsa_kernel_backend", "moe_latent_size"),
+    *("mtp_use_repeated_layer", "no_rope_freq"),
+)
 
 
 class MegatronConfigs(NamedTuple):
@@ -45,7 +50,8 @@ def megatron_configs(settings: dict[str, Any]) -> MegatronConfigs:
     latent = settings["model"].get("multi_latent_attention")
     holder = MLATransformerConfig if latent else TransformerConfig
     # Only latent attention reads a rope_type.
-    if lacking := set(settings.get("model_fields_in_use", ())) - field_names(holder) - {"rope_type"}:
+    in_use = {*settings.get("model_fields_in_use", ()), *filter(settings["model"].get, _NEWER_MODEL_FIELDS)}
+    if lacking := in_use - field_names(holder) - {"rope_type"}:
         raise SetupError(
             f"Your run sets {', '.join(sorted(lacking))}, which the transformer's config in megatron-core "
             f"{version('megatron-core')} does not have."

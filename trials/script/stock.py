@@ -25,7 +25,8 @@ def build_parser_once() -> None:
 
 def main(masked_lm: bool, token_types: int) -> None:
     args = arguments.parse_and_validate_args()
-    model = [] if masked_lm else [argument_utils.gpt_config_from_args(args)]
+    kind = "hybrid" if args.hybrid_layer_pattern else "gpt"
+    model = [] if masked_lm else [getattr(argument_utils, f"{kind}_config_from_args")(args)]
     config = argument_utils.pretrain_cfg_container_from_args(args, *model)
     global_vars.set_run_config(config)
     # From 0.21 on, `pretrain` does these itself.

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ..hooks import after_import, before_import
-from . import recurrences
+from . import recurrences, sparse_attention
 from .te.kernel import patch
 
 _SSM = "megatron.core.ssm"
@@ -46,6 +46,7 @@ def install(device: torch.device) -> None:
         "megatron.core.transformer.experimental_attention_variant.dsa",
         lambda module: patch(module, hadamard_transform=recurrences.hadamard_transform),
     )
+    sparse_attention.install(device)
 
 
 def _load_without_kernels(mamba: bool, fla: bool) -> None:

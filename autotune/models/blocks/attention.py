@@ -57,9 +57,9 @@ class Sizes(NamedTuple):
 
 
 class Attention(ResidualBlock):
-    pattern = "window_attn_skip_freq"
+    pattern, letter = "window_attn_skip_freq", "*"
     recompute_modules: ClassVar[tuple[str, ...]] = ("core_attn", "layernorm")
-    offload_modules = ("attn_norm", "qkv_linear", "core_attn", "attn_proj")
+    offload_modules: ClassVar[tuple[str, ...]] = ("attn_norm", "qkv_linear", "core_attn", "attn_proj")
     fusable_norm = True
     has_qkv_tensor: ClassVar[bool] = True  # one linear layer makes the queries, keys and values
     operand_modules: ClassVar[tuple[str, ...]] = CORE  # recomputing these drops the kernel's three inputs
@@ -97,7 +97,7 @@ class Attention(ResidualBlock):
             raise ValueError("A sliding window needs a GPT-style model.")
         return self
 
-    def in_each_layer(self) -> Sequence[Self]:
+    def in_each_layer(self) -> Sequence[Self | None]:
         full = self.but(window_size=None)
         return [self if windowed else full for windowed in self.selected_layers()]
 
@@ -157,9 +157,13 @@ class Attention(ResidualBlock):
         """The width of the keys, which is also the width of the values."""
         return self.num_query_groups * self.kv_channels
 
+    @property
+    def qkv_size(self) -> int:
+        return self.query_size + 2 * self.kv_size
+
     def parameters(self, sharding: Sharding) -> list[Parameter]:
         h, tp = self.trunk.hidden_size, sharding.tp
-        qkv = (self.query_size + 2 * self.kv_size) / tp
+        qkv = self.qkv_size / tp
         parameters = [
             *self.outer_parameters("input_layernorm"),
             Parameter("linear_proj", h, self.query_size / tp, kind="matrix", split="row", quantized=True),
@@ -252,8 +256,12 @@ class Attention(ResidualBlock):
             key=keys * key_size,
             value=keys * value_size,
             context=queries * value_size,
-            scores=queries * batch.seq_length,
+            scores=queries * self.scored_length(batch),
         )
+
+    def scored_length(self, batch: MicroBatch) -> int:
+        """Returns the number of scores for each query, in a kernel that stores them."""
+        return batch.seq_length
 
     def _keys_met(self, seq_length: int) -> float:
         """Returns the number of keys that a query attends to, on average over the sequence."""
@@ -374,8 +382,12 @@ class Attention(ResidualBlock):
             score_bytes += 5
         repeats = 2 if backward else 1
         operations = [
-            Matmul("scores", s, s, key_size, products, part=ATTENTION, repeats=repeats),
-            Matmul("context", s, value_size, s, products, part=ATTENTION, repeats=repeats),
+            Matmul(
+                "scores", s, self.scored_length(batch), key_size, products, part=ATTENTION, repeats=repeats
+            ),
+            Matmul(
+                "context", s, value_size, self.scored_length(batch), products, part=ATTENTION, repeats=repeats
+            ),
             Stream("softmax", score_bytes * sizes.scores + 4 * sizes.query, 3, part=ATTENTION),
             Launches("core attention", 6),
         ]

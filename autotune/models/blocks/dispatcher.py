@@ -46,10 +46,11 @@ class Dispatcher:
         self.copies = batch.own_tokens * shape.moe_router_topk * (padding or 1)
         # Under even routing, its experts get as many from every rank of its expert-tensor group.
         self.tokens = self.copies * batch.sharding.expert_tp
-        self.routed_bytes = 2 * self.tokens * batch.hidden_size
+        self.routed_bytes = 2 * self.tokens * shape.token_size
+        self.own_bytes = 2 * batch.own_tokens * shape.token_size
         # The all-gather dispatcher receives the whole group's tokens in a buffer that it never frees.
         ranks = batch.sharding.ep * batch.sharding.expert_tp
-        self.buffer_bytes = np.where(self.all_gather & (ranks > 1), ranks * batch.hidden_bytes, 0)
+        self.buffer_bytes = np.where(self.all_gather & (ranks > 1), ranks * self.own_bytes, 0)
 
     @property
     def combining_bytes(self) -> Array:
@@ -65,7 +66,7 @@ class Dispatcher:
         copies = np.select(
             [self.batch.table["moe_permute_fusion"], self.all_to_all], [0, self.copies], self.tokens
         )
-        return [SavedTensor("expert output", copies * self.batch.hidden_size, modules=("moe",))]
+        return [SavedTensor("expert output", copies * self.shape.token_size, modules=("moe",))]
 
     def operations(self, tokens: Array, shared: list[Operation], backward: bool) -> list[Operation]:
         """Returns the exchange in both directions.
@@ -80,7 +81,7 @@ class Dispatcher:
         cover = [operation for operation in shared if not isinstance(operation, Launches)]
         overlap = np.where(batch.table["moe_shared_expert_overlap"], 0.5, 0)
         exchange = partial(Transfer, part=EXPERT, beside=cover, overlap=overlap)
-        received, skew = 2 * tokens * batch.hidden_size, tokens / self.tokens
+        received, skew = 2 * tokens * self.shape.token_size, tokens / self.tokens
         widened = 2 if self.shape.moe_router_dtype and not backward else 1
         gathered, shards = (1 + widened) * self.buffer_bytes, (1 + widened) * received
         sent = received / batch.sharding.expert_tp
@@ -91,7 +92,7 @@ class Dispatcher:
             exchange("all tokens", "gather", gathered, "dispatch", calls=4, repeats=self.all_gather),
             exchange("copies", "all_to_all", sent, "expert", repeats=2 * self.all_to_all),
             exchange("shards", "gather", shards, "expert_tensor", calls=3, repeats=self.all_to_all),
-            Dispatch("tokens", skew * batch.hidden_bytes, topk, reach, hybrid_ep, repeats=2 * self.flex),
+            Dispatch("tokens", skew * self.own_bytes, topk, reach, hybrid_ep, repeats=2 * self.flex),
             *self._permuting(received, hybrid_ep),
             *([] if backward else self._counting()),
         ]

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
-from autotune.models.block import MicroBatch, weight_gradient_bytes
+from autotune.models.block import Block, MicroBatch, weight_gradient_bytes
 from autotune.models.blocks.dispatcher import Dispatcher, buffer_factor
 from autotune.models.blocks.layer_block import SizeRule, narrow, tensor_rule
 from autotune.models.blocks.mlp import FeedForward, Mlp
@@ -50,8 +50,8 @@ GROUPED_OPERATORS = 0.1  # the host's cost per expert of a grouped product, whos
 class Experts(ResidualBlock):
     """Routing is part of the training run, so none of these fields is ever searched."""
 
-    section, switch, pattern = "moe", "num_moe_experts", "moe_layer_freq"
-    replaces = (Mlp,)
+    section, switch, pattern, letter = "moe", "num_moe_experts", "moe_layer_freq", "E"
+    replaces: ClassVar[tuple[type[Block], ...]] = (Mlp,)
     recompute_modules = ("layernorm", "moe", "moe_act", "shared_experts")
     offload_modules = ("mlp_norm", "expert_fc1", "moe_act")
 
@@ -99,13 +99,22 @@ class Experts(ResidualBlock):
     @classmethod
     def from_megatron(cls, values: Mapping[str, Any]) -> dict[str, Any] | None:
         fields = super().from_megatron(values)
-        if fields is None or fields["num_moe_experts"] <= 1:  # Some forks print a 1 for a dense model.
+        if fields is None or (values["num_moe_experts"] or 0) <= 1:  # Some forks print 1 for a dense model.
             return None
+        if "num_moe_experts" not in fields:  # They are the fields that a subclass adds.
+            return fields
+        if values["hybrid_layer_pattern"]:  # Its letters alone say which layers have experts.
+            fields["moe_layer_freq"] = 1
         if (fields["moe_expert_capacity_factor"] or 0) < 0:  # Megatron takes a negative factor for none.
             fields["moe_expert_capacity_factor"] = None
         if fields["moe_ffn_hidden_size"] is None:
             fields["moe_ffn_hidden_size"] = values["ffn_hidden_size"] or 4 * (values["hidden_size"] or 0)
         return fields
+
+    @property
+    def token_size(self) -> int:
+        """The width of a token on its way to the routed experts and back."""
+        return self.trunk.hidden_size
 
     def size_rules(self) -> list[SizeRule]:
         return [
@@ -272,7 +281,9 @@ class Experts(ResidualBlock):
         return Parameter("router", self.num_moe_experts, self.trunk.hidden_size, kind="matrix")
 
     def _routed(self, sharding: Sharding) -> FeedForward:
-        return FeedForward(self.trunk, self.moe_ffn_hidden_size / sharding.expert_tp, "experts.")
+        return FeedForward(
+            self.trunk, self.moe_ffn_hidden_size / sharding.expert_tp, "experts.", self.token_size
+        )
 
     def _shared(self, sharding: Sharding) -> FeedForward | None:
         width = self.moe_shared_expert_intermediate_size
@@ -288,11 +299,12 @@ class Experts(ResidualBlock):
     def _routed_tensors(self, batch: MicroBatch) -> list[SavedTensor]:
         """Returns the routed experts' saved input, followed by their saved intermediate tensors."""
         tokens = Dispatcher(self, batch).tokens * np.maximum(buffer_factor(batch), 1)
-        routed, h = self._routed(batch.sharding), self.trunk.hidden_size
+        routed, h = self._routed(batch.sharding), self.token_size
         fc1, *activations = routed.saved_tensors(batch, tokens, *MOE, "moe_act")
         # The router's weights are applied apart.
         if not (self.trunk.gated_linear_unit and batch.kernels.fused):
-            activations.append(SavedTensor("unweighted", tokens * routed.width, modules=fc1.modules))
+            apart = np.where(batch.table["use_fused_weighted_squared_relu"], 0, tokens * routed.width)
+            activations.append(SavedTensor("unweighted", apart, modules=fc1.modules))
         received = SavedTensor("routed input", tokens * h, batch.operand_dtype, MOE, offload="expert_fc1")
         tensors = [
             replace(received, input_of=("experts.linear_fc1",)),

@@ -34,7 +34,7 @@ UP = "mla_up_proj"
 
 
 class LatentAttention(Attention):
-    section, switch = "mla", "multi_latent_attention"
+    section, switch, letter = "mla", "multi_latent_attention", "+"
     replaces = (Attention,)
     recompute_modules = (*Attention.recompute_modules, UP)
     operand_modules = (UP,)

@@ -8,9 +8,11 @@ from autotune.models.block import Block, MicroBatch, Table
 from autotune.models.costs import Array, Sharding
 from autotune.models.settings import Setting, settings_of
 
+VARIANT = "experimental_attention_variant"  # Megatron's switch for several kinds of block
+
 
 class SizeRule(NamedTuple):
-    """A limit that a block's shape puts on a parallel size."""
+    """A limit that a block puts on a knob, which is usually a parallel size."""
 
     knob: str
     reason: str
@@ -24,6 +26,7 @@ class LayerBlock(Block):
     section: ClassVar[str | None] = None
     switch: ClassVar[str | None] = None
     pattern: ClassVar[str | None] = None  # the name of the `LayerPattern` field that selects its layers
+    letter: ClassVar[str | None] = None  # stands for a layer of this block alone in a hybrid's pattern
     replaces: ClassVar[tuple[type[Block], ...]] = ()  # the blocks that its layers do not have
     # The values of the knobs `recompute_modules` and `offload_modules` that act on this block.
     recompute_modules: ClassVar[tuple[str, ...]] = ()
@@ -104,6 +107,19 @@ class LayerBlock(Block):
 def tensor_rule(width: int, what: str) -> SizeRule:
     reason = f"Tensor parallelism must divide {what}."
     return SizeRule("tensor_model_parallel_size", reason, lambda table: width % table.tp != 0)
+
+
+def engine_rule(what: str) -> SizeRule:
+    def is_local(table: Table) -> Array:
+        local = table.equals("transformer_impl", "local") | table.equals("attention_backend", "local")
+        return local | (not table.software.transformer_engine)
+
+    return SizeRule("attention_backend", f"{what} need Transformer Engine.", is_local)
+
+
+def has_letter(values: Mapping[str, Any], kind: type[LayerBlock]) -> bool:
+    """Says whether Megatron's values have a hybrid's pattern with a layer of this kind."""
+    return bool(kind.letter and kind.letter in (values["hybrid_layer_pattern"] or ""))
 
 
 def narrow(width: int, real_ranks: int, proxy_ranks: int) -> int:

@@ -31,13 +31,15 @@ class FeedForward(NamedTuple):
     trunk: Trunk
     width: Array  # the activation's width on one rank
     prefix: str = ""  # of the linear layers' names
+    token_size: int | None = None  # the width of its input and output, if that is not the hidden size
 
     @property
     def fc1_width(self) -> Array:
         return self.width * (2 if self.trunk.gated_linear_unit else 1)
 
     def parameters(self, **details: Any) -> list[Parameter]:
-        h, fc1, fc2 = self.trunk.hidden_size, f"{self.prefix}linear_fc1", f"{self.prefix}linear_fc2"
+        h = self.token_size or self.trunk.hidden_size
+        fc1, fc2 = f"{self.prefix}linear_fc1", f"{self.prefix}linear_fc2"
         parameters = [
             Parameter(fc1, self.fc1_width, h, kind="matrix", split="column", quantized=True, **details),
             Parameter(fc2, h, self.width, kind="matrix", split="row", quantized=True, **details),
@@ -78,6 +80,7 @@ class FeedForward(NamedTuple):
 
 
 class Mlp(ResidualBlock):
+    letter = "-"
     recompute_modules = ("layernorm", "mlp")
     offload_modules = ("mlp_norm",)
     fusable_norm = True

@@ -43,7 +43,7 @@ class ResidualBlock(LayerBlock):
         return (self.linears(Sharding())[0].name,)
 
     def outer_tensors(
-        self, batch: MicroBatch, module: str, norm: str, linear: str | None = None
+        self, batch: MicroBatch, module: str, norm: str | None, linear: str | None = None
     ) -> list[SavedTensor]:
         """Returns the tensors that the norm before `module` and the dropout after it save.
 

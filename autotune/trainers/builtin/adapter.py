@@ -32,6 +32,8 @@ def check_trainable(job: Job, software: Software) -> None:
     if not software.transformer_engine:
         if job.recipe:
             lacking = f"{job.precision_name} matrix multiplies without Transformer Engine"
+        elif model.hybrid:
+            lacking = "hybrids without Transformer Engine"
         elif values.get("window_size") or values.get("softmax_type", "vanilla") != "vanilla":
             lacking = "sliding windows or attention sinks without Transformer Engine"
     if job.lora and not job.lora.share_expert_adapters:

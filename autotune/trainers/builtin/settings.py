@@ -12,6 +12,7 @@ from autotune.knobs.config import KNOBS, Config
 from autotune.knobs.kernels import kernels_of
 from autotune.trainers.values import Values
 from autotune.trainers.values.flags import key_of, parse
+from autotune.trainers.values.hybrid import pattern_values
 from autotune.trainers.values.job import INITIAL_LOSS_SCALE, learning_rate, optimizer_values, precision_values
 from autotune.trainers.values.knobs import megatron_values
 from autotune.trainers.values.listed import changed_settings
@@ -32,12 +33,15 @@ def builtin_settings(job: Job, config: Config, software: Software) -> dict[str, 
         return shared | {name: value for name, value in values.items() if holder in KNOBS[name].holders}
 
     kernels = kernels_of(config, job, software)
-    derived = {
+    derived: Values = {
         "masked_lm": model.masked_lm,
         "learned_positions": model.learned_positions,
         "padded_vocab_size": model.padded_vocab_size(config.tensor_model_parallel_size),
         "token_dropout": model.details.token_dropout,
     }
+    if model.hybrid:  # Its pattern holds the split.
+        derived |= pattern_values(model, config) | {"is_hybrid_model": True}
+        values["pipeline_model_parallel_layout"] = None
     return {
         "model": _with_lists(model.to_megatron()) | derived,
         "kernels": {"transformer_engine": kernels.transformer_engine, "attention": kernels.attention},

@@ -22,6 +22,7 @@ from autotune.trainers.megatron_lm.read_command import FACTS, launch_esm2, read_
 from autotune.trainers.megatron_lm.rewrite import flag_changes, rewrite
 from autotune.trainers.script_trial import script_settings
 from autotune.trainers.shell import looks_unexpanded
+from autotune.trainers.values import hybrid
 from autotune.trainers.values.flags import parse, spell_all
 from autotune.trainers.values.job import optimizer_values, precision_values
 from autotune.trainers.values.knobs import against_new_defaults, for_release, knob_flags, read_knobs
@@ -132,6 +133,7 @@ class MegatronLm(Adapter):
         if job.packed and job.model.masked_lm and "--packed" not in best.user_arguments:
             warnings.append("This config is for packed rows, so pass --packed to pretrain_esm2.py.")
         script = "pretrain_bert.py" if job.model.masked_lm else "pretrain_gpt.py"
+        script = hybrid.SCRIPT if job.model.hybrid else script
         script = Path(best.script.path).name if best.script else script
         rest = "" if best.user_arguments else " and add your own data, tokenizer and schedule"
         usage = [
@@ -173,8 +175,9 @@ def _warnings(best: Best) -> Iterator[str]:
 def _groups(job: Job, config: Config, software: Software) -> dict[str, list[Words]]:
     batch = {"seq_length": job.seq_length, "global_batch_size": job.global_batch_size}
     optimizer = optimizer_values(job.optimizer) if job.optimizer == "muon" else {}
+    model = model_values(job.model, job.seq_length) | release_guard(job.model)
     groups = {
-        "Model": spell_all(model_values(job.model, job.seq_length) | release_guard(job.model)),
+        "Model": spell_all(model | hybrid.pattern_values(job.model, config)),
         "Job": spell_all(batch | precision_values(job.precision_name) | optimizer)
         + packing.packing_flags(job),
         "Tuned": [],

@@ -15,7 +15,7 @@ from autotune.space.rules import release_held, violations
 from autotune.trainers.arguments import Arguments, Words, flag_name, flag_values
 from autotune.trainers.draft import untouched_knobs
 from autotune.trainers.read_checkpoint import checkpoint_of
-from autotune.trainers.values import Values, others
+from autotune.trainers.values import Values, hybrid, others
 from autotune.trainers.values.flags import parse, spell_all
 from autotune.trainers.values.job import (
     BATCHED_MUON,
@@ -66,6 +66,9 @@ def flag_changes(
     for keys, values in _job_changes(given, job, new, script):
         replaced.update(every_flag(*keys))
         added += spell_all(values)
+    if pattern := hybrid.pattern_changes(given, job.model, old, new):
+        replaced.update(every_flag(*pattern))
+        added += spell_all(pattern)
     # That optimizer's name already turns the distributed optimizer on.
     keeps_dist_muon = given.get("optimizer") == "dist_muon" and "--optimizer" not in replaced
     for name, flags in knob_flags(new, job.model, job.optimizer, job.precision_name).items():

@@ -7,5 +7,5 @@ NOT_IN_NEMO = (
     *("cuda_graph_impl", "cuda_graph_modules", "fine_grained_activation_offloading", "offload_modules"),
     *("moe_flex_dispatcher_backend", "moe_paged_stash", "moe_expert_rank_capacity_factor"),
     *("use_transformer_engine_op_fuser", "moe_router_padding_for_quantization"),
-    *("overlap_moe_expert_parallel_comm", "delay_wgrad_compute"),
+    *("overlap_moe_expert_parallel_comm", "delay_wgrad_compute", "use_fused_weighted_squared_relu"),
 )

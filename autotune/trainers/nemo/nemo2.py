@@ -7,6 +7,7 @@ from typing import Any
 from autotune.job.job import Job
 from autotune.knobs.pipeline import EMBEDDING, FIRST, GROUP_SIZE, LAST, LAYOUT, LOSS
 from autotune.records.best import Best
+from autotune.trainers.adapter import other_blocks
 from autotune.trainers.draft import Draft, environment
 from autotune.trainers.keyed import Derived, KeyedAdapter, comm_overlap_keys
 from autotune.trainers.nemo import NOT_IN_NEMO
@@ -67,6 +68,10 @@ class Nemo2(KeyedAdapter):
     def refusal(self, job: Job) -> str | None:
         if job.optimizer == "muon":
             return "it predates Megatron-Core's batched Muon."
+        if blocks := other_blocks(
+            job.model, ("Attention", "ChunkedAttention", "LatentAttention", "Mlp", "Experts")
+        ):
+            return f"this export is for its GPT recipes, which have no {blocks}."
         if job.lora or job.packed:
             return "this export overrides a pretraining recipe, which has no LoRA or packed rows."
         return "this export overrides a bf16 recipe." if job.precision != "bf16" else None

@@ -7,12 +7,12 @@ from autotune.job.job import Job
 from autotune.job.software import Software
 from autotune.knobs.config import KNOBS, Config
 from autotune.knobs.experts import ExpertKnobs
-from autotune.knobs.kernels import has_expert_biases, kernels_of
+from autotune.knobs.kernels import has_expert_biases, has_sparse_attention, kernels_of
 from autotune.knobs.knob import Knob
 from autotune.knobs.pipeline import EMBEDDING, FIRST, GROUP_SIZE, LAST, LAYOUT, LOSS
 from autotune.models.model import Model
 from autotune.trainers.arguments import Words
-from autotune.trainers.values import Values
+from autotune.trainers.values import Values, hybrid
 from autotune.trainers.values.flags import spell, spell_all
 from autotune.trainers.values.job import has_unbatched_muon, optimizer_of, precision_of, precision_values
 from autotune.trainers.values.settings import DEFAULTS
@@ -54,6 +54,8 @@ def knob_flags(config: Config, model: Model, optimizer: str, precision: str) -> 
     unasked = unasked_knobs(model, precision)
     if has_expert_biases(model) and config.bias_dropout_fusion is None:
         config = config.but(bias_dropout_fusion=False)
+    if has_sparse_attention(model):
+        config, unasked = config.but(apply_rope_fusion=False), unasked.but(apply_rope_fusion=None)
     # Older releases lack some flags, so these are passed only where they change something.
     optional = {name for name, knob in KNOBS.items() if knob.held or knob.second_round}
     if optimizer != "muon":
@@ -65,6 +67,8 @@ def knob_flags(config: Config, model: Model, optimizer: str, precision: str) -> 
     omitted = {name for name in optional if getattr(config, name) == getattr(unasked, name)}
     if config.pipeline_model_parallel_layout:  # Megatron-LM derives the size, and refuses to be told it too
         omitted.add(_VPP)
+    if model.hybrid:  # The bars in its pattern say both.
+        omitted |= {_VPP, LAYOUT}
     if config.use_megatron_fsdp:  # releases differ in their default strategy
         omitted.discard(_STRATEGY)
 
@@ -105,6 +109,9 @@ def read_knobs(given: Values, model: Model) -> Config:
     knobs |= {name: None for name, value in knobs.items() if value is True and DEFAULTS[name] is None}
     if has_expert_biases(model):  # Its null means off.
         knobs["bias_dropout_fusion"] = None if knobs["bias_dropout_fusion"] is False else True
+    if has_sparse_attention(model):  # So does this one.
+        knobs["apply_rope_fusion"] = None
+    knobs |= hybrid.read_split(given, model)
     knobs |= _overrides(given, knobs, model) | _graphs(given, knobs)
     knobs |= {name: KNOBS[name].parse(value) for name, value in knobs.items() if isinstance(value, tuple)}
     knobs |= {name: KNOBS[name].default for name in _ignored(given, knobs, model)}
@@ -172,6 +179,7 @@ def _ignored(given: Values, knobs: Values, model: Model) -> Iterator[str]:
         "expert_tensor_parallel_size": knobs["expert_tensor_parallel_size"] != tensor_size,
         "moe_flex_dispatcher_backend": knobs["moe_token_dispatcher_type"] == "flex",
         "moe_shared_expert_overlap": model.moe and model.moe.moe_shared_expert_intermediate_size,
+        "use_fused_weighted_squared_relu": model.squared_relu,
         "offload_modules": knobs["fine_grained_activation_offloading"],
         "bucket_size": knobs["overlap_grad_reduce"],
         _STRATEGY: knobs["use_megatron_fsdp"],

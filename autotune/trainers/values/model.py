@@ -8,7 +8,7 @@ from autotune.models.details import Details
 from autotune.models.megatron import MEGATRON_SETTINGS
 from autotune.models.model import Model
 from autotune.models.presets import PRESETS, preset
-from autotune.trainers.values import Values
+from autotune.trainers.values import Values, hybrid
 from autotune.trainers.values.settings import DEFAULTS, SHORTHANDS, spelling_of
 from autotune.trainers.values.source import Source
 from autotune.trainers.values.vocabulary import read_vocabulary
@@ -27,6 +27,7 @@ _PRESET_SHAPE = (
     *("kv_channels", "position_embedding_type", "gated_linear_unit", "add_bias_linear", "add_qkv_bias"),
     *("qk_layernorm", "share_embeddings_and_output_weights", "kv_lora_rank"),
     *("num_moe_experts", "moe_ffn_hidden_size", "moe_router_topk"),
+    *("hybrid_layer_pattern", "mamba_state_dim", "mamba_num_heads", "linear_num_value_heads"),
 )
 
 
@@ -49,6 +50,8 @@ def model_values(model: Model, seq_length: int) -> Values:
         # Megatron-LM parses some of a config's floats, such as the interpolation factor, as integers.
         is_whole = key in Details.model_fields and isinstance(value, float) and value.is_integer()
         values[_YARN_ARGUMENTS.get(key, key)] = int(value) if is_whole else value
+    if model.hybrid:
+        values["spec"] = hybrid.SPEC
     return values | {"bert_binary_head": not model.masked_lm or bool(model.num_tokentypes)}
 
 
@@ -81,7 +84,10 @@ def unspelled_part(model: Model) -> str | None:
 
 def read_model(source: Source, name: str) -> tuple[Model, list[str]]:
     """Returns the model that Megatron would build, and a warning for each assumption that it took."""
-    values = _core_values(source.values)
+    values = dict(source.values)
+    if pattern := hybrid.read_pattern(values, source.script):
+        values |= {hybrid.PATTERN: str(pattern), "num_layers": len(pattern.layers)}
+    values = _core_values(values)
     tokenizer, has_binary_head = values.get("tokenizer_type", ""), values.get("bert_binary_head", True)
     encoder = re.search(r"bert|(?<![a-z])esm", source.script.lower().rpartition("/")[2])
     if encoder or tokenizer.startswith("Bert") or not has_binary_head:
@@ -98,9 +104,12 @@ def read_model(source: Source, name: str) -> tuple[Model, list[str]]:
     rest = source.own_layers | {"details": details | source.own_layers.get("details", {})}
     model = Model.from_megatron(values | {"vocab_size": 1}, name=name, family=family, **rest)
 
-    twin = next((m for m in map(_unscaled_preset, PRESETS) if _outline(m) == _outline(model)), None)
+    alike = (
+        key for key, (_, *sizes) in PRESETS.items() if sizes[:2] == [model.num_layers, model.hidden_size]
+    )
+    twin = next((m for m in map(_unscaled_preset, alike) if _outline(m) == _outline(model)), None)
     size, warnings = read_vocabulary(source, twin.vocab_size if twin else None)
-    if family == "gpt" and not (source.script or source.facts or tokenizer.startswith("GPT")):
+    if family == "gpt" and not (pattern or source.script or source.facts or tokenizer.startswith("GPT")):
         warnings.insert(
             0,
             "Read as a GPT, because the file names no script. For a BERT or an ESM-2, start the file with "

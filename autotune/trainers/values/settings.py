@@ -40,6 +40,8 @@ CARRIED: Values = {
     **dict.fromkeys(("fp8_margin", "moe_num_hash_layers", "moe_router_quantile_balancing_ema"), 0),
     "fp8_amax_compute_algo": "most_recent",
     "fp8_wgrad": True,
+    "dsa_indexer_scoring_relu": True,
+    "dsa_indexer_k_norm_fp32": False,
     "qk_clip_alpha": 0.5,
     "qk_clip_threshold": 100,
     "moe_router_bias_update_rate": 1e-3,
@@ -57,7 +59,7 @@ _OTHERS = {
     "flag": (
         *("bf16", "fp16", "grad_reduce_in_bf16", "deepspeed", "use_flash_attn", "muon_split_qkv"),
         *("group_query_attention", "use_rope_scaling", "bert_binary_head", "token_dropout"),
-        *("checkpoint_activations", "moe_layer_recompute", *SHORTHANDS),
+        *("is_hybrid_model", "checkpoint_activations", "moe_layer_recompute", *SHORTHANDS),
     ),
     "size": (
         *("seq_length", "global_batch_size", "eval_global_batch_size", "eval_micro_batch_size", "world_size"),
@@ -65,11 +67,12 @@ _OTHERS = {
         "ddp_num_buckets",
     ),
     "count": ("zero_stage", "activations_checkpoint_num_layers", "save_params_interval"),
-    "number": UPDATE_NUMBERS,
+    "number": (*UPDATE_NUMBERS, "hybrid_attention_ratio", "hybrid_mlp_ratio"),
     "word": (
         *("optimizer", "muon_tp_mode", "fp8", "fp8_recipe", "fp4", "fp4_recipe", "glu_activation"),
         *("main_grads_dtype", "megatron_fsdp_main_grads_dtype", "activations_checkpoint_method"),
         *("tokenizer_type", "tokenizer_model", "vocab_file"),
+        *("hybrid_override_pattern", "mtp_hybrid_override_pattern"),
     ),
     # Megatron takes more values for the last three than the knob or the block does.
     "words": (
@@ -135,6 +138,9 @@ _EXCEPTIONS = {
     "layernorm_zero_centered_gamma": Spelling("--apply-layernorm-1p"),
     "add_bias_linear": Spelling(off="--disable-bias-linear"),
     "share_embeddings_and_output_weights": Spelling(off="--untie-embeddings-and-output-weights"),
+    "experimental_attention_variant": Spelling(
+        "--experimental-attention-variant", aliases=("--linear-attention-type",)
+    ),
     "num_moe_experts": Spelling("--num-experts"),
     "seq_len_interpolation_factor": Spelling("--rotary-seq-len-interpolation-factor"),
     "yarn_correction_range_round_to_int": Spelling(
