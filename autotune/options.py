@@ -46,15 +46,11 @@ class Options:
     precision: str | None = _job(
         "NAME", "bf16, fp16, fp8, fp8-delayed, fp8-blockwise, mxfp8 or nvfp4. [bf16]", choices=_PRECISIONS
     )
-    lora_rank: int | None = _job("N", "Train LoRA adapters of this rank, and freeze the rest.")
-    lora_targets: str | Sequence[str] | None = _job(
-        "A,B", "Megatron's names of the modules with adapters. [linear_qkv,linear_proj,linear_fc1,linear_fc2]"
-    )
-    packed: bool = _job(
-        None, "A row holds several documents, which do not attend to each other.", default=False
-    )
-    mean_length: float | None = _job("N", "The documents' mean length in tokens. [the sequence length]")
-    data: str | Path | None = _job("FILE", "Take the documents' lengths from a FASTA or JSONL file.")
+    lora_rank: int | None = _job("N", "Train only LoRA adapters, of this rank.")
+    lora_targets: str | Sequence[str] | None = _job("A,B", "Like linear_qkv,linear_fc1. [attention and MLP]")
+    packed: bool = _job(None, "A row holds several separate documents.", default=False)
+    mean_length: float | None = _job("N", "The documents' mean tokens. [a whole row]")
+    data: str | Path | None = _job("FILE", "A FASTA or JSONL file, for the documents' lengths.")
     from_file: str | Path | None = _job("FILE", "Your run's Megatron-LM arguments or log.", name="from")
     vocab_size: int | None = _job("N", "If your tokenizer is unreadable. [the model's]")
     memory_budget: str | None = _job("SIZE", "The limit per GPU, like 72GiB or 90%. [90%]")
@@ -63,17 +59,15 @@ class Options:
 
     space: str | Path = _flag("NAME", "default, memory, fp32-gradients or a file.", default="default")
     baseline: str | Path | None = _flag("FILE", "Your config, as YAML or an export. [the default baseline]")
-    target: str | None = _flag(
-        "TRAINER", "Search only what megatron-lm, bridge, nemo2, nemo1 or bionemo can spell."
-    )
+    target: str | None = _flag("TRAINER", "Write for megatron-lm, bridge, nemo2, nemo1 or bionemo.")
     new_run: bool = _flag(None, "No checkpoint has to resume, so every knob is free.", default=False)
     backend: str = _flag(
         "NAME",
-        "auto, cuda, cpu or predict. [cuda with a GPU, else predict]",
+        "cuda, cpu or predict. [auto: cuda if it can]",
         default="auto",
         choices=_BACKENDS,
     )
-    python: str | Path | None = _job("PATH", "The interpreter that runs trials. [yours, if it has Megatron]")
+    python: str | Path | None = _job("PATH", "The Python that runs trials. [yours]")
     measure_on: int | None = _flag("N", "Measure on N GPUs, and project to --gpus.")
     trials: int | None = _flag("N", "The limit on search trials. [16]")
     time_budget: str | None = _flag("TIME", "The limit for the whole study, like 30m.")

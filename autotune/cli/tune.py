@@ -29,7 +29,7 @@ Examples:
   autotune --from train.log --space memory
   autotune --model esm2-15b --gpus 64 --slurm --slurm-account bio --slurm-time 2h
 
-Exit status: 0 with a config, 2 for bad input, 3 when nothing fits, 1 otherwise."""
+Exit status: 0 with a config, 2 for bad input, 3 if nothing fits, else 1."""
 
 slurm_options = stacked(
     click.option("--slurm", is_flag=True, help="Submit the study as one requeueable batch job."),

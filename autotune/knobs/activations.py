@@ -380,6 +380,11 @@ class ActivationKnobs:
                     & (t.recomputes("moe") | t["moe_paged_stash"])
                 ),
             ),
+            Rule(
+                "Delayed fp8 scaling cannot offload expert_fc1, whose input then has to be kept in 16 bits.",
+                lambda t: t.offloads("expert_fc1") & (t.job.recipe == "delayed"),
+                own_config="warned",
+            ),
         ),
     )
     create_attention_mask_in_dataloader: bool = flag(

@@ -293,6 +293,13 @@ class ParallelismKnobs:
         group="layout",
         holders=(),
         label="pp-first",
+        rules=(
+            Rule(
+                "Without experts, use_tp_pp_dp_mapping cannot combine pipeline and context parallelism.",
+                lambda t: t["use_tp_pp_dp_mapping"] & (t.pp > 1) & (t.cp > 1) & (t.model.moe is None),
+                own_config="warned",
+            ),
+        ),
     )
     hierarchical_context_parallel_sizes: tuple[int, ...] | None = knob(
         None,

@@ -80,7 +80,8 @@ def test_the_order_of_windows_decides_how_much_the_stages_differ():
     # Each has 16 layers with a window. A stage with none of them sets the pace.
     alternating, all_full = predicted(), predicted(-1)
     for uneven in (predicted(0, 1), predicted(1, 3)):
-        assert uneven.time_s["attention"] == pytest.approx(all_full.time_s["attention"])
+        assert uneven.time_s["attention"] == pytest.approx(alternating.time_s["attention"])
+        assert 0.95 * all_full.step_time_s < uneven.step_time_s < all_full.step_time_s
         assert uneven.step_time_s > 1.2 * alternating.step_time_s
         assert uneven.peak_memory_gib == pytest.approx(alternating.peak_memory_gib)
 
