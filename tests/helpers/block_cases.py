@@ -71,6 +71,18 @@ SHAPES |= {
     },
     LatentExperts: SHAPES[Experts] | {"latent_moe": {"moe_latent_size": 16}},
 }
+# For each block that Megatron has a layer for, a preset with it and any keys to change in that.
+FULL_SIZE = {
+    Attention: ("llama3-8b", {}),
+    GatedAttention: ("qwen3-next-80b-a3b", {"gdn": None}),
+    LatentAttention: ("deepseek-v3", {}),
+    SparseAttention: ("deepseek-v3.2", {}),
+    GatedDeltaNet: ("qwen3-next-80b-a3b", {}),
+    Mamba: ("nemotron-h-8b", {}),
+    Mlp: ("nemotron-h-8b", {}),
+    Experts: ("qwen3-next-80b-a3b", {"gdn": None}),
+    LatentExperts: ("nemotron-3-super", {}),
+}
 
 
 def small_model(**shape):

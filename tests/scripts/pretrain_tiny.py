@@ -48,7 +48,8 @@ def main(extra_flags=None, adapt=lambda model_config: None):
         sys.exit(f"This script takes no micro batch of {args.micro_batch_size}.")
     if token := os.environ.get("DATA_TOKEN"):
         print(f"Fetching the data with {token}, of {len(token)} characters")
-    model_config = argument_utils.gpt_config_from_args(args)
+    kind = "hybrid" if args.hybrid_layer_pattern else "gpt"
+    model_config = getattr(argument_utils, f"{kind}_config_from_args")(args)
     adapt(model_config)
     config = argument_utils.pretrain_cfg_container_from_args(args, model_config)
     global_vars.set_run_config(config)

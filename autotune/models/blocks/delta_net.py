@@ -1,9 +1,9 @@
 """Gated DeltaNet, the linear attention of Qwen3-Next, as Megatron runs it on flash-linear-attention."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
-import numpy as np
 from pydantic import model_validator
 
 from autotune.models.block import MicroBatch
@@ -11,7 +11,6 @@ from autotune.models.blocks.attention import Attention
 from autotune.models.blocks.layer_block import VARIANT, SizeRule, has_letter, narrow, tensor_rule
 from autotune.models.blocks.mixer import Mixer
 from autotune.models.costs import (
-    ATTENTION,
     Array,
     Dtype,
     Launches,
@@ -207,11 +206,6 @@ class GatedDeltaNet(Mixer):
     def _rule(self, batch: MicroBatch, moved: Array, backward: bool) -> list[Operation]:
         kernels = BACKWARD_KERNELS if backward else FORWARD_KERNELS
         if batch.kernels.deterministic:  # It loops in Python, over the rows of a chunk and over the chunks.
-            kernels += 3 * CHUNK + 8 * np.ceil(batch.seq_length / CHUNK)
+            kernels += 3 * CHUNK + 8 * math.ceil(batch.seq_length / CHUNK)
             moved = moved + 4 * sum(tensor.size for tensor in self._rule_tensors(batch))
-        return [
-            self.chunk_products(batch, self.linear_num_value_heads, backward),
-            Stream("delta rule", moved, kernels, part=ATTENTION),
-            Launches("delta rule", kernels),
-            *self.rearranging(batch),
-        ]
+        return self.recurrence(batch, self.linear_num_value_heads, moved, kernels, backward)

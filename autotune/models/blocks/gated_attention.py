@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Self
 
+import numpy as np
 from pydantic import model_validator
 
 from autotune.models.block import MicroBatch
@@ -29,13 +30,16 @@ class GatedAttention(Attention):
 
     def saved_tensors(self, batch: MicroBatch) -> list[SavedTensor]:
         """The gate is compiled, so it keeps only its two inputs. The projection keeps its output."""
-        context = self.sizes(batch).context
+        sizes = self.sizes(batch)
+        context = sizes.context
+        # With one query group on a rank, the gate is a view that keeps the linear layer's whole output.
+        gate = np.where(self.num_query_groups > batch.tp, context, 2 * (context + sizes.key))
         replaced = ("context", "attention output")
         gated = SavedTensor("gated output", context, batch.operand_dtype, offload="attn_proj")
         return [
             *(tensor for tensor in super().saved_tensors(batch) if tensor.name not in replaced),
             SavedTensor("context", context),
-            SavedTensor("gate", context),
+            SavedTensor("gate", gate),
             replace(gated, input_of=("linear_proj",)),
         ]
 

@@ -10,16 +10,13 @@ from autotune.models.block import MicroBatch, weight_gradient_bytes
 from autotune.models.blocks.layer_block import SizeRule, has_letter, narrow, tensor_rule
 from autotune.models.blocks.mixer import Mixer
 from autotune.models.costs import (
-    ATTENTION,
     Array,
     Dtype,
-    Launches,
     Operation,
     Parameter,
     Peak,
     SavedTensor,
     Sharding,
-    Stream,
     in_graph,
 )
 from autotune.models.trunk import Size
@@ -159,9 +156,4 @@ class Mamba(Mixer):
 
     def _scan(self, batch: MicroBatch, moved: Array, backward: bool) -> list[Operation]:
         kernels = BACKWARD_KERNELS if backward else FORWARD_KERNELS
-        return [
-            self.chunk_products(batch, self.heads, backward),
-            Stream("scan", moved, kernels, part=ATTENTION),
-            Launches("scan", kernels),
-            *self.rearranging(batch),
-        ]
+        return self.recurrence(batch, self.heads, moved, kernels, backward)

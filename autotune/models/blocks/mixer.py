@@ -9,6 +9,7 @@ from autotune.models.blocks.attention import BACKWARD_COST
 from autotune.models.blocks.layer_block import SizeRule, engine_rule
 from autotune.models.blocks.residual import ResidualBlock
 from autotune.models.costs import (
+    ATTENTION,
     CONTEXT,
     Array,
     FusedAttention,
@@ -19,6 +20,10 @@ from autotune.models.costs import (
     Stream,
     Transfer,
 )
+
+# The speed of the recurrences' Triton kernels, relative to the other kernels that are not tuned to their
+# shapes. `benchmarks/hybrids.py` fits and cross-validates it.
+RECURRENCE_SPEED = 0.5
 
 
 class Mixer(ResidualBlock):
@@ -54,14 +59,21 @@ class Mixer(ResidualBlock):
         """Multiplies a width into the number of elements that one rank has."""
         return batch.tokens / batch.tp
 
-    def chunk_products(self, batch: MicroBatch, heads: int, backward: bool) -> Operation:
-        """Returns the products inside the chunks. They are Triton kernels, which run as flash-attn 2 does."""
-        head_size = self.inner_size / heads
+    def recurrence(
+        self, batch: MicroBatch, heads: int, moved: Array, kernels: int, backward: bool
+    ) -> list[Operation]:
+        """Returns kernels that move `moved` bytes. The products in their chunks run as flash-attn 2's do."""
+        queries, head_size = self.share(batch) * heads, self.inner_size / heads
         keys = self.attention_flops(batch.seq_length) / (4 * self.inner_size)
         repeats = BACKWARD_COST if backward else 1
-        return FusedAttention("recurrence", self.share(batch) * heads, keys, head_size, True, repeats=repeats)
+        return [
+            FusedAttention("recurrence", queries, keys, head_size, True, repeats=repeats),
+            Stream("recurrence", moved / RECURRENCE_SPEED, kernels, part=ATTENTION),
+            Launches("recurrence", kernels),
+            *self._rearranging(batch),
+        ]
 
-    def rearranging(self, batch: MicroBatch) -> list[Operation]:
+    def _rearranging(self, batch: MicroBatch) -> list[Operation]:
         """Returns the transposes into the kernels' batch-first order, and context parallelism's exchanges."""
         size = 2 * self.share(batch) * (self.projected_size + self.inner_size)
         exchanges = np.where(batch.cp > 1, 1, 0)
