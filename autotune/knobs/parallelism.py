@@ -52,7 +52,7 @@ def cannot_quantize(t: ConfigTable, side: Counts) -> Mask | bool:
 def _odd_widths(t: ConfigTable) -> Mask | bool:
     widths = [block.ffn_hidden_size for block in t.model.blocks_of(Mlp)]
     widths += [block.query_size for block in t.model.blocks_of(Attention) if t.model.mla is None]
-    for mixer in t.model.blocks_of(Mixer):
+    for mixer in (block for block in t.model.blocks if isinstance(block, Mixer)):
         widths += [mixer.projected_size, mixer.inner_size]
     widths.append((t.model.moe and t.model.moe.moe_shared_expert_intermediate_size) or 0)
     return cannot_quantize(t, math.gcd(*widths) // t.tp)

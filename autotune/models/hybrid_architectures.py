@@ -33,7 +33,7 @@ def nemotron_h(config: ConfigKeys) -> Json:
     )
     depths = config.get("num_nextn_predict_layers", 0)
     prediction = _letters(config, "mtp_hybrid_override_pattern", "mtp_layers_block_type")
-    fields = NEMOTRON_H | {
+    fields: Json = NEMOTRON_H | {
         "hybrid_layer_pattern": pattern,
         "num_layers": len(pattern),
         "hidden_size": config["hidden_size"],

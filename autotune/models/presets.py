@@ -136,7 +136,7 @@ _SCOUT = (
 _MAVERICK = _LLAMA4 | _experts(128, 1, 8192, moe_layer_freq=(0, 1) * 24, **_LLAMA4_ROUTER)
 _MAVERICK |= {"chunked_attention": _CHUNKS}
 
-QWEN3_NEXT = _QWEN3 | {
+QWEN3_NEXT: dict[str, Any] = _QWEN3 | {
     "num_query_groups": 2,
     "kv_channels": 256,
     "rotary_base": 10_000_000,

@@ -99,7 +99,7 @@ def _minimax_m2(config: ConfigKeys) -> Json:
     if rotated := config.get("rotary_dim"):
         fields["rotary_percent"] = rotated / fields["kv_channels"]
     norms = dict.fromkeys(("qk_layernorm", "qk_layernorm_across_heads"), config.get("use_qk_norm", True))
-    router = SIGMOID_ROUTER | {"moe_router_load_balancing_type": "aux_loss"}
+    router: Json = SIGMOID_ROUTER | {"moe_router_load_balancing_type": "aux_loss"}
     return fields | norms | hf_experts(config, config["intermediate_size"], **router)
 
 
@@ -110,7 +110,7 @@ def _rotary_layers(config: ConfigKeys) -> int | list[int]:
     if listed and len(listed) < len(usual):
         raise InputError(f"Its no_rope_layers has {len(listed)} entries for {len(usual)} layers.")
     own = listed[: len(usual)] if listed else usual
-    return interval if own == usual and len(usual) % interval == 0 else own  # type: ignore[no-any-return]
+    return interval if own == usual and len(usual) % interval == 0 else own
 
 
 def _smollm3(config: ConfigKeys) -> Json:
