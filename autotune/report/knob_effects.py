@@ -108,6 +108,7 @@ def _alternatives(study: Study, winner: Config, name: str, tried: set[Config]) -
         return [], "No other value is legal here."
     table, reasons = legal.table, legal.exclusions
     others = [config for config in map(table.config, range(len(table))) if getattr(config, name) != own]
+    others = _with_own_split(others, winner)
     if knob.kind == "count":
         others.sort(key=lambda config: getattr(config, name) or 0)
         below = [config for config in others if (getattr(config, name) or 0) < (own or 0)]
@@ -115,6 +116,15 @@ def _alternatives(study: Study, winner: Config, name: str, tried: set[Config]) -
         others = [config for config in others if config in nearest or config in tried]
     needs = f"It needs {knob.needs.what}." if knob.needs else "No other value is legal here."
     return others, reasons[0] if reasons else needs
+
+
+def _with_own_split(configs: list[Config], winner: Config) -> list[Config]:
+    """Of configs that differ only in how layers are split over stages, keeps the nearest to the winner."""
+    splits = {name: knob.default for name, knob in KNOBS.items() if knob.balanced}
+    nearest: dict[Config, Config] = {}
+    for config in sorted(configs, key=lambda config: len(config.changes(winner))):
+        nearest.setdefault(config.but(**splits), config)
+    return [config for config in configs if config in nearest.values()]
 
 
 def _neighbours(study: Study, winner: Config) -> ConfigTable:

@@ -117,7 +117,9 @@ async function drawFront() {
   // A safer choice may be only predicted, and has no place among measurements.
   const ran = study.points.filter((p) => !p.failure && !(study.measured && p.trial === null));
   const winners = new Set(study.byBudget.map(([, index]) => study.points[index]));
-  const front = ran.filter((p) => p.front || winners.has(p)).sort((a, b) => a.memory - b.memory);
+  const best = ran.filter((p) => p.front || winners.has(p)).sort((a, b) => a.memory - b.memory);
+  // A budget's winner can be a simpler config just under the front, and the line must not dip to it.
+  const front = best.filter((p) => !best.some((other) => other.memory < p.memory && other.speed > p.speed));
   const band = (value) => ({ array: front.map(value), color: GREY, thickness: 1, width: 2 });
   const bands = front.some((p) => p.bands) && {
     error_x: band((p) => (p.bands?.[1] ?? 0) * p.memory * PER_GIB),

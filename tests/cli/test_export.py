@@ -58,6 +58,10 @@ def test_the_export_is_alone_on_stdout(tmp_path):
     ],
 )
 def test_another_point_is_exported_and_says_whether_it_was_checked(run, study, name, choice, size, checked):
+    assert "winner's checks" not in "".join(run(study / name, "--to", "bionemo", *choice)[1:])  # None ran.
+    measured = [p.but(result=p.result.but(evidence="measured", backend="cuda")) for p in POINTS]
+    (study / "best.yaml").write_text(to_yaml(Best.of(FRONT, measured[1])))
+    (study / "pareto.yaml").write_text(to_yaml(FRONT.but(points=tuple(measured))))
     status, out, err = run(study / name, "--to", "bionemo", *choice)
     assert status == 0 and f"--micro-batch-size {size}\n" in out
     assert ("winner's checks" in err) == ("not the study's winner" in out) == (not checked)

@@ -6,10 +6,12 @@ import pytest
 from scripted import as_predicted, problem, run
 from support import in_process
 
+from autotune import tune
 from autotune.job.loading import make_job
 from autotune.job.software import Software
 from autotune.knobs.config import Config
 from autotune.predictor.predict import predict_config
+from autotune.report.knob_effects import knob_effects
 from autotune.report.why import steps_to_winner
 from autotune.storage.study_dir import load_study
 
@@ -81,3 +83,13 @@ def test_when_nothing_fits_the_terminal_says_where_the_memory_goes_and_what_the_
     done = in_process(*flags.split(), "--out", tmp_path)
     assert done.returncode == 3 and re.search(r"most of its memory goes to: .*gradients", done.stderr)
     assert re.search(r"fit on --gpus \d+, and on no fewer. It needs .* of host memory per node", done.stderr)
+
+
+def test_a_knob_has_one_row_for_each_change_though_the_layers_could_be_split_another_way(tmp_path):
+    held = {"tensor_model_parallel_size": 4, "pipeline_model_parallel_size": 2, "context_parallel_size": 1}
+    tune("llama3-70b", 8, lora_rank=16, backend="predict", space="memory", fix=held, out=tmp_path)
+    study = load_study(tmp_path)
+    winner = study.recommendation.winner
+    even = winner.but(config=Config(**held, sequence_parallel=True))
+    rows = [(effect.knob, effect.change) for effect in knob_effects(study, even, ["tp_comm_overlap"])]
+    assert rows == [("tp_comm_overlap", "true")]
