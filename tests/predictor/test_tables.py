@@ -44,8 +44,13 @@ def test_a_config_is_predicted_alike_in_any_company(table):
     predictions = predict_configs(table.job, configs, table.software)
     for name in Predictions._fields:
         np.testing.assert_allclose([getattr(p, name) for p in predictions], getattr(whole, name)[rows])
+    # The table's parts are the slowest stage's, and a prediction's are the mean over the stages.
+    np.testing.assert_allclose(sum(parts.values()), whole.step_time_s[rows])
+    one_stage = table.pp[rows] == 1
+    assert one_stage.any()
     for label, seconds in parts.items():
-        np.testing.assert_allclose([p.time_s.get(label, 0) for p in predictions], seconds, atol=1e-12)
+        means = np.array([p.time_s.get(label, 0) for p in predictions])
+        np.testing.assert_allclose(means[one_stage], seconds[one_stage], atol=1e-12)
     for config, prediction in zip(configs, predictions, strict=True):
         assert sum(prediction.memory_gib.values()) == pytest.approx(prediction.peak_memory_gib)
         assert sum(prediction.time_s.values()) == pytest.approx(prediction.step_time_s)

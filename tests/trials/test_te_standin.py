@@ -127,9 +127,11 @@ def test_another_release_is_refused_by_its_version(tmp_path, monkeypatch):
 
 def test_it_imports_only_what_a_training_container_has():
     allowed = {*sys.stdlib_module_names, "torch", "transformer_engine"}
-    for path in Path(te.__file__).parent.glob("*.py"):
+    folder = Path(te.__file__).parent
+    for path in (*folder.glob("*.py"), folder.parent / "gpu.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 assert {alias.name.split(".")[0] for alias in node.names} <= allowed, path
             elif isinstance(node, ast.ImportFrom):
-                assert node.level == 1 or node.module.split(".")[0] in allowed, path
+                is_ours = node.level == 1 or ast.unparse(node) == "from .. import gpu"
+                assert is_ours or node.module.split(".")[0] in allowed, path
