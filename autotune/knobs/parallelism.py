@@ -83,7 +83,8 @@ def _without_overlap(reason: str, test: RowTest) -> Rule:
 def _virtual_sizes(job: Job) -> list[int | None]:
     """Returns the virtual sizes worth trying. The embedding and the loss can each count as one more layer."""
     layers = job.model.num_layers
-    sizes = {size for more in range(3) for size in divisors(layers + more)[1:-1]}
+    ends = 0 if job.model.mixes_layers else 2  # Its layout weighs them instead.
+    sizes = {size for more in range(ends + 1) for size in divisors(layers + more)[1:-1]}
     if (
         job.model.moe or job.model.mixes_layers
     ):  # A pipeline layout can split its layers into any number of chunks.
