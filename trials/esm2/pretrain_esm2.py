@@ -7,6 +7,7 @@ The model is Megatron's BERT with rotary positions. With --token-dropout it has 
 With --packed, each row of --seq-length tokens holds several proteins, which do not attend to each other.
 """
 
+import copy
 import functools
 import inspect
 import sys
@@ -25,6 +26,7 @@ from megatron.core.models.bert.bert_model import BertModel
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from megatron.core.utils import make_viewless_tensor
 from megatron.training import arguments, get_args, global_vars, pretrain, print_rank_0
 
@@ -188,7 +190,25 @@ def allow_resuming_with_pytorch_adam() -> None:
     DistributedOptimizer.state_dict, DistributedOptimizer.load_state_dict = with_state, with_separate_steps
 
 
+def allow_pytorch_norms() -> None:
+    """Without Apex, BERT's head has PyTorch's norm, which refuses two settings that the other layers use."""
+    build = WrappedTorchNorm.__new__
+
+    def build_plain(cls: type, config: Any, *arguments: Any, **options: Any) -> Any:
+        if not (config.sequence_parallel or config.persist_layer_norm):
+            return build(cls, config, *arguments, **options)
+        plain = copy.copy(config)
+        plain.sequence_parallel = plain.persist_layer_norm = False
+        norm = build(cls, plain, *arguments, **options)
+        for parameter in norm.parameters():  # The mark has Megatron sum their gradients over tensor ranks.
+            parameter.sequence_parallel = config.sequence_parallel
+        return norm
+
+    WrappedTorchNorm.__new__ = build_plain
+
+
 def main() -> None:
+    allow_pytorch_norms()
     allow_resuming_with_pytorch_adam()
     datasets_provider.is_distributed = True  # type: ignore[attr-defined]  # every rank loads its own samples
     parts = {
