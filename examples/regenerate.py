@@ -10,8 +10,7 @@ import tempfile
 from pathlib import Path
 
 import autotune
-from autotune.trainers.export import export
-from autotune.trainers.registry import TARGETS
+from autotune.trainers.export import able_targets, export
 
 
 def regenerate(folder: Path) -> None:
@@ -21,7 +20,8 @@ def regenerate(folder: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         best = autotune.tune(**job, out=Path(scratch, "all"))
         shutil.copy(Path(scratch, "all", "best.yaml"), folder)
-        for name, target in TARGETS.items():
+        for target in able_targets(best.job):
+            name = target.name
             try:
                 text = export(best, name).text
             except autotune.InputError:  # it lacks one of the winner's knobs, so it gets a search of its own

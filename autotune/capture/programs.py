@@ -69,7 +69,7 @@ _TRAINING_FLAG = re.compile(r"--((micro|global)[-_]batch[-_]size|num[-_]layers)(
 _IMPORTS_MEGATRON = re.compile(r"\bmegatron\.(bridge\.)?training\b")
 _STARTS_LOOP = re.compile(r"\b(pretrain|finetune)\(")
 _TORCHRUN = re.compile(r"(.*/)?torchrun|torch\.distributed\.(run|launch)")
-LAUNCHER = re.compile(r"torchrun|torch\.distributed\.(run|launch)|(train|finetun)\w*\.py")
+LAUNCHER = re.compile(r"torchrun|torch\.distributed\.(run|launch)|(train|finetun)\w*\.py|megatron (sft|pt)\b")
 
 
 def launches_elsewhere(words: Sequence[str]) -> str | None:
@@ -173,6 +173,8 @@ class Command:
         if Path(script).name.startswith("pretrain") or (
             _IMPORTS_MEGATRON.search(code) and _STARTS_LOOP.search(code)
         ):
+            return Kind.TRAINING
+        if "swift.cli._megatron" in code and {"sft", "pt"} & set(self.arguments[:2]):
             return Kind.TRAINING
         if output_is_read and not is_launcher:  # `$(python layers.py --global-batch-size 8)` only computes.
             return Kind.TOOL

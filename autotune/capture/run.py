@@ -39,8 +39,8 @@ OUTPUT_LINES = 12
 # `set -x` would show every variable. The rest is torchrun's warnings and argparse's usage.
 _NOISE = re.compile(r"\++ |W\d{4} |\s+\[--")
 _CAUSES = (
-    "The command has to start a script that uses Megatron-LM's `megatron.training` or Megatron-Bridge, on "
-    "this machine."
+    "The command has to start a script that uses Megatron-LM's `megatron.training`, Megatron-Bridge or "
+    "ms-swift's `megatron sft`, on this machine."
 )
 
 # With these errors the training script never reached Megatron, so they say nothing about its flags.

@@ -12,6 +12,7 @@ from autotune.knobs.knob import Knob
 from autotune.models.model import Model
 from autotune.records.best import Best
 from autotune.records.protocol import TrialRequest
+from autotune.space.rules import ExtraRules
 from autotune.trainers.captured import Captured
 from autotune.trainers.draft import Draft
 from autotune.trainers.values.source import Source
@@ -39,6 +40,10 @@ class Adapter(ABC):
 
     def supports(self, knob: Knob) -> bool:
         return bool(self.spellings(knob))
+
+    def rules(self) -> ExtraRules:
+        """Returns rules against the combinations of supported knobs that it cannot spell."""
+        return {}
 
     @abstractmethod
     def render(self, best: Best) -> Draft: ...

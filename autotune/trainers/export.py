@@ -20,7 +20,7 @@ from autotune.trainers.resume_notes import as_launched, harm_warnings, holding_n
 def target_rules(target: str, job: Job) -> ExtraRules:
     """Returns rules that keep a search to the knobs that the trainer can set."""
     trainer = _trainer(target, job)
-    return {
+    return dict(trainer.rules()) | {
         name: [knob.only_default(f"{trainer.title} has no setting for {name}.")]
         for name, knob in KNOBS.items()
         if not (knob.held or trainer.supports(knob))

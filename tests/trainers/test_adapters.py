@@ -29,6 +29,11 @@ from autotune.trainers.export import export, read_baseline, target_rules
 from autotune.trainers.registry import TRAINERS
 
 
+def job_for(target):
+    """Returns the flagship's name and job, or Llama's for a trainer that has no encoders."""
+    return ("llama", LLAMA) if TRAINERS[target].refusal(ESM) else ("esm", ESM)
+
+
 @pytest.mark.parametrize("target", TRAINERS)
 @pytest.mark.parametrize("name", JOBS)
 def test_what_it_renders_it_reads_back_as_a_baseline(target, name, tmp_path):
@@ -79,13 +84,18 @@ def test_the_trainers_that_follow_megatron_support_every_knob(target):
 
 @pytest.mark.parametrize("target", TRAINERS)
 def test_a_search_for_a_target_holds_exactly_what_it_exports(target):
-    space = load_space("default")
-    for config in sample("esm") + sample("esm", target):
-        if not contains(ESM, Software(), space, target_rules(target, ESM), config):
+    space, (name, job) = load_space("default"), job_for(target)
+    for config in sample(name) + sample(name, target):
+        lacking = [KNOBS[name] for name in config.changes() if not TRAINERS[target].supports(KNOBS[name])]
+        is_spelled = config.grad_reduce_in_fp32 or config.use_precision_aware_optimizer
+        if lacking and is_spelled and all(knob.speed_only for knob in lacking):  # It still fits without them.
+            assert not contains(job, Software(), space, target_rules(target, job), config)
+            assert any("has no setting for" in each for each in export(best_of(job, config), target).warnings)
+        elif not contains(job, Software(), space, target_rules(target, job), config):
             with pytest.raises(InputError, match="has no setting for"):
-                export(best_of(ESM, config), target)
+                export(best_of(job, config), target)
         else:
-            assert "micro_batch_size" in export(best_of(ESM, config), target).text.replace("-", "_")
+            assert "micro_batch_size" in export(best_of(job, config), target).text.replace("-", "_")
 
 
 @pytest.mark.parametrize("target", TRAINERS)
@@ -100,10 +110,11 @@ def test_each_knob_that_a_trainer_can_set_changes_its_export(target):
 
 @pytest.mark.parametrize("target", TRAINERS)
 def test_the_text_says_what_the_evidence_is(target):
-    assert "Predicted, not measured: 4,321 tokens/s/GPU" in export(best_of(ESM), target).text
+    _, job = job_for(target)
+    assert "Predicted, not measured: 4,321 tokens/s/GPU" in export(best_of(job), target).text
     on_gpu = PREDICTED.but(evidence="measured", backend="cuda", device="NVIDIA H100")
-    assert "Measured on NVIDIA H100" in export(best_of(ESM).but(result=on_gpu), target).text
-    on_cpu = best_of(ESM, software=plain_torch("cpu")).but(result=on_gpu.but(backend="cpu", device="Xeon"))
+    assert "Measured on NVIDIA H100" in export(best_of(job).but(result=on_gpu), target).text
+    on_cpu = best_of(job, software=plain_torch("cpu")).but(result=on_gpu.but(backend="cpu", device="Xeon"))
     assert "Measured on Xeon (CPU ranks, not GPUs)" in export(on_cpu, target).text
     assert "says nothing about its speed on GPUs" in export(on_cpu, target).warnings[0]
 
@@ -111,8 +122,9 @@ def test_the_text_says_what_the_evidence_is(target):
 @pytest.mark.parametrize("target", TRAINERS)
 def test_users_text_stays_text(target, tmp_path):
     text = "coding: rot13 '\"$(touch ran)`touch ran`${x}\ntouch ran\r\u2028\x85model: {a: [\\"
-    plain = best_of(ESM)
-    odd = plain.but(job=ESM.but(model=ESM.model.but(name=text)), result=PREDICTED.but(device=text))
+    _, job = job_for(target)
+    plain = best_of(job)
+    odd = plain.but(job=job.but(model=job.model.but(name=text)), result=PREDICTED.but(device=text))
     before, after = export(plain, target).text, export(odd, target).text
     if target == "best":
         assert yaml.safe_load(after)["job"]["model"]["name"] == text
@@ -121,7 +133,7 @@ def test_users_text_stays_text(target, tmp_path):
     elif target == "nemo2":
         assert ast.dump(ast.parse(after.encode())) == ast.dump(ast.parse(before))
     else:
-        array = "TRAIN_ESM2_ARGS" if target == "bionemo" else "MEGATRON_ARGS"
+        array = {"bionemo": "TRAIN_ESM2_ARGS", "ms-swift": "SWIFT_ARGS"}.get(target, "MEGATRON_ARGS")
         after = export(odd.but(env={"NOTE": text}), target).text
         assert sourced(after, array, tmp_path) == (sourced(before, array)[0], {"NOTE": text})
         assert not list(tmp_path.iterdir())

@@ -10,7 +10,7 @@ from export_cases import LLAMA, USER_FLAGS, best_of, read
 
 from autotune import load_best, megatron_configs
 from autotune.job.software import plain_torch
-from autotune.trainers.registry import TARGETS
+from autotune.trainers.export import able_targets
 
 ROOT = Path(__file__).parents[2]
 FLAGSHIP = ROOT / "examples" / "esm2-15b"
@@ -25,7 +25,7 @@ def test_the_flagships_examples_are_current_and_labelled_as_predicted(tmp_path):
     runpy.run_path(str(ROOT / "examples" / "regenerate.py"))["regenerate"](tmp_path)
     stale = "run python examples/regenerate.py"
     assert {path.name for path in FLAGSHIP.iterdir()} == {path.name for path in tmp_path.iterdir()}, stale
-    for target in TARGETS.values():
+    for target in able_targets(load_best(FLAGSHIP).job):
         text = (FLAGSHIP / target.filename).read_text("utf-8")
         assert text == (tmp_path / target.filename).read_text("utf-8"), stale
         assert "Predicted, not measured" in text

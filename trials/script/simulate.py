@@ -7,13 +7,14 @@ from typing import Any
 from .. import runtime
 from ..hooks import after_import, around, before_import
 from ..standins import te
-from . import MEMORY_LIMIT_VARIABLE
+from . import MEMORY_LIMIT_VARIABLE, ms_swift
 
 WATCHED_STEPS = 2  # Only the second step has the optimizer's state, and so the peak.
 
 
 def arm() -> None:
     before_import("megatron", _start)
+    ms_swift.start_with_megatron()
 
 
 def _start() -> None:
@@ -46,3 +47,4 @@ def _start() -> None:
 
     for name in ("megatron.training.training", "megatron.bridge.training.train"):
         after_import(name, lambda module: around(module, "train_step", train_step))
+    after_import(ms_swift.TRAINER_MODULE, lambda m: around(m.BaseMegatronTrainer, "train_step", train_step))

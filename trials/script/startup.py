@@ -12,11 +12,12 @@ def arm() -> None:
     if CAPTURE_VARIABLE in os.environ:
         from . import bridge_capture, megatron_lm_capture
         from .capture import Capture
+        from .ms_swift import capture as ms_swift_capture
 
         capture = Capture(Path(os.environ[CAPTURE_VARIABLE]))
         capture.arm()
-        megatron_lm_capture.arm(capture)
-        bridge_capture.arm(capture)
+        for trainer in (megatron_lm_capture, bridge_capture, ms_swift_capture):
+            trainer.arm(capture)
     elif TRIAL_VARIABLE in os.environ:  # Only `rank.py` sets it, so torchrun itself never has it.
         from .trial import ScriptTrial
 
