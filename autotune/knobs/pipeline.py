@@ -22,6 +22,7 @@ from autotune.knobs.split import (
     model_chunks,
     normal_layout,
 )
+from autotune.models.blocks.sparse_attention import SparseAttention
 
 if TYPE_CHECKING:
     from autotune.knobs.table import ConfigTable
@@ -167,6 +168,15 @@ class PipelineKnobs:
                 "A pipeline layout must hold the model's {job.model.mtp_num_layers} layers of multi-token "
                 "prediction, in the last chunk of a stage.",
                 lambda t: ~t.equals(LAYOUT, None) & _misplaces_prediction(t),
+            ),
+            Rule(
+                "With sparse attention, multi-token prediction needs a layer in its own model chunk. "
+                "Megatron copies that layer's kind.",
+                lambda t: (
+                    bool(t.model.blocks_of(SparseAttention) and not t.model.hybrid)
+                    and _in_layout(t, lambda chunks: sum("m" in c and "t" not in c for c in chunks)) > 0
+                ),
+                own_config="warned",
             ),
             Rule(
                 "Under Muon, a pipeline layout must give every stage a layer.",

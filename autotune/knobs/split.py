@@ -10,6 +10,7 @@ from typing import Any
 
 from autotune.errors import InputError
 from autotune.knobs.balance import balanced_sizes
+from autotune.models.blocks.sparse_attention import SparseAttention
 from autotune.models.model import Model
 
 SPLIT_KNOBS = (
@@ -90,7 +91,7 @@ def balanced_layout(model: Model, seq_length: int, pp: int, vpp: int) -> str | N
     """
     if pp == 1 or pp * vpp > model.num_layers + 1:
         return None
-    if model.mixes_layers or not all(model.chunk_starts):
+    if model.mixes_layers or model.blocks_of(SparseAttention):
         sizes = balanced_sizes(model, seq_length, pp, vpp)
         return layout_of_sizes(sizes, model.mtp_num_layers) if len(set(sizes)) > 1 else None
     mean_layer = model.sum_layers(lambda block: block.forward_flops(seq_length)) / model.num_layers

@@ -98,6 +98,15 @@ def test_a_shared_indexer_stays_in_one_chunk():
     assert balanced_sizes(job.model, 64, 2, 1) == [2, 2]
 
 
+def test_sparse_attentions_prediction_gets_a_layer_beside_it():
+    """Without one, Megatron-LM builds plain latent attention for it, and then refuses that."""
+    job = make_job("deepseek-v3.2", 1024)
+    config = Config(pipeline_model_parallel_size=16, pipeline_model_parallel_layout="Et*5|(t*4|)*14mL")
+    (reason,) = violations(job, Software(), config)
+    assert "own model chunk" in reason
+    assert balanced_layout(job.model, job.seq_length, 16, 2).endswith("tmL")
+
+
 @pytest.mark.parametrize("name", ["nemotron-h-8b", "nemotron-3-super", "qwen3-next-80b-a3b"])
 @pytest.mark.parametrize(("stages", "chunks"), [(4, 1), (8, 1), (4, 2)])
 def test_the_stages_that_a_search_prices_hold_the_worst(name, stages, chunks):
