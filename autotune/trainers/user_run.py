@@ -14,7 +14,7 @@ from autotune.knobs.knob import Knob
 from autotune.models.model import Model
 from autotune.space.rules import ExtraRules
 from autotune.trainers.arguments import Arguments, Words, joined
-from autotune.trainers.values import Values, others
+from autotune.trainers.values import Values, hybrid, others
 from autotune.trainers.values.flags import key_of, parse, spell, spell_all
 from autotune.trainers.values.job import has_unbatched_muon, optimizer_of, precision_of, precision_values
 from autotune.trainers.values.knobs import knob_flags, read_knobs
@@ -110,8 +110,9 @@ def _rebuilt_arguments(source: Source, model: Model, config: Config, batch: int)
     listed = source.values
     optimizer, precision = optimizer_of(listed), precision_of(listed)
     job = {"seq_length": listed["seq_length"], "global_batch_size": batch, "optimizer": optimizer}
+    shape = model_values(model, listed["seq_length"]) | hybrid.pattern_values(model, config, listed)
     flags = [
-        *spell_all(model_values(model, listed["seq_length"]) | job | precision_values(precision)),
+        *spell_all(shape | job | precision_values(precision)),
         *(flag for own in knob_flags(config, model, optimizer, precision).values() for flag in own),
         # If an unknown one is no flag, the user's parser says so. If it were left out, nothing would.
         *spell_all(carried_values(listed) | source.unknown),

@@ -13,6 +13,8 @@ from autotune.job.software import Software
 from autotune.models.presets import preset
 from autotune.trainers.builtin.settings import builtin_settings
 
+HYBRID = {"_target_": BRIDGE + "HybridModelProvider", "hybrid_layer_pattern": "M-*|-"}
+
 
 @pytest.mark.megatron
 @pytest.mark.skipif(sys.version_info < (3, 12), reason="the writer ships with the releases for Python 3.12")
@@ -57,11 +59,17 @@ def test_a_saved_config_or_a_log_gives_the_job_and_a_bridge_export(tmp_path):
     )
     assert run == read(tmp_path, text)
     assert (run.gpus, run.precision, run.model.num_query_groups) == (16, "fp8", 2)
-    assert str(run.config) == "pp2 mbs2 vpp2 bf16-grads layout:Et|(t|)*2tL"
+    assert str(run.config) == "pp2 mbs2 vpp2 bf16-grads chunks:1"
+    assert run.config.pipeline_model_parallel_layout == "Et|(t|)*2tL"
 
     done = in_process("--from", "run.txt", "--backend", "predict", "--out", "s", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert yaml.safe_load((tmp_path / "s" / "bridge.yaml").read_text())["mixed_precision"]["fp8"] == "e4m3"
+
+
+def test_a_hybrids_bars_are_its_split(tmp_path):
+    run = read(tmp_path, bridge_config(HYBRID))
+    assert (run.model.hybrid_layer_pattern, run.config.pipeline_model_parallel_layout) == ("M-*-", "Et*3|tL")
 
 
 def test_a_models_own_layers_are_counted(tmp_path):
@@ -74,11 +82,12 @@ def test_a_models_own_layers_are_counted(tmp_path):
 @pytest.mark.parametrize(
     ("text", "named"),
     [
-        (bridge_config({"_target_": BRIDGE + "HybridModelProvider"}), "a hybrid model"),
+        (bridge_config({"_target_": BRIDGE + "FalconH1ModelProvider"}), "a hybrid model"),
+        (bridge_config(HYBRID | {"hybrid_stack_spec": {"_target_": "own.stack"}}), "own layer spec"),
         (bridge_config({"_target_": BRIDGE + "T5ModelProvider"}), "T5"),
         (bridge_config({"_target_": BRIDGE + "Qwen3VLModelProvider"}), "a multimodal model"),
         (bridge_config({"_target_": BRIDGE + "Step35ModelProvider"}), "this architecture"),
-        (bridge_config({"experimental_attention_variant": "dsa"}), "this architecture"),
+        (bridge_config({"experimental_attention_variant": "gdn2"}), "this architecture"),
     ],
     ids=lambda value: value[:20],
 )

@@ -127,8 +127,8 @@ def test_flags_mean_what_megatron_makes_of_them(extra, changes, tmp_path):
         (f"A=({LINE})\n[ $1 ] && A+=(--swiglu)\n{LAUNCHER} ${{A[@]}}", "condition"),
         (f"{LAUNCHER} {LINE}\n{LAUNCHER} {LINE} --seed 2", "2 different runs"),
         (
-            FLAGS + "--hybrid-layer-pattern M-M- --use-varlen-dataset",
-            r"packed sequences \(--use-varlen-dataset\); a hybrid model.*-- COMMAND",
+            FLAGS + "--hybrid-layer-pattern W-W- --use-varlen-dataset",
+            r"window attention.*; packed sequences \(--use-varlen-dataset\).*-- COMMAND",
         ),
         (f"python pretrain_t5.py {LINE}", r"T5 \(pretrain_t5.py\).*-- COMMAND"),
         (f"python examples/pretrain_vlm.py {LINE}", "multimodal"),
@@ -300,7 +300,7 @@ def test_an_old_logs_names_for_recompute_are_read(tmp_path):
 
 def test_a_log_of_an_unmodelled_run_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"PyTorch's FSDP \(--use-torch-fsdp2\); this architecture"):
-        read(tmp_path, log(use_torch_fsdp2=True, moe_latent_size=512))
+        read(tmp_path, log(use_torch_fsdp2=True, enable_mhc_connections=True))
 
 
 def test_fp16_keeps_its_gradients_in_16_bits_unless_asked(tmp_path):

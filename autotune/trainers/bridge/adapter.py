@@ -4,8 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from autotune.files import dump_yaml, parse_mapping
+from autotune.job.job import Job
 from autotune.job.software import MUON_NEEDS
 from autotune.knobs.config import KNOBS
+from autotune.knobs.kernels import has_sparse_attention
 from autotune.knobs.knob import spell_value
 from autotune.records.best import Best
 from autotune.records.protocol import TrialRequest
@@ -69,6 +71,11 @@ class Bridge(KeyedAdapter):
             "rerun_state_machine.check_for_nan_in_loss",
         ],
     }
+
+    def refusal(self, job: Job) -> str | None:
+        if has_sparse_attention(job.model) and not (job.model.hybrid or job.model.details.recipe):
+            return "it builds sparse attention as a hybrid, which counts attention and the MLP as two layers."
+        return None
 
     def encode(self, key: str, value: Any) -> Any:
         if key == "attention_backend":

@@ -21,14 +21,14 @@ HEADING = "Task Configuration"
 _CONTAINER = re.compile(r"^_target_: *megatron\.(bridge|hub)\.[\w.]*ConfigContainer\s*$", re.MULTILINE)
 # Both of these match the name of the model's class.
 _REFUSED = {
-    "a hybrid model": "Hybrid|Mamba|NemotronH|NemotronNano|FalconH1|Qwen3Next",
+    "a hybrid model": "FalconH1",
     "an encoder and a decoder, as in T5": "T5",
     "a multimodal model": r"VL|\dV|Omni|Audio|ASR|MIMO|Llava|Bagel",
     "distillation": "Distillation",
 }
 _MODELLED = re.compile(
     r"(Bridge)?GPT|MLA|Bert|(Code)?Llama[23M]|Mi[sx]tral|Qwen[23]|DeepSeek(V[23]|Model)|KimiK2|Moonlight|Nemotron[34M]"
-    r"|Gemma[23]?Model|OlMoE"
+    r"|Gemma[23]?Model|OlMoE|(Hybrid|Mamba)(Model)?(Provider|Config)|Nemotron(H|Nano)"
 )
 _OWN_LAYERS: dict[str, Section] = {
     "Gemma2": {"norm_placement": "both"},
@@ -51,9 +51,12 @@ _ACCOUNTED_FOR = re.compile(
     r"generation_config|extra_checkpoint_metadata|builder|transformer|(bos|eos|pad)_token_id|mtp_enabled|"
     r"hetereogenous_dist_checkpoint|mtp_kd_logit_temperature|moe_router_qb_num_bins"
 )
+_STACK_SPECS = ("hybrid_stack_spec", "mamba_stack_spec")
 # Fields that Megatron-LM has no flag for, each with the values that describe what it builds anyway.
 _STOCK = {
-    "transformer_layer_spec": r"(default|transformer_engine(_full)?|local)_layer_spec|get_gpt_\w+_spec",
+    "transformer_layer_spec": r"(default|transformer_engine(_full)?|local)_layer_spec|get_gpt_\w+_spec"
+    r"|get_transformer_block_with_experimental_attention_variant_spec",
+    **dict.fromkeys(_STACK_SPECS, r"\w*(default|engine)_(hybrid|mamba)_stack_spec"),
     "activation_func": "gelu|fast_gelu|quick_gelu|silu|squared_relu",
     "mtp_ce_loss_weight": r"^1(\.0)?",
     "mtp_kl_loss_weight": r"^0(\.0)?",
@@ -105,7 +108,7 @@ def read_config(document: Section) -> Source:
     recipe = _recipe(document, fine_tuning)
     source = Source(
         values,
-        script="pretrain_bert.py" if kind.startswith("Bert") else "pretrain_gpt.py",
+        script=_script(kind),
         gpus=gpus,
         own_layers=own_layers | {"details": {"unexpressed": unexpressed, "recipe": recipe}},
         unmodelled=(*_unmodelled(document), *unpriced),
@@ -130,11 +133,20 @@ def _kind(document: Section) -> str:
     return str(_section(document, "model").get("_target_", "")).rpartition(".")[2]
 
 
+def _script(kind: str) -> str:
+    """Names the script of Megatron-LM's that builds the same class of model."""
+    if re.match("Hybrid|Mamba|Nemotron(H|Nano)", kind):
+        return "pretrain_hybrid.py"
+    return "pretrain_bert.py" if kind.startswith("Bert") else "pretrain_gpt.py"
+
+
 def _unmodelled(document: Section) -> list[str]:
     kind = _kind(document)
     found = [f"{what} ({kind})" for what, names in _REFUSED.items() if re.search(names, kind)]
     if not found and not _MODELLED.match(kind):
         found.append(f"this architecture ({kind or 'a model without a _target_'})")
+    specs = {name: _plain(name, _section(document, "model").get(name)) for name in _STACK_SPECS}
+    found += [f"a hybrid with its own layer spec ({spec})" for spec in _own_functions(specs)]
     if document.get("dpo"):
         found.append("preference training (dpo)")
     return found

@@ -9,7 +9,7 @@ from autotune.knobs.knob import Rule
 from autotune.redaction import is_secret_flag, redact_argument
 from autotune.space.rules import ExtraRules
 from autotune.trainers.arguments import Arguments
-from autotune.trainers.values import Values
+from autotune.trainers.values import Values, hybrid
 from autotune.trainers.values.flags import key_of, spell
 from autotune.trainers.values.free_flags import is_free
 from autotune.trainers.values.knobs import has_cp_comm_type_by_layer
@@ -31,19 +31,17 @@ REFUSED = {
     "reinforcement learning": ("--perform-rl-step",),
     "inference": ("--skip-train",),
     "these positions": ("--position-embedding-type",),
-    "a hybrid model": ("--hybrid-layer-pattern", "--hybrid-override-pattern", "--is-hybrid-model"),
     "an encoder and a decoder, as in T5": ("--decoder-seq-length", "--decoder-num-layers"),
     "a vision model": ("--vision-pretraining",),
     "this architecture": (
         *("--experimental-attention-variant", "--heterogeneous-layers-config-path"),
-        *("--attention-output-gate", "--enable-mhc-connections", "--wide-residual", "--moe-latent-size"),
-        *("--moe-shortcut-connection", "--mtp-use-repeated-layer"),
+        *("--enable-mhc-connections", "--wide-residual", "--moe-shortcut-connection"),
+        "--moe-use-norm-before-up-proj",
     ),
     "a YAML config, which replaces every flag": ("--yaml-cfg",),
 }
 # The same features, recognised by a part of the script's name.
 REFUSED_SCRIPTS = {
-    "a hybrid model": "mamba|hybrid",
     "an encoder and a decoder, as in T5": "t5|retro",
     "a multimodal model": "vlm|llava|mimo|multimodal",
     "a vision model": "vision|vit|dino",
@@ -55,7 +53,8 @@ REFUSED_SCRIPTS = {
 UNPRICED = (
     *("--fp32-residual-connection", "--fp16-lm-cross-entropy", "--first-last-layers-bf16"),
     *("--fp8-output-proj", "--qk-l2-norm", "--outer-dp-sharding-strategy", "--activation-offload-fraction"),
-    "--spec",
+    *("--spec", "--disable-mamba-mem-eff-path", "--gdn-kernel-backend", "--gdn-pre-gated-delta-rule-fusion"),
+    "--gdn-gated-output-norm-fusion",
 )
 # With these, a checkpoint's layout is not the one that the knobs describe.
 LAYOUT_FLAGS = ("--use-mp-args-from-checkpoint-args", "--overlap-param-gather-with-optimizer-step")
@@ -67,6 +66,9 @@ NAMED_FLAGS = [flag for flags in (*REFUSED.values(), UNPRICED, DROPPED, PACKING)
 # The values with which one of those flags does nothing that autotune cannot predict.
 _HARMLESS = {
     "--zero-stage": ("0", "1"),
+    "--experimental-attention-variant": ("gated_delta_net", "gdn", "dsa"),
+    "--gdn-kernel-backend": ("fla",),
+    "--spec": hybrid.STOCK_SPECS,
     "--ds-sequence-parallel-size": ("1",),
     "--optimizer": ("adam", "muon", "dist_muon"),
     "--fp8-recipe": ("delayed", "tensorwise", "blockwise", "mxfp8"),
@@ -98,7 +100,8 @@ def dropped(values: Values) -> list[str]:
 def unmodelled(values: Values, script: str) -> list[Unmodelled]:
     """Returns everything that the predictor would get wrong if it read the run as a plain GPT or BERT."""
     name = script.rpartition("/")[2]
-    found = [
+    found = list(hybrid.unmodelled(values, script))
+    found += [
         (reason, name)
         for reason, words in REFUSED_SCRIPTS.items()
         if re.search(f"(?<![a-z])({words})(?![a-z])", name.lower())
@@ -196,7 +199,7 @@ def rules(values: Values) -> ExtraRules:
     eval_batch = values.get("eval_global_batch_size") or values.get("global_batch_size")
     if eval_batch and ("eval_global_batch_size" in values or "eval_micro_batch_size" in values):
         batches.append(must_divide(eval_batch, "evaluation batch", values.get("eval_micro_batch_size")))
-    found = {"micro_batch_size": batches}
+    found = {"micro_batch_size": batches} | hybrid.split_rules(values)
     if "save_params_interval" in values:
         reason = "Megatron refuses overlap_param_gather together with your --save-params-interval."
         found["overlap_param_gather"] = [Rule(reason, lambda t: t["overlap_param_gather"])]
