@@ -33,7 +33,7 @@ def test_packed_proteins_train_alike_in_a_pipeline_and_round_a_ring(tmp_path):
             "--",
             *command,
             cwd=tmp_path,
-            env=os.environ | {"PATH": PATH, "AUTOTUNE_TE_STANDIN": "1"},
+            env=os.environ | {"PATH": PATH, "AUTOTUNE_TE_STANDIN": "1", "CUDA_DEVICE_MAX_CONNECTIONS": "1"},
             timeout=600,
         )
         assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
