@@ -34,24 +34,6 @@ from megatron.training import arguments, get_args, global_vars, pretrain, print_
 DEFAULTS = {"tokenizer_type": "NullTokenizer", "vocab_size": esm2_data.VOCAB_SIZE, "split": "99,1,0"}
 
 
-def allow_plain_norms() -> None:
-    """Without Apex, the head's norm is PyTorch's, which Megatron refuses under two settings.
-
-    One only chooses Apex's kernel. The other is sequence parallelism, which needs only a mark on the weights.
-    """
-    build = WrappedTorchNorm.__new__
-
-    def build_marked(cls: type, config: Any, *arguments: Any, **options: Any) -> Any:
-        plain = copy.copy(config)
-        plain.sequence_parallel = plain.persist_layer_norm = False
-        norm = build(cls, plain, *arguments, **options)
-        for parameter in norm.parameters():
-            parameter.sequence_parallel = config.sequence_parallel
-        return norm
-
-    WrappedTorchNorm.__new__ = build_marked
-
-
 def model_provider(
     pre_process: bool = True, post_process: bool = True, config: Any = None, **placement: Any
 ) -> BertModel:
@@ -228,7 +210,6 @@ def allow_pytorch_norms() -> None:
 def main() -> None:
     allow_pytorch_norms()
     allow_resuming_with_pytorch_adam()
-    allow_plain_norms()
     datasets_provider.is_distributed = True  # type: ignore[attr-defined]  # every rank loads its own samples
     parts = {
         "train_valid_test_dataset_provider": datasets_provider,
