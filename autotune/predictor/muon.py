@@ -123,7 +123,9 @@ def _dealt(s: Updates, start: Array, has_head: Array, bucket_size: Array) -> Arr
     def deal(
         tp: int, start: int, layers: int, has_head: int, ranks: int, bucket_size: int
     ) -> tuple[int, ...]:
-        kinds = (model.kind_of_layer[start:] + model.kind_of_mtp_layer * model.mtp_copies)[:layers]
+        # `layers` is a mean, which can reach past the model's end. Its last kinds of layer then repeat.
+        past_end = (model.kind_of_mtp_layer or model.kind_of_layer[-1:]) * layers
+        kinds = (model.kind_of_layer[start:] + past_end)[:layers]
         forwards = [matrix for kind in kinds for matrix in of_layers[kind]] + (of_head if has_head else [])
         return _deal(parts[tp], tp > 1, tuple(reversed(forwards)), ranks, bucket_size)
 
