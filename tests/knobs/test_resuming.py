@@ -150,13 +150,14 @@ CASES = {
         MOE, GROUPED, GROUPED.but(overlap_moe_expert_parallel_comm=True, delay_wgrad_compute=True)
     ),
 }
-# These need a GPU, or more ranks than a test has. In the source of megatron-core 0.16.1 and 0.20.1, each
-# picks a kernel, a collective or a schedule, and none adds, renames or reshapes a saved tensor.
+# These need a GPU, more ranks or another model than a test has. In the source of megatron-core 0.16.1 and
+# 0.20.1, each picks a kernel, a collective or a schedule, and none adds, renames or reshapes a saved tensor.
 BY_SOURCE = {
     *("tp_comm_overlap", "cp_comm_type", "hierarchical_context_parallel_sizes", "overlap_p2p_comm"),
     *("defer_embedding_wgrad_compute", "wgrad_deferral_limit", "gradient_accumulation_fusion"),
     *("cross_entropy_fusion_impl", "moe_permute_fusion", "moe_router_fusion", "moe_flex_dispatcher_backend"),
     *("moe_router_padding_for_quantization", "moe_expert_rank_capacity_factor", "moe_paged_stash"),
+    "use_fused_weighted_squared_relu",
 }
 SAVE_FLAGS = {
     "torch": ("--ckpt-format", "torch"),
