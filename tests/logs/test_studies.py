@@ -114,6 +114,12 @@ def test_a_log_is_no_evidence_about_another_job(tmp_path):
     assert json.loads(done.stdout)["fits"] and "That run ran out of memory" in done.stderr
 
 
+def test_a_log_of_padded_rows_is_no_evidence_about_packed_ones(tmp_path):
+    log = write(tmp_path, dump(), steps(4000))
+    assert resolve(Options(from_file=log, backend="predict")).log
+    assert resolve(Options(from_file=log, backend="predict", packed=True)).log is None
+
+
 def test_a_measured_study_lowers_its_budget_by_what_the_baselines_trial_missed(tmp_path):
     request = resolve(Options(from_file=write(tmp_path, dump(), gpu_error(76, 0.5)), backend="predict"))
     request = replace(request, resources=Resources(backend="cuda", gpu=request.job.gpu))
