@@ -51,7 +51,7 @@ class Options:
     packed: bool = _job(None, "A row holds several separate documents.", default=False)
     mean_length: float | None = _job("N", "The documents' mean tokens. [a whole row]")
     data: str | Path | None = _job("FILE", "A FASTA or JSONL file, for the documents' lengths.")
-    from_file: str | Path | None = _job("FILE", "Your run's Megatron-LM arguments or log.", name="from")
+    from_file: str | Path | None = _job("FILE", "Your run's arguments, log or config.", name="from")
     vocab_size: int | None = _job("N", "If your tokenizer is unreadable. [the model's]")
     memory_budget: str | None = _job("SIZE", "The limit per GPU, like 72GiB or 90%. [90%]")
     host_memory_budget: str | None = _job("SIZE", "The limit per node. [90% of its memory]")
@@ -105,6 +105,8 @@ class Options:
         words = []
         for option in flag_fields():
             name, value = flag_name_of(option), getattr(self, option.name)
+            if option.name == "lora_targets" and isinstance(value, list | tuple):
+                value = ",".join(value)  # A repeated flag would keep only the last target.
             if isinstance(value, bool):
                 if value or option.default:  # a switch that is off by default has no `--no-` form
                     words.append(f"--{name}" if value else f"--no-{name}")

@@ -30,6 +30,11 @@ def test_the_flags_become_a_job_that_can_be_stored():
     assert Job.parse(job.model_dump(mode="json")) == job
 
 
+def test_targets_from_python_become_one_flag():
+    words = Options(lora_rank=8, lora_targets=("linear_qkv", "linear_fc1")).shortest_command_line()
+    assert words == ["--lora-rank=8", "--lora-targets=linear_qkv,linear_fc1"]
+
+
 def test_rows_follow_from_the_lengths():
     padded = job_of(seq_length=1000).but(documents=Documents.of([100, 700], complete=True))
     assert (padded.real_share, padded.worst_row) == (0.4, (700,))
