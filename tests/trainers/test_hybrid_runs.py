@@ -8,6 +8,7 @@ from support import tiny_job
 
 from autotune.errors import InputError
 from autotune.job.job import Job
+from autotune.job.loading import make_job
 from autotune.job.software import Software
 from autotune.knobs.config import Config
 from autotune.records.best import Best
@@ -25,6 +26,12 @@ LAYOUT, VIRTUAL = "pipeline_model_parallel_layout", "virtual_pipeline_model_para
 
 def read(flags, script="pretrain_hybrid.py"):
     return read_run_text(f"python {script} {FLAGS} {flags}", "run", 2, None)
+
+
+def test_bridge_refuses_sparse_attention_that_another_trainer_built():
+    job = make_job("glm-5", 8)
+    details = job.model.details.but(recipe='{"ms-swift": {"lora": null, "packed": false}}')
+    assert "as a hybrid" in TARGETS["bridge"].refusal(job.but(model=job.model.but(details=details)))
 
 
 def best_of(job, config, **more):

@@ -19,7 +19,7 @@ from autotune.trainers.bridge.fine_tuning import (
     with_fine_tuning,
 )
 from autotune.trainers.bridge.read import HEADING, find_run_config, read_config
-from autotune.trainers.bridge.recipe import for_recipe, merge_lines, own_fine_tuning
+from autotune.trainers.bridge.recipe import began_from_recipe, for_recipe, merge_lines, own_fine_tuning
 from autotune.trainers.captured import Captured
 from autotune.trainers.draft import Draft, environment, flattened, nested
 from autotune.trainers.keyed import Derived, KeyedAdapter, comm_overlap_keys, torch_dtype
@@ -73,7 +73,7 @@ class Bridge(KeyedAdapter):
     }
 
     def refusal(self, job: Job) -> str | None:
-        if has_sparse_attention(job.model) and not (job.model.hybrid or job.model.details.recipe):
+        if has_sparse_attention(job.model) and not (job.model.hybrid or began_from_recipe(job)):
             return "it builds sparse attention as a hybrid, which counts attention and the MLP as two layers."
         return None
 

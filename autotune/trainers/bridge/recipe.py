@@ -51,7 +51,7 @@ def merge_lines(job: Job) -> list[str]:
     """Returns the Python that applies the export, for the export's header."""
     imports = ["  from megatron.bridge.training.utils.omegaconf_utils import process_config_with_overrides"]
     merge = '  config = process_config_with_overrides(config, config_filepath="bridge.yaml")'
-    if _recipe(job) is not None:
+    if began_from_recipe(job):
         return [*imports, merge]
     return [
         "  from megatron.bridge.training.mixed_precision import get_mixed_precision_config",
@@ -66,6 +66,10 @@ def merge_lines(job: Job) -> list[str]:
             else ""
         ),
     ]
+
+
+def began_from_recipe(job: Job) -> bool:
+    return _recipe(job) is not None
 
 
 def own_fine_tuning(job: Job) -> FineTuning | None:
