@@ -68,7 +68,8 @@ def _recompute_choices(job: Job) -> list[Modules]:
     else:
         usual = feed_forward if model.moe else [("mlp",), ("core_attn", "mlp"), ("layernorm",)]
     if model.moe and model.blocks_of(GatedDeltaNet):
-        usual += [(NORM_OUT, "layernorm", "moe_act"), (NORM_OUT, "layernorm", "moe")]
+        # DeltaNet's output norm costs about as little to recompute as the other norms, so it goes with them.
+        usual = [(NORM_OUT, *modules) if "layernorm" in modules else modules for modules in usual]
     elif model.blocks_of(GatedDeltaNet):
         usual.append((NORM_OUT, "mlp"))
     return _offered([("core_attn",), *usual], [block.recompute_modules for block in model.blocks])
