@@ -59,7 +59,7 @@ class Options:
 
     space: str | Path = _flag("NAME", "default, memory, fp32-gradients or a file.", default="default")
     baseline: str | Path | None = _flag("FILE", "Your config, as YAML or an export. [the default baseline]")
-    target: str | None = _flag("TRAINER", "Write for megatron-lm, bridge, ms-swift, nemo2, nemo1 or bionemo.")
+    target: str | None = _flag("TRAINER", "megatron-lm, bridge, ms-swift, nemo2, nemo1 or bionemo.")
     new_run: bool = _flag(None, "No checkpoint has to resume, so every knob is free.", default=False)
     backend: str = _flag(
         "NAME",
