@@ -4,7 +4,7 @@ from autotune.schema import Record
 
 
 class Correction(Record):
-    """Its cause is unknown, so it is assumed to stay under every config. That keeps stated gains modest."""
+    """The gap's cause is unknown, so every config is taken to have it too. That keeps stated gains modest."""
 
     extra_step_s: float = 0.0  # It is set if the run was slower than predicted.
     time_factor: float = 1.0  # It is under 1 if the run was faster.

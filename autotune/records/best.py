@@ -92,7 +92,7 @@ class Front(Record):
     script: Script | None = None
     env: dict[str, str] = {}
     points: tuple[Point, ...]  # leanest first
-    named: dict[str, Point] = {}  # "baseline", "safer" and "fp32", which need not be on the front
+    named: dict[str, Point] = {}  # those of `Recommendation.named`, which need not be on the front
 
     @model_validator(mode="before")
     @classmethod

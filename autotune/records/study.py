@@ -144,12 +144,12 @@ class Setup(Record):
     seed: int = 0
     checkpoint: bool = True  # whether to test that the winner saves and loads a checkpoint
     baseline_is_users: bool = False
-    user_arguments: tuple[str, ...] = ()  # the Megatron-LM arguments given to --from, without secrets
+    user_arguments: tuple[str, ...] = ()  # the user's own run as Megatron-LM arguments, without secrets
     # Held knobs whose value in those arguments the trials do not follow. Exports leave their flags alone.
     ignored_knobs: tuple[str, ...] = ()
     lowered_by_user: tuple[str, ...] = ()  # knobs whose lower precision the user chose themselves
     log_notes: tuple[str, ...] = ()  # sentences on what the log given to --from measured
-    ran_out_of_memory: bool = False  # whether that log ends so. The smallest change that fits then wins
+    ran_out_of_memory: bool = False  # true if that log ends in this error. The smallest change then wins
     resume: Resume | None = None
     saved_under: StoredConfig | None = None  # the config that saved the checkpoint, as trials run it
     script: Script | None = None  # the user's script, if trials run it in place of the built-in trainer

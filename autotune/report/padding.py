@@ -1,5 +1,6 @@
 """Says how many of a job's tokens are real, and what packing its rows would gain."""
 
+from autotune.job.data_file import PROTEIN_END_TOKENS
 from autotune.job.documents import Documents
 from autotune.job.job import Job
 from autotune.job.software import Software
@@ -56,7 +57,7 @@ def packing_gain(job: Job, config: Config, software: Software) -> float:
 
 
 def _with_typical_proteins(job: Job) -> Job:
-    return job.but(documents=Documents(lengths=(TYPICAL_PROTEIN + 2,)))
+    return job.but(documents=Documents(lengths=(TYPICAL_PROTEIN + PROTEIN_END_TOKENS,)))
 
 
 def _packing_gain(job: Job, config: Config, software: Software) -> float:

@@ -129,10 +129,8 @@ def limits(study: Study) -> list[str]:
         return []
     predicted = predict_config(setup.job, winner.config, setup.software)
     shares = {part: seconds / predicted.step_time_s for part, seconds in predicted.time_s.items()}
-    useful, largest = (
-        shares.pop(MATMUL, 0) + shares.pop(ATTENTION, 0),
-        sorted(shares, key=shares.__getitem__)[:-3:-1],
-    )
+    useful = shares.pop(MATMUL, 0) + shares.pop(ATTENTION, 0)
+    largest = sorted(shares, key=shares.__getitem__)[:-3:-1]  # the two largest of the other parts
     rest = " and ".join(f"{part} ({shares[part]:.0%})" for part in largest)
     lines = [f"Matrix products and attention take {useful:.0%} of its step. Most of the rest is {rest}."]
     roomier = [c for c in study.by_budget if c.least_budget_gib > setup.budget.memory_gib]

@@ -28,7 +28,7 @@ def smallest_changes(request: Request, candidates: Candidates) -> list[tuple[flo
     differs = {name: ~table.equals(name, getattr(own, name)) for name in KNOBS}
     changes, lowers, unproven = (np.zeros(len(table)) for _ in range(3))
     for name, knob in KNOBS.items():
-        # A knob that only says how another works, such as how many layers to recompute, is no change more.
+        # A knob that only says how another works, such as how many layers to recompute, is no further change.
         follows = np.any([differs[leader] for leader in knob.leaders], axis=0)
         changes += differs[name] & ~follows
         lowers += differs[name] & (knob.numerics == "lower precision") & ~table.equals(name, knob.default)
