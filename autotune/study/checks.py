@@ -32,6 +32,8 @@ def plain_config(setup: Setup, subject: Config) -> Config:
     """Returns the simplest config that runs the subject's kernels and is predicted to fit on the GPU."""
     job = check_job(setup.job, subject)
     simplest = Config(**{name: getattr(subject, name) for name in knob_names("kernels")})
+    if job.lora or job.model.hybrid:  # Ungrouped, experts would have other adapters. A hybrid's are grouped.
+        simplest = simplest.but(moe_grouped_gemm=subject.moe_grouped_gemm)
     layout = simplest.but(**{name: getattr(subject, name) for name in knob_names("layout")})
     layout = layout.but(virtual_pipeline_model_parallel_size=None)
     split = layout.but(sequence_parallel=subject.sequence_parallel)
