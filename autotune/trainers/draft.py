@@ -81,6 +81,8 @@ def provenance(best: Best) -> list[str]:
     source = "Predicted, not measured"
     if result.projection:
         source = f"Projected from a proxy on {result.projection.measured_on} x {result.device}, not measured"
+    elif result.evidence == "traced":
+        source = "Traced on meta tensors, not measured"
     elif result.evidence == "measured":
         source = f"Measured on {result.device or result.backend}"
         if result.backend == "cpu":

@@ -10,6 +10,7 @@ from autotune.job.loading import make_job
 from autotune.job.lora import Lora
 from autotune.knobs.config import Config
 from autotune.models.presets import LLAMA, Preset
+from autotune.records.result import Result
 from autotune.trainers.export import export, read_baseline
 from autotune.trainers.read import read_user_run
 
@@ -23,8 +24,13 @@ def exported(target, model=None, config=None, **job):
 
 @pytest.mark.parametrize("target", ["megatron-lm", "nemo1", "nemo2"])
 def test_a_trainer_without_lora_refuses_and_names_one_that_has_it(target):
-    with pytest.raises(InputError, match=r"LoRA.*Megatron-Bridge \(`bridge`\) can"):
+    with pytest.raises(InputError, match=r"LoRA.*Bridge \(`bridge`\) or ms-swift \(`ms-swift`\) can"):
         exported(target, lora=LORA)
+
+
+def test_a_traced_answer_is_not_called_predicted():
+    traced = best_of().but(result=Result(evidence="traced", backend="predict", peak_memory_gib=60.0))
+    assert "Traced on meta tensors, not measured: peak memory" in export(traced, "megatron-lm").text
 
 
 def test_bridge_refuses_several_packed_rows():
