@@ -178,4 +178,5 @@ def test_the_flags_that_are_refused_or_dropped_exist(known_flags):
     of_forks |= {"--partition-activations", "--checkpoint-in-cpu"}
     of_modelopt = {"--export-kd-cfg", "--export-kd-teacher-load"}
     named = set(others.NAMED_FLAGS)
-    assert named - set(known_flags) == of_forks | of_modelopt
+    of_esm2_script = {"--packed"}
+    assert named - set(known_flags) == of_forks | of_modelopt | of_esm2_script
