@@ -11,10 +11,12 @@ from collections import defaultdict
 from statistics import mean, median
 from unittest.mock import patch
 
+import numpy as np
 from published import read_runs, run_inputs
 
 from autotune.errors import InputError
 from autotune.models.blocks import mixer
+from autotune.predictor.error_bands import _BANDS
 from autotune.predictor.predict import predict_configs
 from autotune.units import GIB
 
@@ -56,6 +58,15 @@ def cross_validate(timed):
     print(f"Each data set held out: {median(held_out):.1%}. All of them fit a speed of {fitted()}.")
 
 
+def band_coverage(ratios):
+    """`ratios` has each timed run's data set, and its measured time over its predicted one."""
+    shipped = _BANDS["hybrid"].step_time
+    others = {name: np.quantile([r for n, r in ratios if n != name], (0.1, 0.9)) for name, _ in ratios}
+    inside = mean(shipped.low <= ratio <= shipped.high for _, ratio in ratios)
+    held_out = mean(bool(others[name][0] <= ratio <= others[name][1]) for name, ratio in ratios)
+    print(f"The band for time holds {inside:.0%}. One made from the other data sets holds {held_out:.0%}.")
+
+
 def main(path):
     runs = [run for run in read_runs(path) if run.get("kind") == "hybrid"]
     scored, timed, fitting, unread = defaultdict(list), [], 0, 0
@@ -77,6 +88,7 @@ def main(path):
     print(f"\nOf {len(runs)} runs, {len(runs) - unread} are read and {fitting} are said to fit.")
     for (figure, name), own in sorted(scored.items()):
         print(f"{name}: the median {figure} error of {len(own)} runs is {median(map(abs, own)):.1%}")
+    band_coverage([(run["dataset"], 1 / (1 + errors_of(run, inputs)[0]["time"])) for run, inputs in timed])
     cross_validate(timed)
 
 

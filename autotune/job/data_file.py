@@ -65,7 +65,7 @@ def read_documents(path: Path, *, proteins: bool) -> tuple[Documents, str]:
         f"{which} {len(lengths):,} documents in {path.name} {'have' if which == 'The' else 'has'} a mean "
         f"length of {fmean(lengths):,.0f} tokens, {' or '.join(ways[:3])}."
     )
-    return Documents.of(lengths, complete=sample.extent == "whole"), note
+    return Documents.of(lengths), note
 
 
 def _sample(path: Path) -> _Sample:

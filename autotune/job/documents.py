@@ -19,15 +19,14 @@ class Documents(Record):
     # The documents are sorted by length and split into equal groups. These are the groups' mean lengths.
     # A single entry means that only the mean is known.
     lengths: Annotated[tuple[Length, ...], Field(min_length=1, max_length=GROUPS)]
-    longest: Length | None = None  # known only if every document was counted
 
     @classmethod
-    def of(cls, lengths: Sequence[int], *, complete: bool) -> Self:
+    def of(cls, lengths: Sequence[int]) -> Self:
         """Summarises the lengths of all the documents, or of a sample of them."""
         # Repeating each length makes the groups equal, whatever the number of documents.
         groups = np.repeat(np.sort(lengths), GROUPS).reshape(GROUPS, -1)
         means = tuple(round(mean) for mean in groups.mean(axis=1).tolist())
-        return cls(lengths=means, longest=int(max(lengths)) if complete else None)
+        return cls(lengths=means)
 
     def cut_to(self, seq_length: int) -> tuple[int, ...]:
         return tuple(min(length, seq_length) for length in self.lengths)

@@ -140,30 +140,12 @@ class Job(Record):
             return packed_share(self.document_lengths, self.seq_length)
         return self.mean_length / self.seq_length
 
-    @property
-    def real_tokens_per_row(self) -> float:
-        return self.real_share * self.seq_length
-
-    @property
-    def attended_pairs(self) -> float:
-        """The mean number of pairs of a row's tokens that are in one document. A causal mask halves it."""
-        return self.real_tokens_per_row * self.mean_over_tokens(float)
-
     def mean_over_tokens(self, measure: Callable[[int], float]) -> float:
         """Returns the mean over the real tokens of a figure that depends on their document's length."""
         lengths = self.document_lengths
         if len(lengths) == 1:
             return measure(*lengths)
         return sum(length * measure(length) for length in lengths) / sum(lengths)
-
-    @property
-    def worst_row(self) -> tuple[int, ...]:
-        """The lengths of the documents in the costliest row that the loader can make."""
-        longest = min((self.documents and self.documents.longest) or self.seq_length, self.seq_length)
-        if not self.packed:
-            return (longest,)
-        count, rest = divmod(self.seq_length, longest)
-        return (longest,) * count + (rest,) * (rest > 0)
 
     def tokens_per_s_per_gpu(self, step_time_s: Any) -> Any:
         """Converts a step time, or an array of step times, to a throughput that counts padding."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from autotune.errors import InputError
+from autotune.job.correction import Correction
 from autotune.job.gpus import Gpu
 from autotune.job.loading import make_job
 from autotune.models.presets import Preset
@@ -52,6 +53,8 @@ class Sizing:
             packed=old.packed,
             documents=old.documents,
         )
+        if old.correction:  # What the run needed beyond the formulas, it would need on other GPUs too.
+            job = job.but(correction=Correction(extra_memory_gib=old.correction.extra_memory_gib))
         budget = request.budget.but(memory_gib=job.budget_gib(request.options.budget_text))
         return replace(self, request=replace(request, job=job, budget=budget))
 

@@ -7,8 +7,6 @@ from autotune.job.job import Job
 from autotune.job.software import Software
 from autotune.knobs.config import Config
 from autotune.models.blocks.experts import EARLY_SPREAD, SETTLED_SPREAD
-from autotune.models.blocks.mixer import Mixer
-from autotune.models.blocks.sparse_attention import SparseAttention
 from autotune.models.costs import Sharding
 from autotune.predictor.error_bands import COVERAGE, likely_ranges
 from autotune.predictor.overhead_memory import ROUTING_MARGIN
@@ -59,11 +57,6 @@ def assumptions(job: Job, config: Config) -> Iterator[str]:
         yield (
             f"Routing is uneven. The prediction gives the busiest rank {imbalance['step_time']:.2f} times "
             f"its share of tokens, and leaves memory for {imbalance['peak_memory']:.2f} times its share."
-        )
-    if any(isinstance(block, Mixer | SparseAttention) for block in job.model.blocks):
-        yield (
-            "The usual error band is too narrow for this model. Most published runs with Mamba, DeltaNet or "
-            "sparse attention were slower than predicted. Measure the speed before you rely on it."
         )
     if moe and job.fine_tunes:
         yield (

@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 from autotune.job.job import Job
+from autotune.models.blocks.mixer import Mixer
+from autotune.models.blocks.sparse_attention import SparseAttention
 
 COVERAGE = 0.8  # the fraction of published runs that fall within a band
 
@@ -25,12 +27,15 @@ class ErrorBands(NamedTuple):
 _BANDS = {
     "dense": ErrorBands(Band(0.92, 1.10), Band(0.97, 1.03)),
     "experts or fp8": ErrorBands(Band(0.89, 1.18), Band(0.97, 1.06)),
+    "hybrid": ErrorBands(Band(0.93, 1.43), Band(0.97, 1.10)),
 }
 # This is for borrowed efficiencies. It comes from predicting every published run with a typical GPU's.
 _BORROWED_TIME = Band(0.85, 1.36)
 
 
 def kind_of(job: Job) -> str:
+    if any(isinstance(block, Mixer | SparseAttention) for block in job.model.blocks):
+        return "hybrid"
     return "experts or fp8" if job.model.moe or job.quantization else "dense"
 
 
@@ -39,7 +44,10 @@ def error_bands(job: Job) -> ErrorBands | None:
     if job.gpu_type == "cpu":
         return None
     bands = _BANDS[kind_of(job)]
-    return bands._replace(step_time=_BORROWED_TIME) if job.gpu.borrowed_from else bands
+    if not job.gpu.borrowed_from:
+        return bands
+    low, high = zip(bands.step_time, _BORROWED_TIME, strict=True)
+    return bands._replace(step_time=Band(min(low), max(high)))
 
 
 def likely_ranges(job: Job, step_time_s: float, peak_memory_gib: float) -> dict[str, tuple[float, float]]:

@@ -16,6 +16,7 @@ UNCHECKED = (
     "This is not the study's winner, so it did not get the winner's checks: repeats at the real global "
     "batch, the loss against a plain config, and a checkpoint save and load."
 )
+NOT_STARTED = "Megatron has not started this config. `autotune predict --trace` does that without a GPU."
 
 
 def choose(path: Path, point: str | None, memory_budget: str | None) -> tuple[Best, list[str]]:
@@ -45,6 +46,8 @@ def as_best(study: Setup | Front, chosen: Point, winner: Best | None) -> tuple[B
     )
     warnings = winner.warnings if winner and winner.config == chosen.config else unchecked
     caveats = []
+    if winner and winner.start and winner.config != chosen.config:
+        caveats.append(NOT_STARTED)
     memory, budget = chosen.result.memory, chosen.result.memory_budget_gib
     limit = min(budget or study.job.gpu.memory_gib, study.job.gpu.memory_gib)
     if memory > limit:

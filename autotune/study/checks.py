@@ -34,6 +34,8 @@ def plain_config(setup: Setup, subject: Config) -> Config:
     simplest = Config(**{name: getattr(subject, name) for name in knob_names("kernels")})
     if job.lora or job.model.hybrid:  # Ungrouped, experts would have other adapters. A hybrid's are grouped.
         simplest = simplest.but(moe_grouped_gemm=subject.moe_grouped_gemm)
+    if job.fine_tunes and job.packed:  # A loader may pack each micro batch, so its size decides the rows.
+        simplest = simplest.but(micro_batch_size=subject.micro_batch_size)
     layout = simplest.but(**{name: getattr(subject, name) for name in knob_names("layout")})
     layout = layout.but(virtual_pipeline_model_parallel_size=None)
     split = layout.but(sequence_parallel=subject.sequence_parallel)

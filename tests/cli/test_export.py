@@ -67,6 +67,12 @@ def test_another_point_is_exported_and_says_whether_it_was_checked(run, study, n
     assert ("winner's checks" in err) == ("not the study's winner" in out) == (not checked)
 
 
+def test_another_point_says_that_only_the_winner_was_started(run, study):
+    (study / "best.yaml").write_text(to_yaml(WINNER.but(start="The winner was started without a GPU.")))
+    assert "has not started this config" in run(study, "--to", "bionemo", "--point", 1)[2]
+    assert "has not started" not in run(study, "--to", "bionemo", "--point", 2)[2]
+
+
 def test_a_point_over_the_budget_says_so(run, study):
     assert (
         "75.0 GiB, more than the study's budget of 70.0 GiB" in run(study, "--to", "nemo1", "--point", 4)[2]

@@ -25,8 +25,7 @@ def job_of(model="llama3-8b", **flags):
 def test_the_flags_become_a_job_that_can_be_stored():
     job = job_of(lora_rank=8, lora_targets="linear_proj, linear_qkv", packed=True, mean_length=379.6)
     assert (job.lora.rank, job.lora.targets) == (8, ("linear_qkv", "linear_proj"))
-    assert (job.mean_length, job.real_share, job.attended_pairs) == (380, 1, 380 * job.seq_length)
-    assert job.worst_row == (job.seq_length,)
+    assert (job.mean_length, job.real_share) == (380, 1)
     assert Job.parse(job.model_dump(mode="json")) == job
 
 
@@ -36,12 +35,11 @@ def test_targets_from_python_become_one_flag():
 
 
 def test_rows_follow_from_the_lengths():
-    padded = job_of(seq_length=1000).but(documents=Documents.of([100, 700], complete=True))
-    assert (padded.real_share, padded.worst_row) == (0.4, (700,))
-    assert padded.attended_pairs == (100**2 + 700**2) / 2
+    padded = job_of(seq_length=1000).but(documents=Documents.of([100, 700]))
+    assert padded.real_share == 0.4
+    assert padded.mean_over_tokens(float) == (100**2 + 700**2) / 800
     packed = padded.but(packed=True)
     assert packed.real_share == pytest.approx(0.8)  # No two of the long documents share a row.
-    assert packed.worst_row == (700, 300)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +71,7 @@ def test_bad_flags_are_named(flags, message):
 )
 def test_fasta_reads_the_same_however_it_was_saved(tmp_path, data):
     (tmp_path / "p").write_bytes(data)
-    assert read_documents(tmp_path / "p", proteins=True)[0] == Documents.of([12, 5, 9], complete=True)
+    assert read_documents(tmp_path / "p", proteins=True)[0] == Documents.of([12, 5, 9])
 
 
 @pytest.mark.parametrize(
@@ -88,7 +86,7 @@ def test_fasta_reads_the_same_however_it_was_saved(tmp_path, data):
 def test_jsonl_says_how_it_was_counted(tmp_path, record, length, said):
     (tmp_path / "d").write_text(json.dumps(record) + "\n")
     documents, note = read_documents(tmp_path / "d", proteins=False)
-    assert documents.longest == length
+    assert set(documents.lengths) == {length}
     assert said in note
 
 
@@ -108,7 +106,6 @@ def test_a_large_file_that_is_sorted_by_length_is_sampled_fairly(tmp_path, monke
     (tmp_path / "p").write_bytes(save("".join(record.format("M" * n) for n in lengths).encode()))
     documents, _ = read_documents(tmp_path / "p", proteins=True)
     assert fmean(documents.lengths) == pytest.approx(fmean(lengths) + 2, rel=0.05)
-    assert documents.longest is None
     if save is gzip.compress:
         monkeypatch.setattr(data_file, "MOST_UNZIPPED_BYTES", 2**19)
         with pytest.raises(InputError, match="sorted by length"):

@@ -13,6 +13,7 @@ from support import autotune, in_process
 from autotune import load_best, predict
 from autotune.cluster.resources import Resources
 from autotune.options import Options
+from autotune.planning.sizing import Sizing
 from autotune.predictor.predict import predict_config
 from autotune.records.study import Trial
 from autotune.request import resolve
@@ -48,6 +49,13 @@ def test_a_config_that_ran_out_of_memory_never_fits_and_keeps_the_formulas_figur
     assert dead["peak_memory_gib"] == healthy["peak_memory_gib"]
     assert not predict(from_file=log, memory_budget="100%")["fits"]
     assert "Does not fit" in in_process("predict", "--from", log).stdout
+
+
+def test_the_advice_on_other_gpu_counts_remembers_what_the_run_needed(tmp_path):
+    log = write(tmp_path, dump(), steps(4000), gpu_error(76, 0.5))
+    request = corrected(resolve(Options(from_file=log, backend="predict")), [])
+    extra_gib = request.job.correction.extra_memory_gib
+    assert Sizing(request).but(2 * request.job.gpus).request.job.correction.extra_memory_gib == extra_gib > 0
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,6 @@ from support import in_process
 
 from autotune.job.gpus import load_gpu, match_gpu
 from autotune.job.loading import make_job
-from autotune.knobs.config import Config
-from autotune.predictor.assumptions import assumptions
 from autotune.predictor.error_bands import error_bands
 
 
@@ -37,11 +35,12 @@ def test_a_users_type_borrows_unless_it_is_the_same_chip_or_has_its_own_figures(
 
 
 @pytest.mark.parametrize(
-    ("model", "warned"),
+    ("model", "wider"),
     [("nemotron-h-8b", True), ("qwen3.5-27b", True), ("glm-5", True), ("deepseek-v3", False)],
 )
-def test_hybrids_and_sparse_attention_are_told_that_the_band_is_too_narrow(model, warned):
-    assert any("too narrow" in line for line in assumptions(make_job(model, 8), Config())) == warned
+def test_hybrids_and_sparse_attention_get_a_wider_band(model, wider):
+    for gpu_type in ("h100", "mi325x"):
+        assert (error_bands(make_job(model, 8, gpu_type=gpu_type)).step_time.high > 1.4) == wider
 
 
 def test_another_board_of_a_chip_borrows():

@@ -39,6 +39,11 @@ def test_a_recipes_lora_and_packing_are_the_jobs_and_its_export_leaves_them_alon
     assert "peft" not in exported and exported["dataset"] == {"seq_length": 512}
 
 
+def test_the_mixers_targets_are_known_and_change_nothing_in_a_model_without_them(tmp_path):
+    peft = LORA | {"target_modules": ["linear_qkv", "in_proj", "out_proj"]}
+    assert read(tmp_path, recipe(OFFLINE, peft=peft), 2).lora.targets == ("linear_qkv",)
+
+
 def test_a_flag_that_changes_the_rank_reaches_the_export(tmp_path):
     assert study(tmp_path, recipe(OFFLINE, peft=LORA), "--lora-rank=32").returncode == 0
     assert "config.peft.dim = 32" in (tmp_path / "s/bridge.yaml").read_text()

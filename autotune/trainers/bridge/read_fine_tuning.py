@@ -15,7 +15,7 @@ Section = dict[str, Any]
 
 _SAMPLES = re.compile(r"SFT|Finetuning|HFDatasetConfig")  # It matches the class of a fine-tuning data set.
 _STOCK_SAMPLES = ("GPTSFTDatasetConfig", "FinetuningDatasetConfig")
-_WHOLE_MODULE = re.compile(r"linear_(qkv|proj|fc[12]|q_proj|(q|kv)_(down|up)_proj)|router")
+_WHOLE_MODULE = re.compile(r"linear_(qkv|proj|fc[12]|q_proj|(q|kv)_(down|up)_proj)|router|(in|out)_proj")
 # LoRA is priced with each of these options off.
 _UNPRICED_OPTIONS = (
     *("dropout", "exclude_modules", "a2a_experimental", "sequence_parallel_input_regather", "lora_dtype"),

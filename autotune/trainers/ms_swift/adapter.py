@@ -45,7 +45,9 @@ class MsSwift(Adapter):
     name, title, filename = NAME, "ms-swift", "ms-swift.sh"
     default_env = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
     can_reuse_processes = False  # It patches Megatron as it is imported, and keeps its process groups.
-    resave_options = {"torch_dist": "--dist_ckpt_optim_fully_reshardable true --save_steps 1"}
+    resave_options = {
+        "torch_dist": "--dist_ckpt_optim_fully_reshardable true --save_steps 1 --output_dir NEW_FOLDER"
+    }
     read_listing = staticmethod(read_command)
 
     def refusal(self, job: Job) -> str | None:
