@@ -38,7 +38,7 @@ class RankPlan:
     save_after: int | None = None  # the step after which a script saves a checkpoint for another trial
     load_from: str | None = None  # the folder of such a checkpoint
     stay: bool  # for another trial
-    parameters: int
+    parameters: int  # those that a checkpoint holds, which under LoRA are only the adapters
 
     trainer: dict[str, Any]  # what only this trainer's own code reads
 

@@ -26,6 +26,7 @@ from autotune.units import GIB, format_gib
 
 # The weights, gradients and Adam's state need this much in all, however they are sharded.
 LEAST_BYTES_PER_PARAMETER = 16
+BYTES_PER_FROZEN_PARAMETER = 2
 
 
 @click.command(
@@ -77,7 +78,7 @@ def command(
         click.echo(
             f"Note: the config was tuned for {job.gpu_type}, and these are {resources.gpu.name}.", err=True
         )
-    state_gib = job.model.parameters * LEAST_BYTES_PER_PARAMETER / GIB
+    state_gib = least_state_gib(job)
     if resources.backend == "cpu" and state_gib > (resources.host_memory_gib or math.inf):
         raise InputError(f"{job.model.name} needs over {format_gib(state_gib)}, more than this machine has.")
     resources.check_job(job)
@@ -111,6 +112,11 @@ def command(
     program = builtin_program(resources.python, "builtin.train", arguments, config.env(job) | best.env)
     if run_ranks(resources, job.gpus, program, paths):
         raise AutotuneError("Training failed. The ranks' output is above.")
+
+
+def least_state_gib(job: Job) -> float:
+    frozen = job.model.parameters if job.lora else 0
+    return (job.trainable_parameters * LEAST_BYTES_PER_PARAMETER + frozen * BYTES_PER_FROZEN_PARAMETER) / GIB
 
 
 def _count_proteins(data: Path, job: Job, steps: int) -> int:

@@ -19,11 +19,7 @@ MOST_NODES_AT_THAT_RATE = 8
 
 def checkpoint_gib(job: Job) -> float:
     """Under LoRA, only the adapters are saved."""
-    return (
-        (job.trainable_parameters if job.lora else job.model.parameters)
-        * CHECKPOINT_BYTES_PER_PARAMETER
-        / GIB
-    )
+    return job.trainable_parameters * CHECKPOINT_BYTES_PER_PARAMETER / GIB
 
 
 def checkpoint_s(job: Job) -> float:

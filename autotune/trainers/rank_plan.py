@@ -46,7 +46,7 @@ def rank_plan(request: TrialRequest, data_cache: Path | None = None) -> RankPlan
         holders={name: list(KNOBS[name].holders) for name in expected},
         seq_length=job.seq_length,
         micro_batches=config.micro_batches(job),
-        parameters=job.model.parameters,
+        parameters=job.trainable_parameters,
         trainer=adapter.trial_settings(request, data_cache),
     )
 

@@ -4,19 +4,30 @@ import pytest
 from support import tiny_job, tiny_moe_job
 
 import autotune
+from autotune.cli.train import least_state_gib
 from autotune.job.loading import make_job
 from autotune.job.lora import Lora, linear_modules, make_lora
 from autotune.job.software import Software
 from autotune.knobs.config import Config
 from autotune.models.costs import MATMUL
 from autotune.predictor.predict import predict_config
+from autotune.records.protocol import TrialRequest
 from autotune.space.rules import violations
 from autotune.study.checkpoint import checkpoint_gib
+from autotune.trainers.rank_plan import rank_plan
 from autotune.units import GIB
 
 
 def with_lora(job, rank=32, targets=None):
     return job.but(lora=make_lora(job.model, rank, targets))
+
+
+def test_frozen_weights_need_no_room_for_a_checkpoint_or_an_optimizer():
+    job = with_lora(make_job("llama3-8b", 8))
+    request = TrialRequest(job=job, config=Config(), software=Software(), warmup_steps=(), timed_steps=(1,))
+    assert rank_plan(request).parameters == job.trainable_parameters < job.model.parameters / 100
+    assert least_state_gib(job) == pytest.approx(16.0, abs=0.1)
+    assert least_state_gib(job.but(lora=None)) == pytest.approx(119.7, abs=0.1)
 
 
 def test_the_adapters_are_counted():
