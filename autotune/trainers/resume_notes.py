@@ -51,8 +51,7 @@ def _for_checkpoint(resume: Resume, checkpoint: Checkpoint) -> Iterator[str]:
     )
     yield f"{source} So that it resumes, these keep your values: {_listed(resume.held)}."
     yield f"If no checkpoint has to resume, --new-run frees them.{_gain(resume.as_new_run)}"
-    if checkpoint.resaved():
-        how = adapter_of(checkpoint.trainer).resave_options[checkpoint.format]
+    if how := adapter_of(checkpoint.trainer).resave_options.get(checkpoint.format):
         folder = "NEW_FOLDER/torch_dist" if checkpoint.format == "torch weights" else "NEW_FOLDER"
         yield (
             f"To free the layout and keep your progress, launch your run once with {how}. Then load {folder} "

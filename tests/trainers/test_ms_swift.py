@@ -3,12 +3,15 @@
 import json
 
 import pytest
-from export_cases import read
+from export_cases import best_of, read
 from fine_tuning_inputs import QWEN3
 from support import in_process
 
 from autotune.errors import InputError
 from autotune.job.lora import DEFAULT_TARGETS, Lora
+from autotune.knobs.config import Config
+from autotune.records.resume import Checkpoint, Resume
+from autotune.trainers.resume_notes import holding_notes
 
 FULL_RECOMPUTE = "--recompute_granularity full --recompute_method uniform --recompute_num_layers 1"
 
@@ -42,6 +45,13 @@ def test_the_command_in_its_log_is_read(tmp_path, command):
 def test_lora_and_packing_are_the_jobs(tmp_path, command):
     run = read(tmp_path, command + "--tuner_type lora --lora_rank 4 --lora_dropout 0 --packing true")
     assert (run.lora, run.packed) == (Lora(rank=4, targets=DEFAULT_TARGETS), True)
+
+
+@pytest.mark.parametrize(("format", "can_resave"), [("torch_dist", True), ("torch", False)])
+def test_it_is_told_to_save_again_only_a_format_that_it_can(format, can_resave):
+    checkpoint = Checkpoint(format=format, trainer="ms-swift", folder="saved", config=Config())
+    resume = Resume(checkpoint=checkpoint, held={"tensor_model_parallel_size": "1"})
+    assert ("--save_steps 1" in " ".join(holding_notes(best_of().but(resume=resume)))) == can_resave
 
 
 def test_the_diff_is_in_its_spelling(tmp_path, command):
