@@ -7,7 +7,7 @@ from typing import Any
 from autotune.knobs.config import KNOBS
 from autotune.knobs.knob import spell_value
 from autotune.records.study import Study
-from autotune.report.wording import outcome, printable
+from autotune.report.wording import has_mfu, outcome, printable
 
 _FIGURES = (
     "evidence",
@@ -37,11 +37,10 @@ def trials_csv(study: Study) -> str:
         hidden = _FIGURES[3:-1] if trial.role == "check" else ()
         cells = [trial.number, study.setup.job.model.name, trial.role, outcome(result, study.setup.budget)]
         cells += [None if name in hidden else getattr(result, name) for name in _FIGURES]
-        cells += [getattr(trial.predicted, name) for name in _PREDICTED]
+        cells += [None if study.setup.cannot_predict else getattr(trial.predicted, n) for n in _PREDICTED]
         cells += [None if value is None else spell_value(value) for value in vars(trial.config).values()]
         cells += [trial.wall_s, result.failure and result.failure.message, trial.folder]
-        has_mfu = result.speed and not hidden and result.backend != "cpu"
-        cells.append(study.setup.job.mfu(result.speed) if has_mfu else None)
+        cells.append(study.setup.job.mfu(result.speed) if has_mfu(study, result) and not hidden else None)
         writer.writerow(map(_cell, cells))
     return text.getvalue()
 

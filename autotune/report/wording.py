@@ -45,9 +45,14 @@ def figures(result: Result) -> str:
     return ", ".join(parts)
 
 
+def has_mfu(study: Study, result: Result) -> bool:
+    """CPU ranks have no known peak rate, and a model that cannot be predicted has no known FLOPs."""
+    return bool(result.speed) and result.backend != "cpu" and not study.setup.cannot_predict
+
+
 def mfu(study: Study, result: Result) -> str:
-    """Returns the MFU as text. It is empty on CPU ranks, which have no known peak rate."""
-    return "" if result.backend == "cpu" or not result.speed else f"{study.setup.job.mfu(result.speed):.1%}"
+    """Returns the MFU as text, which is empty if there is none."""
+    return f"{study.setup.job.mfu(result.speed):.1%}" if has_mfu(study, result) else ""
 
 
 def describe(point: Point, study: Study | None = None) -> str:

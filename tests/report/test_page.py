@@ -15,7 +15,10 @@ from autotune.cli.export import command as export_command
 from autotune.knobs.config import KNOBS, Config
 from autotune.options import Options
 from autotune.records.best import load_best
+from autotune.records.script import Script
+from autotune.report import wording
 from autotune.report.knob_effects import knob_effects
+from autotune.report.spreadsheet import trials_csv
 from autotune.space.space import Space
 from autotune.storage.choose import choose
 from autotune.storage.study_dir import load_study
@@ -212,6 +215,16 @@ def test_names_stay_text_in_the_spreadsheet_and_in_best_yaml(measured, hostile):
     assert len(rows) == len(load_study(measured).trials)
     assert rows[3]["model"] == rows[3]["error"] == "'" + hostile.removesuffix("\x1b[31m")
     assert load_best(measured).job.model.name == hostile
+
+
+@pytest.mark.parametrize("cannot_predict", [False, True])
+def test_a_model_that_cannot_be_predicted_has_no_mfu_or_predicted_columns(measured, cannot_predict):
+    study = load_study(measured)
+    script = Script(command=(), cwd="", trainer="bridge", path="", digest="", cannot_predict=cannot_predict)
+    study = study.but(setup=study.setup.but(script=script))
+    row = next(csv.DictReader(trials_csv(study).splitlines()))
+    shown = [row["mfu"], row["predicted_peak_memory_gib"], wording.mfu(study, study.trials[0].result)]
+    assert row["tokens_per_s_per_gpu"] and [figure == "" for figure in shown] == [cannot_predict] * 3
 
 
 def test_a_knob_s_worth_is_measured_where_it_was_tried_and_none_within_noise():
