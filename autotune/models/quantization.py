@@ -6,8 +6,7 @@ from typing import NamedTuple
 class Quantization(NamedTuple):
     bits: int
     element_bytes: float  # including the element's share of its block's scale
-    # With one scale for a whole tensor, its transpose has the same values, and ranks can exchange it as it
-    # is.
+    # Whether a whole tensor has one scale, so that its transpose has the same values.
     per_tensor: bool
     # The bytes moved per element of a cast, which runs once by rows and once by columns. Current scaling
     # first reads the tensor for its maximum. Delayed scaling does half of its casts inside the preceding

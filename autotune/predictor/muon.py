@@ -15,9 +15,9 @@ from autotune.predictor.pipeline import Updates
 
 NEWTON_SCHULZ_STEPS = 5
 # Megatron balances the ranks' FLOPs, as long as no shard exceeds this multiple of an even share of its
-# bucket. It closes a bucket only once that holds nearly one of its largest matrix for each rank.
+# bucket.
 SHARD_SLACK = 1.3
-# and closes a bucket no sooner than it is this close to holding its largest matrix once for each rank.
+# Megatron closes a bucket only once it holds at least this share of its largest matrix for each rank.
 BUCKET_FLOOR = 0.9
 
 

@@ -25,7 +25,7 @@ from autotune.units import GIB
 # These relative standard deviations are assumed, since no published run has both a proxy and its full job.
 FORMULA_SPREAD = 0.008  # in the step time, for each doubling of the GPUs or of the layers
 MEMORY_SPREADS = np.array([0.01, 0.1, 0.002])  # in the model's state, transient memory and fixed workspaces
-UNKNOWN_MODEL = 3  # multiplies the formulas' spreads when the predictor does not know the script's model
+UNKNOWN_MODEL = 3  # multiplies the formulas' spreads when a script has settings that they leave out
 BAND = 1.645  # this many standard deviations cover nine cases in ten
 # What each parallel size counts, as the list of unexercised parts names it.
 _GROUPS = {

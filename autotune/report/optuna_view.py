@@ -32,7 +32,7 @@ from autotune.storage.study_dir import STUDY_FILE, journal_file
 from autotune.units import format_gib
 
 NOTES_FILE = "dashboard-notes.json"
-# Of the study's attributes in which optuna-dashboard keeps notes. A trial's have its number in the middle.
+# optuna-dashboard keeps notes in study attributes with such keys. A trial's key has its number in the middle.
 _NOTE_KEY = re.compile(r"dashboard:(?:(.+):)?(note_.+)")
 
 
@@ -91,7 +91,7 @@ def best_trials(study: Study, every: Sequence[dict[str, Any]]) -> list[dict[str,
 
 
 def notes_in(storage: InMemoryStorage, study: Study) -> dict[str, Any]:
-    """Each trial's under its lasting name."""
+    """Returns the notes to store, with each trial's number replaced by its lasting name."""
     names, notes = _lasting_names(storage, study), {}
     for key, value in storage.get_study_system_attrs(0).items():
         if note := _NOTE_KEY.fullmatch(key):

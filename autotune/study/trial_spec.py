@@ -37,9 +37,7 @@ class TrialSpec:
     give_up_above_s: float | None = None  # the trial may end early once its step is clearly slower than this
     job: Job | None = None  # a proxy's job, to run in place of the study's
     subject: Config | None = None  # the config that a check validates
-    whole_batch: bool = (
-        False  # whether a check runs one step at the real global batch, not several small ones
-    )
+    whole_batch: bool = False  # whether a check runs one step at the real global batch, not small ones
     fresh: bool = False  # whether it needs new processes
     saves: CheckpointFormat | None = None  # the format in which a resume check saves a checkpoint
     loads: int | None = None  # the number of the trial whose checkpoint a resume check loads

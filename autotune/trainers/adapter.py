@@ -53,7 +53,7 @@ class Adapter(ABC):
         """Returns the config in a file that `render` wrote."""
 
     def read_listing(self, text: str) -> Source | None:
-        """Reads the settings that the trainer lists in a log or a saved config, if the text has them."""
+        """Reads the trainer's settings from a log, a saved config or a command, if the text has them."""
         return None
 
     # The next two are for trainers that autotune can run.

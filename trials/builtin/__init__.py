@@ -1,4 +1,4 @@
-"""The built-in trainer: Megatron-Core's GPT or BERT model, on synthetic tokens or on proteins."""
+"""The built-in trainer: Megatron-Core's GPT, BERT or hybrid model, on synthetic tokens or on proteins."""
 
 # The kinds of block that `layers.py` builds. The driver refuses a model with any other.
 BLOCKS = (

@@ -27,7 +27,8 @@ _MUON = (
     *("muon_scalar_optimizer", "muon_scale_mode", *BATCHED_MUON),
 )
 _IRRELEVANT_FAMILIES = (
-    # Features that are refused when they are on, and whose settings are listed even when they are off.
+    # Features whose settings are listed even when they are off. Most are refused when they are on. For Mamba,
+    # DeltaNet and sparse attention, the settings in `KINDS` are read, and any others are left out.
     r"(bert-embedder|biencoder|csa|dino|dsa|gdn|gdp|grpo|img|indexer|inference|kitchen|langrl|lion|logits|mamba|"
     r"mhc|relative-attention|retriever|retro|rl|sft|sgd|swin|vision|wide-residual|output-projection|hybrid)-.*",
     r"linear-(conv|cp|key|value|num)-.*|num-(channels|classes|speculative-tokens)|classes-fraction|patch-dim",
