@@ -56,6 +56,7 @@ def resolve(options: Options, default_gpus: int | None = None) -> Request:
     users_config = run.config if run else None
     if options.baseline:
         users_config = _read_baseline(Path(options.baseline).expanduser(), job, users_config)
+    checkpoint = None if options.new_run else source.checkpoint
     request = Request(
         options=options,
         job=job,
@@ -68,7 +69,7 @@ def resolve(options: Options, default_gpus: int | None = None) -> Request:
         trainer=run.trainer if run else None,
         user_arguments=run.arguments if run else (),
         extra_rules=(run.rules,) if run else (),
-        checkpoint=None if options.new_run else source.checkpoint,
+        checkpoint=checkpoint and checkpoint.but(lora=_lora(Options(), job.model, run)),
         warnings=(*(run.warnings if run else _model_warnings(job.model)), *data_notes, *_lora_warnings(job)),
     )
     request = _for_script(request, script) if script else _for_builtin_trainer(request)

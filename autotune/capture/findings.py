@@ -24,7 +24,7 @@ RUN_SETUP = "--run-setup really runs the steps before the launcher, and never th
 _FILE_TOOLS = ("rm", "rmdir", "mkdir", "cp", "mv", "ln", "tee", "touch", "chmod", "find", "tar", "truncate")
 _SCRIPT, _VERB = re.compile(r"[\w./-]+\.(py|sh|sbatch|slurm)"), re.compile(r"[a-z]{2,12}")
 _INPUT_FLAG = re.compile(
-    r"--((\w+-)?data-(args-)?path|vocab-file|merge-file|tokenizer-model|pretrained-checkpoint)"
+    r"--((\w+-)?data-(args-)?path|dataset|vocab-file|merge-file|tokenizer-model|pretrained-checkpoint)"
 )
 
 

@@ -37,8 +37,8 @@ def command(study: Path, to: str, point: str | None, memory_budget: str | None, 
 
     if out is None or out == "-":
         click.echo(exported.text, nl=False)
-        if names := " and ".join(file.name for file in exported.companions):
-            click.echo(f"It launches {names}. Use --out to have them written beside the export.", err=True)
+        if names := ", ".join(file.name for file in exported.companions):
+            click.echo(f"It needs these files: {names}. Use --out to have them written beside it.", err=True)
     else:
         file = _destination(out, study, TRAINERS[to].filename)
         write_export(file, exported)

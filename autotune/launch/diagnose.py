@@ -25,7 +25,9 @@ _REFUSED = ErrorPattern("invalid_config", "")
 _BUILDING = ("build", "index")
 _PINNING = re.compile(r"pin_memory|pinned", re.I)
 # No knob reaches the code that reads the data and the tokenizer.
-_IN_DATA_CODE = re.compile(r'File "[^"]*/megatron/(core/datasets|core/tokenizers|training/tokenizer)/')
+_IN_DATA_CODE = re.compile(
+    r'File "[^"]*/(megatron/(core/datasets|core/tokenizers|training/tokenizer|bridge/data)|swift/dataset)/'
+)
 _IN_CHECKPOINT = re.compile(r'File "[^"]*checkpoint')
 _HARMLESS = re.compile(r"^.*(Warning\b|warnings\.warn|NCCL INFO).*$", re.M)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from autotune.job.job import Job
+from autotune.job.lora import Lora
 from autotune.job.software import Software
 from autotune.knobs.arrays import Mask
 from autotune.knobs.checkpoints import CheckpointFormat
@@ -25,6 +26,7 @@ class Checkpoint(Record):
     gpus: int | None = None  # the size of the run that saved it, if that is known
     optimizer: str = "adam"
     precision: str = "bf16"
+    lora: Lora | None = None
 
     def needs(self, job: Job) -> dict[str, Any]:
         """Returns the value that each knob must have in this job, for the knobs that the checkpoint pins."""
@@ -46,6 +48,12 @@ class Checkpoint(Record):
         """Yields the job's settings that give the optimizer a different state from the saved one."""
         if job.optimizer != self.optimizer:
             yield "the optimizer"
+        if (
+            self.lora
+            and job.lora
+            and (self.lora.rank, self.lora.targets) != (job.lora.rank, job.lora.targets)
+        ):
+            yield "LoRA's rank or targets"
         # The precision-aware optimizer picks the type of its master weights by the fp8 recipe.
         by_recipe = self.config.use_precision_aware_optimizer or self.config.fp8_param_gather
         if job.precision_name != self.precision and (by_recipe or "fp16" in (job.precision, self.precision)):

@@ -194,6 +194,7 @@ function drawEvidence() {
   const ran = study.points.filter((p) => p.speed && p.trial !== null).sort((a, b) => a.trial - b.trial);
   const dots = (x, y) => ({ ...series("", ran, { color: BLUE, size: 7 }), x, y });
   const compare = (id, unit, predicted, measured) => {
+    if (!byId(id)) return; // A model that cannot be predicted has no such plot.
     const ends = [Math.min(...predicted, ...measured), Math.max(...predicted, ...measured)];
     const diagonal = { x: ends, y: ends, mode: "lines", line: { dash: "dot", color: GREY }, hoverinfo: "skip" };
     draw(id, ran.length ? [diagonal, dots(predicted, measured)] : [], `predicted ${unit}`, `${study.evidence} ${unit}`);

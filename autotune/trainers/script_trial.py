@@ -67,7 +67,7 @@ def script_settings(request: TrialRequest, data_cache: Path | None) -> dict[str,
         "config_logger_dir": "",
         **dict.fromkeys(("data_cache_path", "path_to_cache"), data_cache and str(data_cache)),
         **dict.fromkeys(("save_optim", "load_optim"), True),
-        "lr": learning_rate(model),
+        "lr": learning_rate(job),
         "initial_loss_scale": INITIAL_LOSS_SCALE,
     }
     values |= request.shape

@@ -17,6 +17,8 @@ from autotune.space.rules import violations
 from autotune.trainers.megatron_lm.rewrite import rewrite
 from autotune.trainers.read import read_run_text
 from autotune.trainers.registry import TARGETS
+from autotune.trainers.values.flags import from_fields, spell_all
+from autotune.trainers.values.listed import unknown_values
 
 FLAGS = "--hidden-size 512 --num-attention-heads 8 --seq-length 128 --micro-batch-size 1 --bf16 "
 FLAGS += "--global-batch-size 8 --vocab-size 256 --position-embedding-type none "
@@ -131,3 +133,10 @@ def test_an_export_is_read_back(target, shape, knobs):
         assert words.count("--hybrid-layer-pattern") == bool(job.model.hybrid)
         assert ("--no-rope-fusion" in words) == (shape is SPARSE)
         assert read_run_text(text, "tiny", 2, None).model.layers == job.model.layers
+
+
+def test_a_listed_mixer_setting_that_is_not_priced_is_named():
+    usual = {"linear_cp_mode": "headwise", "use_mamba_mem_eff_path": True}
+    assert not unknown_values(from_fields(usual))
+    assert unknown_values(from_fields({"linear_cp_mode": "chunkwise"})) == {"linear_cp_mode": "chunkwise"}
+    assert spell_all(from_fields({"use_mamba_mem_eff_path": False})) == [("--disable-mamba-mem-eff-path",)]

@@ -8,6 +8,8 @@ from support import in_process
 from autotune import load_best
 from autotune.errors import InputError
 from autotune.job.lora import Lora
+from autotune.options import Options
+from autotune.request import resolve
 
 LORA = {"_target_": BRIDGE + "peft.lora.LoRA", "dim": 16, "target_modules": ["linear_fc2", "linear_qkv"]}
 SAMPLES = {"_target_": BRIDGE + "data.builders.gpt_sft.GPTSFTDatasetConfig", "data_parallel_size": 8}
@@ -47,6 +49,14 @@ def test_the_mixers_targets_are_known_and_change_nothing_in_a_model_without_them
 def test_a_flag_that_changes_the_rank_reaches_the_export(tmp_path):
     assert study(tmp_path, recipe(OFFLINE, peft=LORA), "--lora-rank=32").returncode == 0
     assert "config.peft.dim = 32" in (tmp_path / "s/bridge.yaml").read_text()
+
+
+@pytest.mark.parametrize(("rank", "broken"), [(None, []), (32, ["LoRA's rank or targets"])])
+def test_adapters_of_another_rank_do_not_resume_the_checkpoint(tmp_path, rank, broken):
+    saved = {"load": "/ckpt", "save": "/ckpt"}
+    (path := tmp_path / "run_config.yaml").write_text(recipe(OFFLINE, peft=LORA, checkpoint=saved))
+    request = resolve(Options(from_file=path, gpus=2, lora_rank=rank, backend="predict"))
+    assert request.checkpoint.broken_by(request.job, request.checkpoint.config) == broken
 
 
 def test_in_batch_packing_keeps_several_samples_of_any_length_in_a_micro_batch(tmp_path):

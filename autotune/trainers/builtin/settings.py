@@ -100,7 +100,7 @@ def _ddp(job: Job, config: Config) -> Values:
 
 
 def _optimizer(job: Job, config: Config) -> Values:
-    settings = optimizer_values(job.optimizer) | {"lr": learning_rate(job.model), "min_lr": 0.0}
+    settings = optimizer_values(job.optimizer) | {"lr": learning_rate(job), "min_lr": 0.0}
     if job.precision == "fp16":
         settings["initial_loss_scale"] = INITIAL_LOSS_SCALE
     if job.optimizer != "muon":

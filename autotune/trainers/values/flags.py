@@ -62,6 +62,8 @@ def parse(words: Iterable[str], needed: Collection[str] = ()) -> Values:
 def from_fields(fields: Mapping[str, Any]) -> Values:
     """Reads settings that Megatron has parsed and validated, under Megatron-Core's or argparse's names."""
     values: Values = {}
+    if fields.get("use_mamba_mem_eff_path") is False:  # Its flag has another name than its field.
+        values["disable_mamba_mem_eff_path"] = True
     for name, value in fields.items():
         flag = "--" + name.replace("_", "-")
         key = name if name in KINDS else KEYS.get(flag, name)

@@ -1,7 +1,7 @@
 """A job's precision and optimizer as Megatron's values, in both directions."""
 
 from autotune.errors import InputError
-from autotune.models.model import Model
+from autotune.job.job import Job
 from autotune.models.quantization import usual_fp8_format
 from autotune.trainers.values import Values
 
@@ -47,12 +47,14 @@ def has_unbatched_muon(values: Values) -> bool:
     return optimizer_of(values) == "muon" and any(values.get(k) != v for k, v in BATCHED_MUON.items())
 
 
-def learning_rate(model: Model) -> float:
+def learning_rate(job: Job) -> float:
     """Returns a rate for trials, which moves the loss from the first step and needs no warm-up.
 
     Adam's first updates move every weight by the whole rate, so the safe rate falls with width and depth.
     It is lower under masking, where every predicted position has the same input. But in a large model such
     small updates would round away in the bf16 weights, so the rate has a floor that falls more slowly.
     """
-    size = model.hidden_size * model.num_layers
-    return min(1e-3, max((0.1 if model.masked_lm else 0.25) / size, (1e-6 / size) ** 0.5))
+    size = job.model.hidden_size * job.model.num_layers
+    rate = min(1e-3, max((0.1 if job.model.masked_lm else 0.25) / size, (1e-6 / size) ** 0.5))
+    # Adapters are narrow and start at zero, so they need at least the rate of Bridge's LoRA recipes.
+    return max(rate, 1e-4) if job.lora else rate

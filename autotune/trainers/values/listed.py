@@ -26,6 +26,12 @@ _MUON = (
     *("muon_coefficient_type", "muon_extra_scale_factor", "muon_nesterov", "muon_num_ns_steps"),
     *("muon_scalar_optimizer", "muon_scale_mode", *BATCHED_MUON),
 )
+# These settings of Mamba, DeltaNet and sparse attention are priced only at their defaults.
+_MIXER_DEFAULTS = {
+    "linear_cp_mode": "headwise",
+    "linear_cp_layout": "zigzag",
+    "dsa_indexer_weights_proj_output_dtype": "bf16",
+}
 _IRRELEVANT_FAMILIES = (
     # Features whose settings are listed even when they are off. Most are refused when they are on. For Mamba,
     # DeltaNet and sparse attention, the settings in `KINDS` are read, and any others are left out.
@@ -93,4 +99,7 @@ def unknown_values(listed: Values) -> Values:
         is_read = key in KINDS or key in map(key_of, NAMED_FLAGS) or key in _ALSO_CARRIED
         return is_read or bool(_IRRELEVANT.fullmatch(flag)) or (is_free(flag) and not changes_model)
 
-    return {key: value for key, value in listed.items() if not is_known(key)}
+    unknown = {key: value for key, value in listed.items() if not is_known(key)}
+    return unknown | {
+        key: listed[key] for key, usual in _MIXER_DEFAULTS.items() if listed.get(key, usual) != usual
+    }
