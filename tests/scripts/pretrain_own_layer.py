@@ -1,5 +1,7 @@
 """The same model with a layer that the predictor does not know, and that needs most of the memory."""
 
+from importlib import import_module
+
 import pretrain_tiny
 import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
@@ -25,4 +27,6 @@ def use_own_layer(model_config):
 
 
 if __name__ == "__main__":
+    # A trace has Adam update all tensors at once, as on a GPU. CPU ranks must too, to reach the same peak.
+    import_module("torch.optim.optimizer")._get_foreach_kernels_supported_devices = lambda: ["cpu", "meta"]
     pretrain_tiny.main(adapt=use_own_layer)
