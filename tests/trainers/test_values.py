@@ -102,4 +102,4 @@ def test_a_muon_checkpoint_has_the_runs_own_optimizer_and_not_the_baselines():
 
 def test_an_unmodelled_run_is_refused_before_its_unknown_recompute_module(tmp_path):
     with pytest.raises(InputError, match="this architecture"):
-        read(tmp_path, USER_FLAGS + "--experimental-attention-variant gdn --recompute-modules gdn_norm_out")
+        read(tmp_path, USER_FLAGS + "--experimental-attention-variant dsv4_hybrid --recompute-modules mhc")
