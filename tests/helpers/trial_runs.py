@@ -27,7 +27,7 @@ def request(job, config=None, device="cpu", steps=4, **settings):
         "software": plain_torch(device),
         "warmup_steps": (),
         "timed_steps": (config.micro_batches(job),) * steps,
-        "measure_memory": False,
+        "measure_memory": settings.get("meta", False),  # On CPU ranks it costs extra steps.
         "profile": False,
     }
     return TrialRequest(job=job, config=config, **usual | settings)
