@@ -82,7 +82,8 @@ def test_it_runs_on_real_ranks_and_is_read_back_from_megatron(with_knob, tmp_pat
     search = ["--space", "space.yaml", "--sampler", "random", "--no-confirm", "--out", "s"]
     succeed(*job.split(), *search, cwd=tmp_path, env=with_knob)
     reports = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("s/trials/*/rank0.json"))]
-    assert [report["effective_config"][KNOB] for report in reports[:2]] == [False, True]
+    asked = [trial["config"][KNOB] for trial in json.loads((tmp_path / "s/study.json").read_text())["trials"]]
+    assert [report["effective_config"][KNOB] for report in reports] == asked and set(asked) == {False, True}
 
 
 def test_a_knob_without_a_cost_fails_the_suite(tmp_path):

@@ -105,8 +105,6 @@ def _run_on_meta() -> torch.device:
             tree_map_only(torch.Tensor, float, data), *rest, **options
         ),
     )
-    # On a GPU, PyTorch's Adam updates all tensors at once, and its temporaries are as large as they are.
-    patch(import_module("torch.optim.optimizer"), _get_foreach_kernels_supported_devices=lambda: ["meta"])
     with contextlib.suppress(AttributeError):  # It uses PyTorch's private names, and only saves time.
         _prefer_compiled_shapes()
     _Valueless().__enter__()

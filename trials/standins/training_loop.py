@@ -13,6 +13,7 @@ import torch.distributed as dist
 from ..errors import note_made_up_value
 from ..hooks import after_import, around
 from . import gpu
+from .te.kernel import patch
 
 
 @functools.cache
@@ -34,6 +35,9 @@ def run_training_loop_on(device: torch.device) -> None:
     after_import("megatron.core.pipeline_parallel.utils", _leave_affinity)
     if device.type == "meta":
         _answer_reads_with_ones()
+        # On a GPU, PyTorch's Adam updates all tensors at once, with temporaries as large as they are.
+        adam = sys.modules["torch.optim.optimizer"]
+        patch(adam, _get_foreach_kernels_supported_devices=lambda: ["meta"])
         after_import("megatron.core.rerun_state_machine", _never_rerun)
         if sys.modules.get("transformer_engine"):
             for package in ("fusions", "ops.norm"):  # It moved in 0.21.
