@@ -81,10 +81,8 @@ def _with_log(request: Request, run: UserRun, logged: LoggedRun) -> Request:
     """A log is evidence only about the job that wrote it."""
     job = request.job
     theirs = (run.own_gpus or job.gpus, run.seq_length, run.global_batch_size, run.precision, run.optimizer)
-    if theirs != (job.gpus, job.seq_length, job.global_batch_size, job.precision_name, job.optimizer) or (
-        job.lora,
-        job.packed,
-    ) != (run.lora, run.packed):
+    ours = (job.gpus, job.seq_length, job.global_batch_size, job.precision_name, job.optimizer)
+    if theirs != ours or job.lora != run.lora or job.packed != run.packed:
         died = " That run ran out of memory." if logged.out_of_memory else ""
         return request.with_warning(
             f"Your flags change the job, so the log's own figures are not used.{died}"

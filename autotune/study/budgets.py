@@ -11,7 +11,10 @@ from autotune.study.ranking import Ranking
 
 
 def choices_by_budget(ranking: Ranking, problem: SearchProblem) -> tuple[BudgetChoice, ...]:
-    """In a predicted study, each choice is a new study's winner at that budget. Otherwise it is a trial."""
+    """Returns the best config for each memory budget.
+
+    In a predicted study, each choice is a new study's winner at that budget. Otherwise it is a trial.
+    """
     choices: list[BudgetChoice] = []
     for budget_gib, best in _of_trials(ranking) if problem.setup.runs_trials else _of_predictions(problem):
         if budget_gib <= ranking.setup.job.gpu.memory_gib and (

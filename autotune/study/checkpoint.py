@@ -18,7 +18,7 @@ MOST_NODES_AT_THAT_RATE = 8
 
 
 def checkpoint_gib(job: Job) -> float:
-    """Under LoRA, only the adapters are saved."""
+    """Returns the size of a checkpoint. Under LoRA, only the adapters are saved."""
     return job.trainable_parameters * CHECKPOINT_BYTES_PER_PARAMETER / GIB
 
 

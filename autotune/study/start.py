@@ -35,8 +35,12 @@ from autotune.trials.files import PLAN_FILE, error_path, report_path
 SCRIPT_TIMEOUT_S = 600
 STOCK_SCRIPT_SINCE = (0, 20)
 # These settings turn a model with norms of its own into the nearest that Megatron's stock layers build.
-_STOCK_LAYERS = {"norm_placement": "before", "norm_weights": True, "qk_layernorm_across_heads": False}
-_STOCK_LAYERS |= {"chunked_attention": None}
+_STOCK_LAYERS = {
+    "norm_placement": "before",
+    "norm_weights": True,
+    "qk_layernorm_across_heads": False,
+    "chunked_attention": None,
+}
 
 
 class _CannotStartError(AutotuneError):

@@ -191,7 +191,10 @@ def allow_resuming_with_pytorch_adam() -> None:
 
 
 def allow_pytorch_norms() -> None:
-    """Without Apex, BERT's head has PyTorch's norm, which refuses two settings that the other layers use."""
+    """Lets PyTorch's norm run under sequence parallelism and persist_layer_norm.
+
+    Without Apex, BERT's head has PyTorch's norm, which refuses two settings that the other layers use.
+    """
     build = WrappedTorchNorm.__new__
 
     def build_plain(cls: type, config: Any, *arguments: Any, **options: Any) -> Any:

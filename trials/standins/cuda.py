@@ -120,7 +120,10 @@ def _run_on_meta() -> torch.device:
 
 
 def _never_overflow(module: Any) -> None:
-    """In fp16, a made-up count of overflows would skip every update."""
+    """Makes Megatron's optimizer find no overflow on meta tensors.
+
+    In fp16, a made-up count of overflows would skip every update.
+    """
 
     def check(original: Callable[..., bool], optimizer: Any) -> bool:
         original(optimizer)

@@ -103,7 +103,10 @@ class Attention(ResidualBlock):
 
     @staticmethod
     def frequency_selects(layer: int, frequency: int) -> bool:
-        """With a frequency of 4, every fourth layer has full attention and the others have a window."""
+        """Returns whether a layer has a sliding window.
+
+        With a frequency of 4, every fourth layer has full attention and the others have a window.
+        """
         return (layer + 1) % frequency != 0
 
     def custom_parts(self) -> list[str]:

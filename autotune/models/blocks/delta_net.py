@@ -72,7 +72,10 @@ class GatedDeltaNet(Mixer):
 
     @staticmethod
     def frequency_selects(layer: int, frequency: int) -> bool:
-        """With a frequency of 4, every fourth layer has attention and the others have DeltaNet."""
+        """Returns whether a layer has DeltaNet.
+
+        With a frequency of 4, every fourth layer has attention and the others have DeltaNet.
+        """
         return (layer + 1) % frequency != 0
 
     @classmethod
