@@ -14,6 +14,7 @@ from datetime import timedelta
 from importlib import import_module
 from typing import TYPE_CHECKING, NoReturn
 
+from . import build_lock
 from .errors import SetupError
 from .plan import RankPlan
 from .progress import Heartbeat
@@ -28,6 +29,7 @@ COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 
 def prepare(on_gpu: bool, transformer_engine: bool) -> None:
     """Hides the packages that must not run. It must come before torch and Megatron are imported."""
+    build_lock.arm()
     if transformer_engine and not on_gpu and (reason := te.why_unavailable()):
         raise SetupError(f"Without a GPU, Transformer Engine's layers need stand-in kernels. {reason}")
     if not transformer_engine:
