@@ -71,7 +71,7 @@ h800-pcie: {<<: *h100-pcie, source: NVIDIA H800 PCIe specifications}
 # sustain 0.82 of its rates.
 h200-141gb: &h200
   {<<: *h100, memory_gib: 139.8, memory_bandwidth: 4800, matmul_efficiency: 0.575, attention_efficiency: 0.505,
-   quantized_efficiency: 0.51, host_speed: 1.13, source: NVIDIA H200 SXM specifications}
+   quantized_efficiency: 0.51, host_speed: 1.16, source: NVIDIA H200 SXM specifications}
 h200-nvl:
   {<<: *h200, bf16_tflops: 835, intra_node_bandwidth: 64,
    borrowed_from: h200-141gb, source: NVIDIA H200 NVL specifications}
@@ -89,7 +89,7 @@ gh200-144gb: {<<: *gh200, memory_gib: 142.5, memory_bandwidth: 4900, borrowed_fr
 b200-180gb: &b200
   {memory_gib: 178.35, bf16_tflops: 2250, memory_bandwidth: 7700, intra_node_bandwidth: 900,
    inter_node_bandwidth: 50, host_bandwidth: 64, compute_capability: 10.0, multiprocessors: 148,
-   matmul_efficiency: 0.457, attention_efficiency: 0.425, quantized_efficiency: 0.56, host_speed: 1.13,
+   matmul_efficiency: 0.457, attention_efficiency: 0.425, quantized_efficiency: 0.56, host_speed: 1.16,
    source: NVIDIA HGX B200 and DGX B200 specifications}
 gb200-186gb: &gb200
   {<<: *b200, memory_gib: 184.0, bf16_tflops: 2500, memory_bandwidth: 8000, host_bandwidth: 225,
@@ -108,7 +108,7 @@ mi325x-256gb: &mi325x
   {vendor: amd, memory_gib: 255.98, bf16_tflops: 1307, memory_bandwidth: 6000, intra_node_bandwidth: 448,
    direct_peers: 7, inter_node_bandwidth: 50, host_bandwidth: 64, compute_capability: 9.4, multiprocessors: 304,
    multicast: false, matmul_efficiency: 0.47, attention_efficiency: 0.36, quantized_efficiency: 0.5,
-   host_speed: 1.13, source: AMD Instinct MI325X data sheet}
+   host_speed: 1.16, source: AMD Instinct MI325X data sheet}
 mi300x-192gb:
   {<<: *mi325x, memory_gib: 191.9, memory_bandwidth: 5300, host_speed: 1, borrowed_from: mi325x-256gb,
    source: AMD Instinct MI300X data sheet}

@@ -25,8 +25,8 @@ class ErrorBands(NamedTuple):
 
 
 _BANDS = {
-    "dense": ErrorBands(Band(0.92, 1.10), Band(0.97, 1.03)),
-    "experts or fp8": ErrorBands(Band(0.89, 1.18), Band(0.97, 1.06)),
+    "dense": ErrorBands(Band(0.92, 1.09), Band(0.97, 1.03)),
+    "experts or fp8": ErrorBands(Band(0.89, 1.17), Band(0.97, 1.06)),
     "hybrid": ErrorBands(Band(0.93, 1.43), Band(0.97, 1.10)),
 }
 # This is for borrowed efficiencies. It comes from predicting every published run with a typical GPU's.

@@ -29,7 +29,7 @@ class Constants:
     memory_efficiency: float = 0.835  # the fraction of the memory bandwidth that a streaming kernel reaches
     # The same fraction in kernels that are not tuned to their shapes: unfused attention and local layers.
     untuned_efficiency: float = 0.625
-    nvlink_efficiency: float = 0.635  # the fraction of the link's bandwidth that a large collective reaches
+    nvlink_efficiency: float = 0.645  # the fraction of the link's bandwidth that a large collective reaches
     send_efficiency: float = 0.45  # the same for a send, to which NCCL gives fewer channels
     network_efficiency: float = 0.825
     # The same fraction for a layer's own collective between nodes, which is short and waits for its slowest
@@ -37,7 +37,7 @@ class Constants:
     spanning_efficiency: float = 0.52
     # The time that a stage loses when it waits for its neighbour and its queue of kernels runs empty.
     handoff_s: float = 1.75e-3
-    overlap_cost: float = 0.265  # the fraction of a hidden transfer's time that the kernels beside it lose
+    overlap_cost: float = 0.26  # the fraction of a hidden transfer's time that the kernels beside it lose
     operator_s: float = 38e-6  # host time to issue one operator, from Python to the launch
     engine_operator_s: float = 78e-6  # the same under Transformer Engine, whose modules do more in Python
     epilogue_cost: float = 0.5  # the fraction of a product's output writes that its arithmetic does not hide

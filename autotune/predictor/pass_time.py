@@ -24,6 +24,9 @@ OFFLOAD_INTERFERENCE = 0.03  # the fraction of a hidden copy's time that the ker
 # Operators that the host issues for any forward pass, and for each model chunk's sends and receives. A
 # backward pass has half.
 SCHEDULE_OPERATORS, PIPELINE_OPERATORS = 10, 12
+# The host's work for each of FSDP's collectives: a hook, a buffer and its views. On meta tensors, a dense
+# layer's two gathers and one reduction add a third to its 51 operators.
+FSDP_OPERATORS = 6
 # The fraction of a pass's kernels that can hide the other pass's exchanges, without delay_wgrad_compute.
 UNDELAYED_COVER = 2 / 3
 
@@ -37,8 +40,13 @@ class PassTime(NamedTuple):
 
 def pass_time(p: Passes, costs: BlockCosts, hidden_bytes: Array, timer: KernelTimer) -> PassTime:
     schedule = timer.issue(SCHEDULE_OPERATORS + np.where(p.pp > 1, PIPELINE_OPERATORS * p.vpp, 0))
+    gathers, reductions = (
+        timer.issue(FSDP_OPERATORS) * p.layers * sharded
+        for sharded in (p.table.shards_weights, p.table.shards_gradients)
+    )
     nothing: Parts = dict.fromkeys((MATMUL, ATTENTION, STREAM, TENSOR, CONTEXT, EXPERT), 0.0)
-    forward, backward = nothing | {LAUNCH: schedule}, nothing | {LAUNCH: schedule / 2}
+    forward = nothing | {LAUNCH: schedule + gathers}
+    backward = nothing | {LAUNCH: schedule / 2 + gathers + reductions}
     blocks = [
         *zip(costs.layer_seconds, p.kind_layers, strict=True),
         (costs.embedding, p.first + p.depths),

@@ -1,5 +1,5 @@
 # PREDICTED, not measured: no trial ran. Run the study on the GPUs before you train on this.
-# Expect 5,181 to 6,195 tokens/s/GPU, and 64.7 GiB to 68.7 GiB. About 80% of published runs fell this close
+# Expect 5,233 to 6,200 tokens/s/GPU, and 64.7 GiB to 68.7 GiB. About 80% of published runs fell this close
 # to their prediction.
 # The winner was not started on Megatron. AUTOTUNE_START_CHECK is 0.
 # The winner keeps the safety margin of 5% under the budget, which is wider than the usual error in
@@ -9,13 +9,13 @@
 # second. Give your own lengths with --data FILE.
 # Not tried: repeats at the real global batch, loss and gradient norm, evaluation, checkpoint save,
 # checkpoint load, your data loader, a long run.
-# Predicted to be 8.6% faster than the default baseline.
-# Baseline: tp4 mbs8 sp tp-overlap grad-overlap param-overlap average-in-collective (5,247 tokens/s/GPU,
+# Predicted to be 8.4% faster than the default baseline.
+# Baseline: tp4 mbs8 sp tp-overlap grad-overlap param-overlap average-in-collective (5,262 tokens/s/GPU,
 # 64.3 GiB, predicted)
 # Safer (more headroom): pp4 mbs2 vpp4 grad-overlap param-overlap bucket:160000000 average-in-collective
-# precision-aware (5,443 tokens/s/GPU, 63.3 GiB, predicted)
+# precision-aware (5,444 tokens/s/GPU, 63.3 GiB, predicted)
 format: 1
-digest: 2da005d7a513
+digest: 0b0c145232ca
 job:
   model:
     name: esm2-15b
@@ -27,6 +27,9 @@ job:
     num_tokentypes: 0
     share_embeddings_and_output_weights: true
     mtp_num_layers: 0
+    mtp_use_repeated_layer: false
+    hybrid_layer_pattern: null
+    mtp_hybrid_override_pattern: null
     position_embedding_type: rope
     max_position_embeddings: null
     rotary_base: 10000
@@ -52,9 +55,15 @@ job:
     softmax_type: vanilla
     window_size: null
     window_attn_skip_freq: null
+    gated_attention: null
+    chunked_attention: null
     mla: null
+    dsa: null
+    gdn: null
+    mamba: null
     ffn_hidden_size: 20480
     moe: null
+    latent_moe: null
     details:
       token_dropout: true
   gpus: 8
@@ -110,6 +119,7 @@ config:
   moe_grouped_gemm: false
   moe_permute_fusion: false
   moe_router_fusion: false
+  use_fused_weighted_squared_relu: false
   moe_token_dispatcher_type: allgather
   moe_flex_dispatcher_backend: deepep
   moe_router_padding_for_quantization: false
@@ -175,8 +185,8 @@ env:
 result:
   evidence: predicted
   backend: predict
-  tokens_per_s_per_gpu: 5698.968030359757
-  step_time_s: 45.99850334367496
+  tokens_per_s_per_gpu: 5704.425212004367
+  step_time_s: 45.954498526572905
   peak_memory_gib: 66.7465463256836
   peak_allocated_gib: 58.968658447265625
   host_memory_gib: 32.0
@@ -185,11 +195,11 @@ result:
     matrix products: 36.80023282669457
     attention: 1.9321952344457598
     memory-bound kernels: 3.423960875677183
-    tensor-parallel traffic: 1.437570351258093
-    waiting for kernel launches: 0.006979966272026239
+    tensor-parallel traffic: 1.3945759866597762
+    waiting for kernel launches: 0.007037187135981782
     pipeline traffic: 1.0071685752098765
-    pipeline bubble: 0.5208755181943042
-    waiting for the slowest stage: 0.4801908309306526
+    pipeline bubble: 0.5203745622812241
+    waiting for the slowest stage: 0.47962411347604217
     gradient accumulation: 0.3455905571257485
     gradient reduction: 8.466254545454546e-05
     optimizer: 0.04365394532129771
@@ -208,3 +218,4 @@ stack:
   hybrid_ep: true
   bf16_moments_kernel: false
   old_megatron: null
+  new_moe_defaults: false

@@ -2,7 +2,7 @@
 #
 # Job: esm2-15b on 8 x h100-80gb, sequence 1024, global batch 2048.
 # Config: tp2 pp4 mbs8 sp tp-overlap precision-aware
-# Predicted, not measured: 5,699 tokens/s/GPU, peak memory 66.7 GiB.
+# Predicted, not measured: 5,704 tokens/s/GPU, peak memory 66.7 GiB.
 # Warning: Bridge has no ESM-2 recipe. Build one on its BERT provider, with rotary positions.
 #
 # Merge it into the recipe for this model, and launch on 8 GPUs:

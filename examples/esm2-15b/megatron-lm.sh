@@ -2,7 +2,7 @@
 #
 # Job: esm2-15b on 8 x h100-80gb, sequence 1024, global batch 2048.
 # Config: tp2 pp4 mbs8 sp tp-overlap precision-aware
-# Predicted, not measured: 5,699 tokens/s/GPU, peak memory 66.7 GiB.
+# Predicted, not measured: 5,704 tokens/s/GPU, peak memory 66.7 GiB.
 #
 # Run this file with your data and schedule. It launches pretrain_esm2.py, which must be beside it.
 #   bash megatron-lm.sh --data-path proteins.fasta --train-iters 100000 --lr 1e-4 \

@@ -2,7 +2,7 @@
 #
 # Job: esm2-15b on 8 x h100-80gb, sequence 1024, global batch 2048.
 # Config: tp2 pp4 mbs8 sp tp-overlap recompute:block:1
-# Predicted, not measured: 5,550 tokens/s/GPU, peak memory 67.8 GiB.
+# Predicted, not measured: 5,555 tokens/s/GPU, peak memory 67.8 GiB.
 # Warning: NeMo 1 has no ESM-2, and its BERT model fails under mcore_distributed_optim. Your model class
 # must set up Megatron's DDP as MegatronGPTModel does.
 #

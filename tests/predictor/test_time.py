@@ -152,3 +152,19 @@ def test_each_chunk_costs_time_so_interleaving_can_be_too_deep():
         predict(job, config, virtual_pipeline_model_parallel_size=size).step_time_s for size in (None, 3, 9)
     )
     assert some < deep < none
+
+
+def test_fsdp_slows_a_step_that_waits_for_the_host_by_a_third():
+    job, overlapped = make_job("qwen3-4b", 4, seq_length=128), {"overlap_grad_reduce": True}
+    job = job.but(gpu=job.gpu.but(intra_node_bandwidth=1e6))  # so that its traffic takes no time
+    plain = Config(**overlapped, overlap_param_gather=True, grad_reduce_in_fp32=False)
+    sharded = predict(job, plain, use_megatron_fsdp=True)
+    assert sharded.step_time_s / predict(job, plain).step_time_s == pytest.approx(4 / 3, rel=0.05)
+
+
+def test_a_router_in_fp32_widens_the_all_gather_dispatchers_sum_in_both_passes():
+    job = make_job("qwen3-30b-a3b", 8)
+    narrow = job.but(model=job.model.but(moe=job.model.model_dump()["moe"] | {"moe_router_dtype": None}))
+    config = Config(expert_model_parallel_size=8, micro_batch_size=16)
+    wide_s, narrow_s = (predict(each, config).time_s["expert-parallel traffic"] for each in (job, narrow))
+    assert wide_s / narrow_s == pytest.approx((2 + 4) / (2 + 2), rel=0.02)

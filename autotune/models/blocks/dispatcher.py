@@ -82,7 +82,8 @@ class Dispatcher:
         overlap = np.where(batch.table["moe_shared_expert_overlap"], 0.5, 0)
         exchange = partial(Transfer, part=EXPERT, beside=cover, overlap=overlap)
         received, skew = 2 * tokens * self.shape.token_size, tokens / self.tokens
-        widened = 2 if self.shape.moe_router_dtype and not backward else 1
+        # The sum over the ranks is taken in the router's precision, and so is the gather of its gradient.
+        widened = 2 if self.shape.moe_router_dtype else 1
         gathered, shards = (1 + widened) * self.buffer_bytes, (1 + widened) * received
         sent = received / batch.sharding.expert_tp
         groups = self.shape.moe_router_num_groups
@@ -107,8 +108,10 @@ class Dispatcher:
         if batch.kernels.quantization:  # each expert's tokens are copied to pad them, and copied back
             passes = passes + np.where(batch.table["moe_router_padding_for_quantization"] | hybrid_ep, 0, 4)
         operators = np.where(fused, FUSED_PERMUTE_OPERATORS, PERMUTE_OPERATORS)
+        # The all-gather's buffer is read, cleared and written, and may be cast to the router's precision.
+        of_buffer = (6 if self.shape.moe_router_dtype else 3) * self.buffer_bytes
         return [
-            Stream("permuting", passes * received + 3 * self.buffer_bytes, operators),
+            Stream("permuting", passes * received + of_buffer, operators),
             Launches("permuting", operators),
         ]
 
