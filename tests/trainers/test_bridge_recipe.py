@@ -1,6 +1,7 @@
 """bridge.yaml changes the knobs of a recipe, and nothing else."""
 
 import multiprocessing
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.metadata import distributions
@@ -9,8 +10,10 @@ import pytest
 import real_bridge
 import yaml
 from export_cases import best_of, read
+from own_script import copy_project
 from support import needs_te_standin, tiny_job
 
+from autotune.capture.run import capture
 from autotune.errors import InputError
 from autotune.job.loading import make_job
 from autotune.job.lora import Lora
@@ -105,6 +108,17 @@ def bridge():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         pool.submit(int).result()  # Started now, its process is not taken for one that a test left behind.
         yield lambda function, *arguments: pool.submit(function, *arguments).result()
+
+
+@with_real_bridge
+def test_trials_start_with_the_recipes_variables_that_cuda_reads_once(tmp_path, monkeypatch):
+    monkeypatch.delenv("AUTOTUNE_TE_STANDIN")
+    script = copy_project(tmp_path) / "pretrain_bridge.py"
+    setting = "config.env_vars = {'PYTORCH_CUDA_ALLOC_CONF': 'expandable_segments:True'}\n"
+    script.write_text(script.read_text().replace("if sys.argv[1:]:", setting + "if sys.argv[1:]:"))
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "1", script.name]
+    captured = capture(command, cwd=str(script.parent))
+    assert captured.env["PYTORCH_CUDA_ALLOC_CONF"] == "expandable_segments:True"
 
 
 def changed(before, after):
