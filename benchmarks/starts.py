@@ -21,6 +21,7 @@ from itertools import islice
 
 import numpy as np
 
+from autotune.cluster.resources import runs_muon
 from autotune.errors import InputError, NothingFitsError
 from autotune.job.job import PRECISIONS
 from autotune.job.loading import make_job
@@ -38,27 +39,15 @@ from autotune.study.start import Starter
 from autotune.trainers.builtin.adapter import UNSUPPORTED_KNOBS
 
 # One preset for each kind of layer. Mixtures of experts have the most knobs, so they are drawn more often.
-DENSE = (
-    "esm2-35m",
-    "esm2-650m",
-    "bert-large",
-    "gpt2-xl",
-    "gpt3-6.7b",
-    "llama2-7b",
-    "llama3-1b",
-    "llama3.1-8b",
-)
-DENSE += (
-    "mistral-7b",
-    "qwen2.5-7b",
-    "qwen3-4b",
-    "gemma-7b",
-    "gemma2-9b",
-    "gemma3-12b",
-    "phi3-medium",
-    "olmo2-7b",
-)
-EXPERTS = ("mixtral-8x7b", "qwen3-30b-a3b", "deepseek-v3", "gpt-oss-20b", "olmoe-1b-7b")
+DENSE = ("esm2-35m", "esm2-650m", "bert-large", "gpt2-xl", "gpt3-6.7b", "llama2-7b", "llama3-1b")
+DENSE += ("llama3.1-8b", "mistral-7b", "qwen2.5-7b", "qwen3-4b", "gemma-7b", "gemma2-9b", "gemma3-12b")
+DENSE += ("phi3-medium", "olmo2-7b", "nemotron-h-8b", "qwen3.5-27b")
+EXPERTS = ("mixtral-8x7b", "qwen3-30b-a3b", "deepseek-v3", "deepseek-v3.2", "gpt-oss-20b", "olmoe-1b-7b")
+EXPERTS += ("qwen3-next-80b-a3b", "nemotron-3-nano", "nemotron-3-super", "glm-4.5-air", "glm-5")
+EXPERTS += ("minimax-m2", "llama4-scout")
+# The first release on which the built-in trainer has these models, by the start of their names.
+SINCE = dict.fromkeys(("qwen3.5", "deepseek-v3.2", "glm-5"), (0, 19)) | {"nemotron": (0, 18)}
+SINCE |= dict.fromkeys(("qwen3-next", "deepseek-v3", "glm-4.5"), (0, 16)) | {"gpt-oss": (0, 15)}
 GPUS = ("a100-80gb", "l40s-48gb", "h100-80gb", "h100-80gb", "b200-180gb", "gb200-186gb")
 # The held knobs that are drawn too, since users often set them. The others keep their defaults.
 HELD = {"transformer_impl", "calculate_per_token_loss", "cp_comm_type", "use_tp_pp_dp_mapping"}
@@ -67,10 +56,12 @@ MOST_EXPERTS = 8
 
 
 def draw_job(rng):
-    """Returns a preset at its real widths. It has few layers and few experts, since each takes time."""
+    """Returns a preset at its real widths. It keeps every kind of layer, but few layers and experts."""
     usual = preset(rng.choice(EXPERTS if rng.random() < 0.45 else DENSE))
     model, layers = usual.model, rng.choice([2, 2, 3, 4, 4, 6, 8])
-    model = model.with_layers([0, *range(model.num_layers - layers + 1, model.num_layers)])
+    of_each_kind = dict.fromkeys(map(model.kind_of_layer.index, model.kind_of_layer))
+    kept = list(dict.fromkeys([*of_each_kind, *reversed(range(model.num_layers))]))
+    model = model.with_layers(sorted(kept[: max(layers, len(of_each_kind))]))
     if model.moe and model.moe.num_moe_experts > MOST_EXPERTS:
         grouped = {"moe_router_num_groups": 2, "moe_router_group_topk": 1} if model.mla else {}
         experts = {"num_moe_experts": MOST_EXPERTS, "moe_router_topk": 2} | grouped
@@ -88,7 +79,7 @@ def draw_job(rng):
                 precision=precision,
                 optimizer="muon" if rng.random() < 0.05 and precision != "fp16" else "adam",
                 lora=Lora(rank=16) if rng.random() < 0.08 else None,
-                packed=rng.random() < 0.08 and not model.mtp_num_layers,
+                packed=rng.random() < 0.08,
             )
         except InputError:  # For example, the GPU lacks the precision.
             continue
@@ -98,6 +89,11 @@ def broken_rules(knob, table):
     """Returns, for each row, the rules that keep it out of a search."""
     rules = [(rule, np.broadcast_to(rule.broken(table), len(table))) for rule in rules_of(knob, table.job)]
     return [[rule for rule, broken in rules if broken[row]] for row in range(len(table))]
+
+
+def packed_without_standin(job):
+    """Only the ring has a stand-in for packed rows, and only without multi-token prediction."""
+    return {"cp_comm_type", *(["context_parallel_size"] if job.model.mtp_num_layers else [])}
 
 
 def draw_config(rng, job, software, breaks):
@@ -115,7 +111,7 @@ def draw_config(rng, job, software, breaks):
             values = list(dict.fromkeys([knob.default, *knob.values(job)]))
         if knob.null_means and can_act(knob, table).all():
             values.remove(None)
-        if job.packed and knob.name == "cp_comm_type":  # Only the ring has a stand-in for packed rows.
+        if job.packed and knob.name in packed_without_standin(job):
             values = [knob.default]
         options = table.take(np.zeros(len(values), int))
         options = options.with_column(knob.name, tuple(values), np.arange(len(values)))
@@ -133,12 +129,13 @@ def draw_config(rng, job, software, breaks):
     return (table.config(0), reason) if bool(reason) == breaks else None
 
 
-def draw(seed, number, software, breaks=False):
-    """Returns a job, a config, and the rule that it breaks."""
-    rng = random.Random(f"{seed} {number}")
+def draw(seed, number, starter, breaks=False):
+    """Returns a job that the starter's software can run, a config, and the rule that it breaks."""
+    rng, software, muon = random.Random(f"{seed} {number}"), software_of(starter), runs_muon(starter.versions)
     while True:
         job = draw_job(rng)
-        if job.optimizer == "muon" and software.old_megatron:
+        since = (release for name, release in SINCE.items() if job.model.name.startswith(name))
+        if (job.optimizer == "muon" and not muon) or starter.release < next(since, ()):
             continue
         for _ in range(3):
             drawn = draw_config(rng, job, software, breaks)
@@ -161,7 +158,7 @@ def start(starter, job, config, builtin=False):
 def legal(starter, seed, numbers):
     """Yields each draw's number, job and start. Every fifth goes through the built-in trainer."""
     for number in numbers:
-        job, config, _ = draw(seed, number, software_of(starter))
+        job, config, _ = draw(seed, number, starter)
         yield number, job, start(starter, job, config, builtin=number % 5 == 4)
 
 
@@ -203,8 +200,10 @@ def strict(starter, seed, numbers):
     """A rule whose configs all start is too strict, or guards against what only a GPU would show."""
     outcomes = defaultdict(Counter)
     for number in numbers:
-        job, config, reason = draw(seed, number, software_of(starter), breaks=True)
+        job, config, reason = draw(seed, number, starter, breaks=True)
         outcome = start(starter, job, config)
+        if outcome.status == "started" and outcome.left_out:
+            continue  # What it ran without may be what breaks the rule.
         outcomes[reason][outcome.status] += 1
         print(f"{number} {outcome.status}: {job}: {config}\n    {reason}\n    {outcome.reason}", flush=True)
     for reason, counts in sorted(outcomes.items(), key=lambda item: -item[1]["started"] / item[1].total()):

@@ -7,8 +7,10 @@ plan as any rank would, and leaves its report or its error there. The server the
 import contextlib
 import gc
 import os
+import select
 import signal
 import sys
+import threading
 from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
@@ -52,6 +54,7 @@ def _load(transformer_engine: bool) -> None:
 def _run(folder: Path) -> NoReturn:
     try:
         signal.alarm(TIMEOUT_S)
+        threading.Thread(target=_end_with_driver, daemon=True).start()
         log = os.open(folder / LOG_FILE, os.O_WRONLY | os.O_CREAT)
         os.dup2(log, 1)
         os.dup2(log, 2)
@@ -64,6 +67,12 @@ def _run(folder: Path) -> NoReturn:
             import_module(".builtin.__main__", __package__).main([folder])
     finally:
         runtime.leave(0)
+
+
+def _end_with_driver() -> None:
+    """The driver writes nothing during a start, so the input becomes readable only if the driver is gone."""
+    select.select([sys.stdin], [], [])
+    os._exit(1)
 
 
 def _reread_variables(plan: RankPlan) -> None:

@@ -5,7 +5,7 @@ from typing import Literal, Self
 from autotune.schema import Record
 
 MUON_NEEDS = "Batched Muon needs Python 3.12 or later, megatron-core 0.20.1 and emerging-optimizers 0.3.0."
-CURRENT_FLAGS_SINCE = (0, 18)  # No rule tells later releases of megatron-core apart.
+RULES_ALIKE_SINCE = (0, 20)  # No rule tells later releases of megatron-core apart.
 NEW_MOE_DEFAULTS_SINCE = (0, 21)
 STANDIN_KERNELS = "Transformer Engine's own Python runs on stand-ins for its kernels."
 
@@ -21,7 +21,7 @@ class Software(Record):
     hybrid_ep: bool = True  # Only some builds of DeepEP have HybridEP.
     # True if Transformer Engine is known to be 2.13 or later. Older Adam kernels widen bf16 moments to fp32.
     bf16_moments_kernel: bool = False
-    # megatron-core's release, like (0, 16), if it is known to be older than `CURRENT_FLAGS_SINCE`.
+    # megatron-core's release, like (0, 16), if it is known to be older than `RULES_ALIKE_SINCE`.
     old_megatron: tuple[int, int] | None = None
     # True if megatron-core is known to default to grouped GEMM and the alltoall dispatcher.
     new_moe_defaults: bool = False
@@ -30,7 +30,7 @@ class Software(Record):
         """Returns the software with what follows from megatron-core's release, if that is known."""
         if release is None:
             return self
-        old = release if release < CURRENT_FLAGS_SINCE else None
+        old = release if release < RULES_ALIKE_SINCE else None
         return self.but(old_megatron=old, new_moe_defaults=release >= NEW_MOE_DEFAULTS_SINCE)
 
     def megatron_before(self, *release: int) -> bool:

@@ -12,13 +12,14 @@ from autotune.knobs import fine_tuning
 from autotune.knobs.arrays import Mask
 from autotune.knobs.checkpoints import EVERY_FORMAT
 from autotune.knobs.experts import OVERLAP
-from autotune.knobs.knob import Need, RowValues, Rule, at_default, flag, knob
-from autotune.knobs.split import SPLIT_KNOBS, model_chunks
+from autotune.knobs.knob import Need, RowValues, Rule, at_default, flag, knob, since_release
+from autotune.knobs.split import SPLIT_KNOBS, kinds_of_chunks
 from autotune.models.blocks.delta_net import NORM_OUT, GatedDeltaNet
 from autotune.models.blocks.experts import Experts
 from autotune.models.blocks.latent_attention import LatentAttention
 from autotune.models.blocks.mlp import Mlp
 from autotune.models.blocks.registry import BLOCKS
+from autotune.models.model import Layer
 
 if TYPE_CHECKING:
     from autotune.knobs.table import ConfigTable
@@ -91,19 +92,38 @@ def _offered(usual: list[Modules], of_blocks: list[Modules]) -> list[Modules]:
 
 
 def _offloads_a_lone_layer(t: ConfigTable) -> Mask:
-    """Megatron keeps a stage's last layer on the GPU, and then takes that chunk for finished too soon."""
+    """Megatron keeps each module's last use in a stage on the GPU.
 
-    def has_lone_layer(stages: int, *split: Any) -> bool:
-        chunks = model_chunks(t.model.num_layers, t.model.mtp_num_layers, stages, *split)
-        sizes = [len(chunk.strip("EL")) for chunk in chunks]
-        return any([*filter(None, sizes[stage::stages])][-1:] == [1] for stage in range(stages))
+    If that is also the first thing that its model chunk would offload, the chunk is taken for finished.
+    """
 
-    several = t.map("offload_modules", lambda modules: len(modules or ()) > 1)
-    if not several.any():
-        return several
-    first, group = t.groups(SPLIT_KNOBS)
-    lone = list(map(has_lone_layer, *(t.values(name, first) for name in SPLIT_KNOBS)))
-    return several & np.array(lone)[group]
+    def has_lone_layer(modules: Modules | None, stages: int, *split: Any) -> bool:
+        if len(modules or ()) < 2:
+            return False
+        of_kinds = [_offloaded(layer, modules or ()) for layer in t.model.distinct_layers]
+        later: list[set[str]] = [set() for _ in range(stages)]
+        for number, kinds in reversed(list(enumerate(kinds_of_chunks(t.model, stages, *split)))):
+            uses, seen = [module for kind in kinds for module in of_kinds[kind]], later[number % stages]
+            seen.update(uses[1:])
+            if uses[1:] and uses[0] not in seen:
+                return True
+            seen.update(uses)
+        return False
+
+    if not t[FINE_GRAINED].any():
+        return t[FINE_GRAINED]
+    first, group = t.groups(names := ("offload_modules", *SPLIT_KNOBS))
+    return np.array(list(map(has_lone_layer, *(t.values(name, first) for name in names))), bool)[group]
+
+
+def _offloaded(layer: Layer, modules: Modules) -> list[str]:
+    """Returns those of the modules that the layer has, in the order of its forward pass."""
+    return [
+        module
+        for block in layer
+        for module in block.offload_modules
+        if module in modules and not (module.endswith("_norm") and block.fusable_norm)
+    ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +144,14 @@ class ActivationKnobs:
             Rule(
                 f"Full recompute cannot be combined with {OVERLAP}.",
                 lambda t: t.equals("recompute_granularity", "full") & t[OVERLAP],
+            ),
+            Rule(
+                "In megatron-core 0.18, full recompute fails on multi-token prediction.",
+                lambda t: (
+                    t.equals("recompute_granularity", "full")
+                    & (t.software.old_megatron == (0, 18) and t.model.mtp_num_layers > 0)
+                ),
+                own_config="warned",
             ),
         ),
     )
@@ -174,6 +202,12 @@ class ActivationKnobs:
             Rule(
                 "Recomputing mla_up_proj needs multi-latent attention.",
                 lambda t: t.recomputes("mla_up_proj") & (t.model.mla is None),
+            ),
+            since_release(f"Recomputing {NORM_OUT}", (0, 19), lambda t: t.recomputes(NORM_OUT)),
+            since_release(
+                "In fp8 or fp4, recomputing a hybrid's MLP",
+                (0, 20),
+                lambda t: t.recomputes("mlp") & bool(t.model.hybrid and t.job.quantization),
             ),
             Rule(
                 "Recomputing moe_act needs moe_grouped_gemm.",
@@ -235,11 +269,13 @@ class ActivationKnobs:
                 ),
             ),
             Rule(
-                "Groups of uniform recompute must divide the layers of a pipeline chunk.",
+                "Groups of uniform recompute must divide the layers of a pipeline chunk, except on recent "
+                "releases such as 0.20.",
                 lambda t: (
                     t.equals("recompute_method", "uniform")
                     & (t.common_chunk_layers % np.maximum(t["recompute_num_layers"], 1) != 0)
                 ),
+                own_config="warned",
             ),
             Rule(
                 "With multi-token prediction, uniform recompute needs groups of one layer.",
@@ -329,6 +365,7 @@ class ActivationKnobs:
             ),
         ),
         rules=(
+            since_release(FINE_GRAINED, (0, 16), lambda t: t[FINE_GRAINED]),
             Rule(
                 "Under full recompute, no module keeps anything to offload.",
                 lambda t: t[FINE_GRAINED] & t.equals("recompute_granularity", "full"),
@@ -358,9 +395,14 @@ class ActivationKnobs:
                 lambda t: t[FINE_GRAINED] & t.equals("offload_modules", None),
             ),
             Rule(
-                "Offloading several modules needs two layers or more in the last model chunk of every stage. "
-                "With one, Megatron mixes up its micro batches from the second step on.",
+                "When several modules are offloaded, the first of them in a model chunk must come again "
+                "later in that stage. Otherwise Megatron mixes up its micro batches from the second step on.",
                 _offloads_a_lone_layer,
+                own_config="warned",
+            ),
+            Rule(
+                "Megatron offloads expert_fc1 and moe_act only under moe_grouped_gemm.",
+                lambda t: (t.offloads("expert_fc1") | t.offloads("moe_act")) & ~t["moe_grouped_gemm"],
                 own_config="warned",
             ),
             Rule(

@@ -11,7 +11,7 @@ from autotune.job.job import Job
 from autotune.knobs import fine_tuning
 from autotune.knobs.arrays import Counts, Mask
 from autotune.knobs.checkpoints import EVERY_FORMAT, RESHARDED
-from autotune.knobs.knob import Need, Rule, SavedShape, at_default, divisors, flag, knob, word
+from autotune.knobs.knob import Need, Rule, SavedShape, at_default, divisors, flag, knob, since_release, word
 from autotune.knobs.parallelism import cannot_quantize, tensor_sizes
 
 if TYPE_CHECKING:
@@ -132,6 +132,12 @@ class ExpertKnobs:
                 ran_before=True,
             ),
             Rule(
+                "Under Muon, experts with biases must be split as the other layers are, with no expert "
+                "parallelism. Megatron cannot shard Adam's state for those biases.",
+                lambda t: t.job.optimizer == "muon" and t.model.add_bias_linear and _own_optimizer(t) > 0,
+                own_config="warned",
+            ),
+            Rule(
                 "In fp8, a rank's share of an expert's width must be a multiple of 16. In mxfp8 and nvfp4 it "
                 "must be a multiple of 32.",
                 lambda t: (
@@ -233,8 +239,16 @@ class ExpertKnobs:
                 lambda t: t.equals(DISPATCHER, "flex") & (not _has_deep_ep(t)),
             ),
             Rule(
-                "The flex dispatcher needs the experts spread over several ranks.",
+                "The flex dispatcher needs the experts spread over several ranks, except with HybridEP on "
+                "recent releases such as 0.20.",
                 lambda t: t.equals(DISPATCHER, "flex") & (t.ep * t.expert_tp == 1),
+                own_config="warned",
+            ),
+            Rule(
+                "autotune does not tune the flex dispatcher before megatron-core 0.16, where it needs "
+                "--moe-enable-deepep.",
+                lambda t: t.equals(DISPATCHER, "flex") & t.software.megatron_before(0, 16),
+                twin={DISPATCHER: "alltoall"},
             ),
         ),
         **_PASSES,
@@ -259,6 +273,7 @@ class ExpertKnobs:
                     t.equals(DISPATCHER, "flex") & t.map(BACKEND, lambda name: "deepep" in name) & pads(t)
                 ),
             ),
+            since_release("HybridEP", (0, 16), lambda t: t.equals(BACKEND, "hybridep")),
             Rule(
                 "HybridEP needs a Hopper or newer GPU.",
                 lambda t: t.equals(BACKEND, "hybridep") & (t.job.gpu.compute_capability < 9),
@@ -353,6 +368,11 @@ class ExpertKnobs:
                 f"{OVERLAP} allows at most one layer of multi-token prediction.",
                 lambda t: t[OVERLAP] & (t.model.mtp_num_layers > 1),
             ),
+            since_release(
+                f"With multi-token prediction and no pipeline, {OVERLAP}",
+                (0, 18),
+                lambda t: t[OVERLAP] & (t.pp == 1) & (t.model.mtp_num_layers > 0),
+            ),
         ),
         first_round=at_default(OVERLAP),
         **_PASSES,
@@ -392,13 +412,11 @@ class ExpertKnobs:
             ),
         ),
         rules=(
-            Rule(
-                "Before megatron-core 0.18, moe_shared_expert_overlap needs the alltoall dispatcher.",
-                lambda t: (
-                    t["moe_shared_expert_overlap"]
-                    & t.equals(DISPATCHER, "flex")
-                    & t.software.megatron_before(0, 18)
-                ),
+            fine_tuning.NO_SPLIT_SHARED_OVERLAP,
+            since_release(
+                "With the flex dispatcher, moe_shared_expert_overlap",
+                (0, 18),
+                lambda t: t["moe_shared_expert_overlap"] & t.equals(DISPATCHER, "flex"),
             ),
         ),
         first_round=at_default("moe_shared_expert_overlap"),

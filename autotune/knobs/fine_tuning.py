@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from autotune.job.job import Job
-from autotune.knobs.knob import Rule
+from autotune.knobs.knob import Rule, since_release
+from autotune.models.blocks.delta_net import GatedDeltaNet
 from autotune.models.costs import Parameter, Sharding
 
 if TYPE_CHECKING:
@@ -56,6 +57,11 @@ SHARED_ADAPTERS_NEED_GROUPS = Rule(
     ),
     own_config="warned",
 )
+NO_SPLIT_SHARED_OVERLAP = Rule(
+    "Under tensor parallelism, moe_shared_expert_overlap adds a LoRA adapter's output once for each rank.",
+    lambda t: t.job.lora is not None and t["moe_shared_expert_overlap"] & (t.tp > 1),
+    own_config="warned",
+)
 NO_FSDP_WITH_LORA = Rule(
     "autotune cannot predict LoRA under Megatron-FSDP.",
     lambda t: t.job.lora is not None and t["use_megatron_fsdp"],
@@ -71,6 +77,9 @@ PACKING_NEEDS_FUSED_ATTENTION = Rule(
     lambda t: (
         t.job.packed and t.equals("transformer_impl", "local") | t.map("attention_backend", _keeps_scores)
     ),
+)
+PACKED_DELTA_NET = since_release(
+    "With packed rows, DeltaNet", (0, 18), lambda t: bool(t.job.packed and t.model.blocks_of(GatedDeltaNet))
 )
 NO_MASK_WITH_PACKING = Rule(
     "Packed rows have no attention mask, so the data loader does not make one.",

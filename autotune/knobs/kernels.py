@@ -101,6 +101,7 @@ class KernelKnobs:
         resumes=EVERY_FORMAT,
         rules=(
             fine_tuning.PACKING_NEEDS_FUSED_ATTENTION,
+            fine_tuning.PACKED_DELTA_NET,
             *_needs_transformer_engine("attention_backend", "flash"),
             Rule(
                 "attention_backend=flash needs a GPU: flash-attn has no stand-in for CPU ranks.",

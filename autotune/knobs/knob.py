@@ -203,6 +203,14 @@ def at_default(name: str, default: Any = False) -> RowTest:
     return lambda t: t.equals(name, default)
 
 
+def since_release(what: str, release: tuple[int, int], used: RowTest) -> Rule:
+    """Returns the rule that keeps something off the releases of megatron-core that lack it."""
+    return Rule(
+        "{} needs megatron-core {}.{} or later.".format(what, *release),
+        lambda t: t.software.megatron_before(*release) and used(t),
+    )
+
+
 def divisors(number: int) -> list[int]:
     small = [n for n in range(1, int(number**0.5) + 1) if number % n == 0]
     return sorted({*small, *(number // n for n in small)})

@@ -10,8 +10,9 @@ from autotune.job.job import Job
 from autotune.knobs import fine_tuning
 from autotune.knobs.arrays import Counts, Mask
 from autotune.knobs.checkpoints import ANY_BUCKETS, EVERY_FORMAT, RESHARDED
-from autotune.knobs.knob import Need, RowTest, Rule, SavedShape, divisors, flag, knob, word
+from autotune.knobs.knob import Need, RowTest, Rule, SavedShape, divisors, flag, knob, since_release, word
 from autotune.models.blocks.attention import Attention
+from autotune.models.blocks.delta_net import GatedDeltaNet
 from autotune.models.blocks.mixer import Mixer
 from autotune.models.blocks.mlp import Mlp
 
@@ -155,6 +156,11 @@ class ParallelismKnobs:
             Rule(
                 "Context parallelism needs Transformer Engine and its fused attention.",
                 lambda t: (t.cp > 1) & t.runs(lambda k: k.keeps_scores or not k.transformer_engine),
+            ),
+            since_release(
+                "With DeltaNet, context parallelism",
+                (0, 19),
+                lambda t: (t.cp > 1) & bool(t.model.blocks_of(GatedDeltaNet)),
             ),
             Rule(
                 "Twice the context-parallel size must divide the sequence length of {job.seq_length}.",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,9 +16,9 @@ from autotune.knobs.knob import Need, Rule, flag, knob
 from autotune.knobs.split import (
     SPLIT_KNOBS,
     balanced_layout,
+    layers_of_chunks,
     layers_per_chunk,
     layout_chunks,
-    model_chunks,
     normal_layout,
 )
 from autotune.models.blocks.sparse_attention import SparseAttention
@@ -96,8 +95,7 @@ def _misplaces_prediction(t: ConfigTable) -> Mask:
 
 def _parts_shared_indexer(t: ConfigTable) -> Mask | bool:
     def parts(*split: Any) -> bool:
-        sizes = (chunk.count("t") for chunk in model_chunks(t.model.num_layers, 0, *split))
-        return not all(t.model.chunk_starts[min(end, t.model.num_layers)] for end in accumulate(sizes))
+        return not all(t.model.chunk_starts[own.stop] for own in layers_of_chunks(t.model, *split))
 
     if all(t.model.chunk_starts):
         return False

@@ -82,6 +82,22 @@ def model_chunks(layers: int, depths: int, pp: int, *split: Any) -> list[str]:
     return _with_ends(sizes, depths)
 
 
+def layers_of_chunks(model: Model, *split: Any) -> list[range]:
+    """Returns the numbers of each chunk's layers. `split` has the values of `SPLIT_KNOBS`."""
+    sizes = (chunk.count("t") for chunk in model_chunks(model.num_layers, 0, *split))
+    ends = (min(end, model.num_layers) for end in accumulate(sizes, initial=0))
+    return [range(*pair) for pair in pairwise(ends)]
+
+
+def kinds_of_chunks(model: Model, *split: Any) -> list[tuple[int, ...]]:
+    """Returns the kind of each layer of each chunk, with those of multi-token prediction."""
+    letters = model_chunks(model.num_layers, model.mtp_num_layers, *split)
+    return [
+        model.kind_of_layer[own.start : own.stop] + model.kind_of_mtp_layer * chunk.count("m")
+        for own, chunk in zip(layers_of_chunks(model, *split), letters, strict=True)
+    ]
+
+
 @lru_cache(maxsize=2**10)
 def balanced_layout(model: Model, seq_length: int, pp: int, vpp: int) -> str | None:
     """Returns the layout that gives the slowest stage the fewest FLOPs.
@@ -114,8 +130,8 @@ def hybrid_pattern(model: Model, knobs: Any) -> str:
     if not (knobs.pipeline_model_parallel_layout or knobs.virtual_pipeline_model_parallel_size):
         return str(model.hybrid)
     split = (getattr(knobs, name) for name in SPLIT_KNOBS)
-    ends = [0, *accumulate(chunk.count("t") for chunk in model_chunks(model.num_layers, 0, *split))]
-    return str(model.hybrid._replace(chunks=tuple(model.hybrid.layers[a:b] for a, b in pairwise(ends))))
+    chunks = tuple(model.hybrid.layers[own.start : own.stop] for own in layers_of_chunks(model, *split))
+    return str(model.hybrid._replace(chunks=chunks))
 
 
 def layout_of_sizes(sizes: list[int], depths: int) -> str:

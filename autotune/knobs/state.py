@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from autotune.job.job import Job
 from autotune.knobs import fine_tuning
 from autotune.knobs.checkpoints import WEIGHTS_ONLY
-from autotune.knobs.knob import Need, Rule, at_default, flag, knob, word
+from autotune.knobs.knob import Need, Rule, at_default, flag, knob, since_release, word
 
 if TYPE_CHECKING:
     from autotune.knobs.config import Config
@@ -57,6 +57,7 @@ def _quantized_gather(name: str, bits: int, **declaration: Any) -> Any:
             f"a job in fp{bits}", lambda t: bool(t.job.quantization and t.job.quantization.bits == bits)
         ),
         rules=(
+            *([since_release(name, (0, 17), lambda t: t[name])] if bits == 4 else []),
             Rule(
                 f"autotune does not tune Muon together with {name}.",
                 lambda t: t[name] & (t.job.optimizer == "muon"),
@@ -122,9 +123,9 @@ class StateKnobs:
                 twin={FSDP: False},
             ),
             Rule(
-                "autotune does not tune Megatron-FSDP before megatron-core 0.17, which added the flag for "
-                "its gradients' type.",
-                lambda t: t[FSDP] & t.software.megatron_before(0, 17),
+                "autotune does not tune Megatron-FSDP before megatron-core 0.18. In 0.17 it fails with fp32 "
+                "gradients, and earlier releases have no flag for their type.",
+                lambda t: t[FSDP] & t.software.megatron_before(0, 18),
                 twin={FSDP: False},
             ),
         ),

@@ -3,7 +3,7 @@
 from autotune.job.job import Job
 from autotune.job.software import Software
 from autotune.knobs.config import Config
-from autotune.knobs.split import SPLIT_KNOBS, model_chunks
+from autotune.knobs.split import SPLIT_KNOBS, layers_of_chunks
 from autotune.space.rules import violations
 
 LEAST_LAYERS = 2  # so that one layer feeds another
@@ -48,8 +48,4 @@ def stages_to_start(job: Job, config: Config) -> list[int]:
 
 
 def _chunk_layers(job: Job, config: Config) -> list[range]:
-    split = (getattr(config, name) for name in SPLIT_KNOBS)
-    chunks, first, layers = [], 0, job.model.num_layers
-    for letters in model_chunks(layers, job.model.mtp_num_layers, *split):
-        chunks.append(range(first, first := min(first + letters.count("t"), layers)))
-    return chunks
+    return layers_of_chunks(job.model, *(getattr(config, name) for name in SPLIT_KNOBS))

@@ -53,7 +53,8 @@ class Starter:
     def __init__(self, servers: StartServers, python: str | None, script: Program | None = None) -> None:
         self._servers, self._python, self._script = servers, python, script
         self._found = survey_packages(Interpreter(python))
-        numbers = re.match(r"(\d+)\.(\d+)", self._found.get("versions", {}).get("megatron-core", ""))
+        self.versions: dict[str, str] = self._found.get("versions", {})
+        numbers = re.match(r"(\d+)\.(\d+)", self.versions.get("megatron-core", ""))
         self.release = (int(numbers[1]), int(numbers[2])) if numbers else None
 
     def start(self, trial: TrialRequest, *, builtin: bool = False) -> Start:
@@ -82,7 +83,7 @@ class Starter:
     def _for_this_python(self, trial: TrialRequest) -> TrialRequest:
         if broken := self._found.get("broken"):
             raise _CannotStartError(f"{'. '.join(broken.values())}.")
-        if lacking := sorted({"torch", "megatron-core"} - self._found["versions"].keys()):
+        if lacking := sorted({"torch", "megatron-core"} - self.versions.keys()):
             raise _CannotStartError(f"{self._found['paths']['python']} has no {' and no '.join(lacking)}.")
         if trial.software.transformer_engine and (why_not := self._found["te_standin"]["why_not"]):
             raise _CannotStartError(why_not)
@@ -110,7 +111,7 @@ class Starter:
         return trial.but(job=job, config=config), stock, tuple(left_out)
 
     def _where(self, code: str, trial: TrialRequest) -> str:
-        releases = f"megatron-core {self._found['versions']['megatron-core']}"
+        releases = f"megatron-core {self.versions['megatron-core']}"
         if trial.software.transformer_engine:
             releases += f" and Transformer Engine {self._found['te_standin']['version']}"
         return f"{code}, on {releases}"

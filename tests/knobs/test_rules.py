@@ -7,6 +7,7 @@ from support import in_process
 
 from autotune.cluster.resources import Resources
 from autotune.job.loading import load_model, make_job
+from autotune.job.lora import Lora
 from autotune.job.software import Software
 from autotune.knobs.config import Config
 from autotune.records.best import parse_best, to_yaml
@@ -33,6 +34,14 @@ EXPERTS = OVERLAP.but(
     expert_model_parallel_size=4, moe_token_dispatcher_type="alltoall", overlap_moe_expert_parallel_comm=True
 )
 FLEX = Config(expert_model_parallel_size=256, moe_token_dispatcher_type="flex")
+GROUPED = Config(moe_grouped_gemm=True, moe_token_dispatcher_type="alltoall")
+SHARED_OVERLAP = GROUPED.but(moe_shared_expert_overlap=True)
+
+
+def offloading(*modules, **knobs):
+    return GROUPED.but(fine_grained_activation_offloading=True, offload_modules=modules, **knobs)
+
+
 # A job, a config that it cannot run, the nearest one that it can, and a part of the reason.
 CASES = {
     "latent": (DEEPSEEK.but(model=DEEPSEEK.model.but(mtp_num_layers=0)), OVERLAP, SP, "latent attention"),
@@ -60,6 +69,24 @@ CASES = {
     ),
     "deepep": (DEEPSEEK, FLEX, FLEX.but(moe_flex_dispatcher_backend="hybridep"), "144, 160"),
     "local": (LLAMA, SP.but(transformer_impl="local"), SP, "local layers"),
+    "ungrouped offload": (
+        MIXTRAL,
+        offloading("moe_act", moe_grouped_gemm=False),
+        offloading("moe_act"),
+        "only under moe_grouped_gemm",
+    ),
+    "muon and biases": (
+        job_of("gpt-oss-20b", optimizer="muon"),
+        GROUPED.but(expert_model_parallel_size=2),
+        GROUPED,
+        "Under Muon",
+    ),
+    "shared adapters": (
+        job_of("qwen3-next-80b-a3b", lora=Lora(rank=16)),
+        SHARED_OVERLAP.but(**SP.changes()),
+        SHARED_OVERLAP,
+        "once for each rank",
+    ),
 }
 
 
@@ -87,6 +114,44 @@ def test_a_users_own_run_is_predicted_and_tuned_with_a_note(tmp_path):
     assert done.returncode == 0
     assert reason in done.stderr
     assert "tp-overlap" not in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("layers", "stages", "chunks", "legal"),
+    [
+        (4, 1, None, False),  # Every fourth layer has attention.
+        (8, 1, None, True),
+        (8, 2, None, False),
+        (16, 2, None, True),
+        (16, 2, 2, False),
+        (32, 2, 2, True),
+    ],
+)
+def test_offload_counts_only_the_layers_that_have_its_modules(layers, stages, chunks, legal):
+    job = job_of("qwen3-next-80b-a3b")
+    job = job.but(model=job.model.with_layers(range(layers)))
+    pipeline = {"pipeline_model_parallel_size": stages, "virtual_pipeline_model_parallel_size": chunks}
+    assert (not violations(job, Software(), offloading("attn_proj", "core_attn", **pipeline))) == legal
+    assert not violations(job, Software(), offloading("core_attn", **pipeline))
+
+
+def test_sparse_attention_that_rotates_is_refused_in_fp16(tmp_path):
+    job = ["--model", "deepseek-v3.2", "--gpus", 1024, "--precision", "fp16"]
+    done = in_process(*job, "--backend", "predict", cwd=tmp_path)
+    assert done.returncode == 2
+    assert "needs bf16" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("job", "config"),
+    [
+        (LLAMA, Config(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=5)),
+        (MIXTRAL, Config(moe_token_dispatcher_type="flex", moe_flex_dispatcher_backend="hybridep")),
+    ],
+)
+def test_what_only_recent_releases_run_is_not_proposed_but_is_accepted_from_the_user(job, config):
+    assert "recent releases" in violations(job, Software(), config)[0]
+    assert not violations(job, Software(), config, lenient=True)
 
 
 def test_local_layers_take_sequence_parallelism_with_apexs_layer_norm():
@@ -122,14 +187,47 @@ def with_megatron(release):
     return Resources(backend="cuda", gpu=LLAMA.gpu, versions=versions, fusion=True).software
 
 
-@pytest.mark.parametrize(("release", "legal"), [("0.17.1", False), ("0.18.0rc0", True), ("unknown", True)])
-def test_shared_experts_overlap_the_flex_dispatcher_only_in_later_releases(release, legal):
-    config = FLEX.but(expert_model_parallel_size=64, moe_shared_expert_overlap=True)
-    assert (not violations(DEEPSEEK, with_megatron(release), config)) == legal
+NEXT = job_of("qwen3-next-80b-a3b")
+SELECTIVE = GROUPED.but(recompute_granularity="selective")
+# A job, a config, the last release that cannot run it, and the next one.
+BY_RELEASE = {
+    "shared overlap": (
+        DEEPSEEK,
+        FLEX.but(expert_model_parallel_size=64, moe_shared_expert_overlap=True),
+        *("0.17.1", "0.18.0rc0"),
+    ),
+    "expert overlap": (
+        DEEPSEEK,
+        GROUPED.but(expert_model_parallel_size=8, overlap_moe_expert_parallel_comm=True),
+        *("0.17.1", "0.18.2"),
+    ),
+    "full recompute": (
+        DEEPSEEK,
+        Config(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1),
+        *("0.18.2", "0.19.2"),
+    ),
+    "offload": (MIXTRAL, offloading("moe_act"), "0.15.3", "0.16.1"),
+    "fp4 weights": (on_blackwell("nvfp4", 4096), Config(fp4_param_gather=True), "0.16.1", "0.17.1"),
+    "DeltaNet's context": (NEXT, Config(context_parallel_size=2), "0.18.2", "0.19.2"),
+    "DeltaNet's norm": (NEXT, SELECTIVE.but(recompute_modules=("gdn_norm_out",)), "0.18.2", "0.19.2"),
+    "packed DeltaNet": (job_of("qwen3-next-80b-a3b", packed=True), Config(), "0.17.1", "0.18.2"),
+    "hybrid's MLP": (
+        job_of("nemotron-h-8b", precision="fp8"),
+        Config(recompute_granularity="selective", recompute_modules=("mlp",)),
+        *("0.19.2", "0.20.1"),
+    ),
+}
 
 
-@pytest.mark.parametrize(("release", "searched"), [("0.16.1", False), ("0.17.0", True)])
-def test_fsdp_is_searched_only_where_its_export_parses(release, searched):
+@pytest.mark.parametrize(("job", "config", "before", "since"), BY_RELEASE.values(), ids=BY_RELEASE)
+def test_the_rules_follow_the_installed_release(job, config, before, since):
+    assert "megatron-core 0." in violations(job, with_megatron(before), config)[0]
+    assert not violations(job, with_megatron(since), config)
+    assert not violations(job, with_megatron("unknown"), config)
+
+
+@pytest.mark.parametrize(("release", "searched"), [("0.17.1", False), ("0.18.0", True)])
+def test_fsdp_is_searched_only_where_it_runs(release, searched):
     config = Config(use_megatron_fsdp=True, overlap_grad_reduce=True, overlap_param_gather=True)
     outside = first_outside(LLAMA, with_megatron(release), load_space("default"), None, config)
     assert (outside != "use_megatron_fsdp") == searched

@@ -1,13 +1,17 @@
 """Megatron starts a predicted winner before it is given, and judges the rules."""
 
 import json
+import os
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
+import psutil
 import pytest
 import starts
 from own_script import PATH, contents, copy_project, needs_training
+from slurm_cluster import wait_until
 from support import needs_te_standin
 
 import autotune
@@ -40,9 +44,15 @@ def checking(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def starter():
+def extensions(tmp_path_factory):
+    return tmp_path_factory.mktemp("torch_extensions")
+
+
+@pytest.fixture(scope="module")
+def starter(extensions):
     with pytest.MonkeyPatch.context() as patch, closing(StartServers()) as servers:
         patch.delenv("AUTOTUNE_TE_STANDIN")
+        patch.setenv("TORCH_EXTENSIONS_DIR", str(extensions))
         servers.get(None, transformer_engine=True)  # A process that a test starts must end with that test.
         yield Starter(servers, None)
 
@@ -161,6 +171,7 @@ ROUTED = {"moe_token_dispatcher_type": "alltoall", "expert_model_parallel_size":
 GRAPHS = {"cuda_graph_impl": "transformer_engine", "cuda_graph_modules": ("moe_preprocess", "moe_router")}
 GROUPS = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 2}
 OFFLOAD = {"fine_grained_activation_offloading": True, "offload_modules": ("attn_proj", "core_attn")}
+DELAYED = {"overlap_moe_expert_parallel_comm": True, "delay_wgrad_compute": True, "moe_grouped_gemm": True}
 BROKEN = {
     "a lone offloaded layer": ("llama3-8b", OFFLOAD | {"pipeline_model_parallel_size": 2}, "Chunk mismatch"),
     "a knob that Megatron turns off": ("deepseek-v3", ROUTED | OVERLAP, "tp_comm_overlap is False"),
@@ -171,6 +182,8 @@ BROKEN = {
         "IDLE",
     ),
     "groups with a second loss": ("deepseek-v3", ROUTED | GROUPS, "must be 1 for MTP"),
+    "a lone attention layer": ("qwen3-next-80b-a3b", ROUTED | OFFLOAD, "Chunk mismatch"),
+    "a weight read outside its layer": ("deepseek-v3.2", ROUTED | DELAYED, "Pop empty queue"),
     "grouped experts' biases": (
         "gpt-oss-20b",
         {"moe_grouped_gemm": True, "bias_dropout_fusion": True},
@@ -187,6 +200,45 @@ def test_megatron_refuses_what_one_rule_refuses(starter, model, knobs, said):
     outcome = starts.start(starter, job, config)
     assert violations(job, Software(), config)
     assert outcome.status == "refused" and said in outcome.reason
+
+
+RECOMPUTED_NORMS = {"recompute_granularity": "selective", "recompute_modules": ("layernorm",)}
+READS_VALUES = {
+    "other ranks' lengths": ("glm-5", {}, {"context_parallel_size": 2, "cp_comm_type": "all_gather"}),
+    "documents' ends": ("qwen3.5-27b", {"packed": True}, {}),
+    "a sliced weight": (
+        "glm-5",
+        {"gpu_type": "b200", "precision": "mxfp8"},
+        {"fp8_param_gather": True},
+    ),
+    "a recomputed norm": ("mixtral-8x7b", {}, RECOMPUTED_NORMS),
+}
+
+
+@on_megatron
+@pytest.mark.parametrize(("model", "settings", "knobs"), READS_VALUES.values(), ids=READS_VALUES)
+def test_code_that_needs_real_values_starts_and_compiles_nothing(starter, extensions, model, settings, knobs):
+    job = make_job(model, 32, **settings)
+    job = job.but(model=job.model.with_layers([0, job.model.num_layers - 1]))
+    experts = {"expert_model_parallel_size": 8, "moe_grouped_gemm": True} if job.model.moe else {}
+    outcome = starts.start(starter, job, Config(**knobs, **experts))
+    assert outcome.status == "started", outcome.reason
+    assert not list(extensions.iterdir())
+
+
+@on_megatron
+def test_a_start_that_hangs_ends_with_its_driver():
+    """Selective recompute of an MLP with biases never finishes its backward pass."""
+    hang = "Config(recompute_granularity='selective', recompute_modules=('mlp',))"
+    call = f"start(Starter(StartServers(), None), make_job('gpt2', 1), {hang})"
+    code = f"from starts import *; from autotune.knobs.config import Config; {call}"
+    env = {name: value for name, value in os.environ.items() if name != "AUTOTUNE_TE_STANDIN"}
+    with subprocess.Popen([sys.executable, "-c", code], cwd=Path(starts.__file__).parent, env=env) as driver:
+        tree = psutil.Process(driver.pid)
+        wait_until(lambda: len(tree.children(recursive=True)) == 2, "the server and its rank")
+        server_and_rank = tree.children(recursive=True)
+        driver.kill()
+    assert psutil.wait_procs(server_and_rank, timeout=20)[1] == []
 
 
 @on_megatron

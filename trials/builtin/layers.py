@@ -13,6 +13,8 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
+from ..errors import SetupError
+
 
 def layer_spec(model: Any, kernels: Any, config: TransformerConfig, has_experts: bool) -> ModuleSpec:
     """Megatron's BERT and GPT specs differ only in their mask, and only the GPT one takes options."""
@@ -69,6 +71,8 @@ def _variant_specs(config: TransformerConfig, vp_stage: int | None) -> dict[str,
         )
     }
     if config.mtp_num_layers:
+        if not hasattr(variants, "get_transformer_layer_with_experimental_attention_variant_spec"):
+            raise SetupError("This model's multi-token prediction needs megatron-core 0.19 or later.")
         last = variants.get_transformer_layer_with_experimental_attention_variant_spec(config)[-1]
         specs["mtp_block_spec"] = gpt_layer_specs.get_gpt_mtp_block_spec(
             config, last, True, vp_stage=vp_stage

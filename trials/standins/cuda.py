@@ -116,7 +116,21 @@ def _run_on_meta() -> torch.device:
         _FSDP + "uneven_dtensor", lambda module: patch(module, validate_uneven_dtensor=lambda _: None)
     )
     after_import("megatron.core.optimizer.optimizer", _never_overflow)
+    after_import(
+        "megatron.core.tensor_parallel.random",
+        lambda module: patch(module, _get_share_storage=lambda: _share_storage),
+    )
     return device
+
+
+def _share_storage(emptied: torch.Tensor, rebuilt: torch.Tensor) -> None:
+    """Megatron compiles this function when it first recomputes a norm, which takes half a minute.
+
+    Like the compiled one, it keeps the rebuilt data alive, and allocates nothing that a trace would count.
+    """
+    storage = emptied.untyped_storage()
+    torch._C.StorageBase.resize_(storage, rebuilt.untyped_storage().nbytes())  # type: ignore[attr-defined]
+    patch(storage, shared=rebuilt.untyped_storage())
 
 
 def _never_overflow(module: Any) -> None:
@@ -175,9 +189,16 @@ def _replace_cuda(device: torch.device) -> torch.device:
     _device_constructors().update(of_weights)
     patch(torch.Tensor, new_empty=redirected(torch.Tensor.new_empty))
     to, type_name = redirected(torch.Tensor.to), torch.Tensor.type
+
+    def move(self: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+        # A block-scaled tensor moves itself to the GPU to dequantize, and would dequantize to be moved.
+        if not arguments and options.keys() == {"device"} and here(options["device"]) == self.device:
+            return self
+        return to(self, *map(here, arguments), **options)
+
     patch(
         torch.Tensor,
-        to=lambda self, *arguments, **options: to(self, *map(here, arguments), **options),
+        to=move,
         cuda=lambda self, *_, **__: to(self, device),
         type=lambda self, *arguments: (
             type_name(self, *arguments) if arguments else f"torch.cuda.{type_name(self).split('.')[-1]}"
@@ -264,6 +285,9 @@ class _Valueless(TorchDispatchMode):
         if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
             note_made_up_value()
             return 1.0 if args[0].is_floating_point() else False if args[0].dtype == torch.bool else 1
+        if func is torch.ops.aten.equal.default and args[0].is_meta:
+            note_made_up_value()
+            return args[0].shape == args[1].shape
         if func is torch.ops.aten.normal_.default and args[0].is_meta:  # PyTorch's own is slow.
             return args[0]
         if func.namespace == "c10d":

@@ -82,8 +82,8 @@ class HybridEpBuffer:
 
     topk = 1  # Only the routing map's values would tell it, so the dispatcher sets it.
 
-    def __init__(self, num_local_experts: int, **_: Any) -> None:
-        self.own = num_local_experts
+    def __init__(self, group: Any, num_local_experts: int, **_: Any) -> None:
+        self.group, self.own = group, num_local_experts
 
     def dispatch_with_permute(
         self, hidden: Tensor, probs: Any = None, handle: _Route | None = None, **given: Any

@@ -101,5 +101,12 @@ def _route_evenly(module: Any) -> None:
         ):
             return original(self, tokens, *rest)
 
+    def even_selection(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Before megatron-core 0.17, the unfused permutation selects its tokens by a mask."""
+        count = options.get("num_out_tokens")
+        with patch.object(torch.Tensor, "masked_select", lambda x, _: x.flatten()[:count].clone()):
+            return original(*arguments, **options)
+
+    around(module, "permute", even_selection)
     around(module.MoEAlltoAllTokenDispatcher, "preprocess", even_counts)
     around(module.MoEAllGatherTokenDispatcher, "dispatch_postprocess", even_share)

@@ -8,6 +8,7 @@ backward pass.
 import contextlib
 import functools
 import sys
+from collections.abc import Callable
 from importlib import import_module, metadata, util
 from types import ModuleType
 from typing import Any
@@ -41,6 +42,8 @@ def install(device: torch.device) -> None:
         after_import(f"{_SSM}.mamba_mixer", _replace_mamba)
     for name in _DELTA_NET_MODULES:
         after_import(name, functools.partial(_replace_delta_net, kernels=not is_real["fla"]))
+        if device.type == "meta":
+            after_import(name, _trust_document_ends)
     after_import("megatron.core.transformer.attention", _fuse_output_gate)
     after_import(
         "megatron.core.transformer.experimental_attention_variant.dsa",
@@ -112,13 +115,23 @@ def _replace_delta_net(module: Any, kernels: bool) -> None:
         return recurrences.fused(lambda y, z: y * self.act_fn(z), normed, gate.reshape(normed.shape))
 
     # On a GPU the gates are compiled, and keep only their inputs. Run eagerly, they would keep fp32 copies.
+    for name in ("_apply_gated_norm", "_apply_gated_norm_unfused"):
+        _replace_method(module, name, gated_norm)
+
+
+def _trust_document_ends(module: Any) -> None:
+    """DeltaNet checks the values at which packed documents end, and meta tensors have none."""
+
+    def resolve(self: Any, padded: Any, actual: Any, *_: Any, **__: Any) -> Any:
+        return actual if padded is None else padded
+
+    _replace_method(module, "_resolve_cu_seqlens", resolve)
+
+
+def _replace_method(module: Any, name: str, method: Callable[..., Any]) -> None:
     for layer in vars(module).values():
-        for name in (
-            {"_apply_gated_norm", "_apply_gated_norm_unfused"} & vars(layer).keys()
-            if isinstance(layer, type)
-            else ()
-        ):
-            setattr(layer, name, gated_norm)
+        if isinstance(layer, type) and name in vars(layer):
+            setattr(layer, name, method)
 
 
 def _fuse_output_gate(module: Any) -> None:

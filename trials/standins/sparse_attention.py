@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..hooks import after_import
+from ..hooks import after_import, around
 from .te.kernel import patch
 
 
@@ -26,10 +26,18 @@ def install(device: torch.device) -> None:
         "megatron.core.transformer.experimental_attention_variant.dsa_kernels",
         lambda module: patch(module, run_fused_dsa_attention=declined, **chosen),
     )
+    if device.type == "meta":
+        after_import("megatron.core.transformer.experimental_attention_variant.dsa", _trust_other_ranks)
     after_import(
         "megatron.core.transformer.transformer_config",
         lambda module: patch(module, _validate_dsa_kernel_backend_dependencies=declined),
     )
+
+
+def _trust_other_ranks(module: Any) -> None:
+    """Megatron asks the context-parallel ranks for their lengths, and skips that if it has no group."""
+    if hasattr(module, name := "_validate_nonpacked_cp_uniform_length"):
+        around(module, name, lambda check, **given: check(**given | {"cp_group": None}))
 
 
 class _Keeping(torch.autograd.Function):

@@ -102,6 +102,21 @@ class SparseAttention(LatentAttention):
                 ),
             ),
             SizeRule(
+                "attention_backend",
+                "An indexer that rotates its activations needs bf16. Set --precision bf16.",
+                lambda t: self.dsa_indexer_rotate_activation and t.job.precision == "fp16",
+            ),
+            SizeRule(
+                "fp4_param_gather",
+                "Sparse attention slices one of its weights, which then cannot be stored in fp4.",
+                lambda t: t["fp4_param_gather"],
+            ),
+            SizeRule(
+                "delay_wgrad_compute",
+                "Sparse attention reads one weight outside its layer, so delay_wgrad_compute fails on it.",
+                lambda t: t["delay_wgrad_compute"],
+            ),
+            SizeRule(
                 "cp_comm_type",
                 "With sparse attention, context parallelism needs cp_comm_type all_gather.",
                 lambda t: (t.cp > 1) & ~t.equals("cp_comm_type", "all_gather"),
