@@ -1,12 +1,12 @@
 """Checks the rules against Megatron itself, by starting drawn configs and winners on meta tensors.
 
-    python benchmarks/starts.py legal COUNT [--seed S] [--first N]   configs that the rules accept
-    python benchmarks/starts.py strict COUNT [--seed S] [--first N]  configs that break exactly one rule
-    python benchmarks/starts.py winners [--first N] [--every K]      each preset in each precision, twice
+    python benchmarks/starts.py legal COUNT [--seed S]    configs that the rules accept
+    python benchmarks/starts.py strict COUNT [--seed S]   configs that break exactly one rule
+    python benchmarks/starts.py winners [COUNT]           each preset in each precision, at two sizes
 
-A draw depends only on the seed and its number, so `--first` resumes a run or splits it. `--python` names
-another environment, such as one with another megatron-core. It exits with status 1 if a legal config does not
-start.
+A draw depends only on the seed and its number, so `--first N` and `--every K` resume a run or split it.
+`--python` names another environment, such as one with another megatron-core. It exits with status 1 if a
+legal config does not start.
 """
 
 import argparse
@@ -17,7 +17,6 @@ import tempfile
 import time
 from collections import Counter, defaultdict
 from contextlib import closing
-from itertools import islice
 
 import numpy as np
 
@@ -162,10 +161,12 @@ def legal(starter, seed, numbers):
         yield number, job, start(starter, job, config, builtin=number % 5 == 4)
 
 
-def winners(starter, first, every):
+def winners(starter, numbers):
     """Takes the fewest GPUs that the weights and their state suggest, and eight times as many."""
     cases = [(name, precision, times) for name in PRESETS for precision in PRECISIONS for times in (1, 8)]
-    for number, (name, precision, times) in islice(enumerate(cases), first, None, every):
+    for number, (name, precision, times) in enumerate(cases):
+        if number not in numbers:
+            continue
         gpu = "b200-180gb" if precision in ("mxfp8", "nvfp4") else "h100-80gb"
         gpus = times * 2 ** max(3, math.ceil(math.log2(preset(name).model.parameters / 1.5e9)))
         with tempfile.TemporaryDirectory() as out:
@@ -214,7 +215,7 @@ def strict(starter, seed, numbers):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=("legal", "strict", "winners"))
-    parser.add_argument("count", type=int, nargs="?", default=100)
+    parser.add_argument("count", type=int, nargs="?", default=1000)
     for name, default in (("--seed", 0), ("--first", 0), ("--every", 1)):
         parser.add_argument(name, type=int, default=default)
     parser.add_argument("--python")
@@ -224,10 +225,9 @@ def main():
         starter = Starter(servers, args.python)
         if args.what == "strict":
             return strict(starter, args.seed, numbers)
-        drawn = args.what == "legal"
-        return report(
-            legal(starter, args.seed, numbers) if drawn else winners(starter, args.first, args.every)
-        )
+        if args.what == "legal":
+            return report(legal(starter, args.seed, numbers))
+        return report(winners(starter, numbers))
 
 
 if __name__ == "__main__":

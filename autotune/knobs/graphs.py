@@ -5,11 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from autotune.job.job import Job
 from autotune.knobs.activations import FINE_GRAINED
 from autotune.knobs.arrays import Mask
 from autotune.knobs.experts import CAPACITY, DISPATCHER, OVERLAP, pads
 from autotune.knobs.knob import Need, Rule, at_default, knob, word
+from autotune.knobs.split import SPLIT_KNOBS, layers_of_chunks
 from autotune.models.blocks.attention import Attention
 from autotune.models.blocks.mamba import Mamba
 from autotune.models.blocks.mlp import Mlp
@@ -41,6 +44,22 @@ def _replays_dropout(t: ConfigTable) -> Mask:
     attention = t.recomputes("core_attn") & t.graphs("attn") & drops_scores
     hidden = (t.recomputes("mlp") & t.graphs("mlp")) | (t.recomputes("moe") & t.graphs("moe"))
     return attention | (hidden & (t.model.hidden_dropout > 0))
+
+
+def _unquantizes_prediction(t: ConfigTable) -> Mask | bool:
+    """Transformer Engine wraps each class of layer as it records, and unwraps a subclass wrongly if its
+    parent came first. Expert layers outside the graphs, as multi-token prediction's are, then run in bf16."""
+    if not ((hybrid := t.model.hybrid) and t.model.mtp_num_layers and t.job.quantization):
+        return False
+
+    def attends_first(stages: int, *split: Any) -> bool:
+        last_stage = layers_of_chunks(t.model, stages, *split)[stages - 1 :: stages]
+        letters = "".join(hybrid.layers[own.start : own.stop] for own in last_stage)
+        return 0 <= letters.find("*") < letters.find("E")
+
+    first, group = t.groups(SPLIT_KNOBS)
+    in_order = np.array(list(map(attends_first, *(t.values(name, first) for name in SPLIT_KNOBS))), bool)
+    return in_order[group] & t.equals(IMPL, "transformer_engine") & t.graphs("attn") & t.graphs("moe_router")
 
 
 def _has_attention_biases(t: ConfigTable) -> bool:
@@ -179,6 +198,12 @@ class GraphKnobs:
                 lambda t: (
                     t.equals(IMPL, "transformer_engine") & _named(t, "moe_router") & t.recomputes("moe")
                 ),
+            ),
+            Rule(
+                "If a hybrid's last stage has attention before its first experts, graphs of both take "
+                "multi-token prediction out of fp8 or fp4.",
+                _unquantizes_prediction,
+                own_config="warned",
             ),
             Rule("A graph cannot recompute a module that has dropout.", _replays_dropout),
             Rule(

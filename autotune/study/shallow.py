@@ -17,7 +17,10 @@ def shallow(job: Job, software: Software, config: Config) -> tuple[Job, Config]:
     chunks, kinds = _chunk_layers(job, config), job.model.kind_of_layer
     if len(set(map(len, chunks))) > 1 or config.changes().keys() & set(SPLIT_KNOBS[2:]):
         return job, config
-    needed = [list({kinds[layer]: layer for layer in chunk}.values()) for chunk in chunks]
+    # The order in which a hybrid's kinds first appear matters to CUDA graphs. In any other model, the last
+    # layer matters, since multi-token prediction copies it.
+    order = -1 if job.model.hybrid else 1
+    needed = [list({kinds[layer]: layer for layer in chunk[::order]}.values()) for chunk in chunks]
     group = config.recompute_num_layers if config.recompute_method == "uniform" else None
     each = max(LEAST_LAYERS, group or 1, *map(len, needed))
     each += -each % (group or 1)

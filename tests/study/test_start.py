@@ -66,6 +66,11 @@ def test_fewer_layers_keep_every_kind_of_layer_and_every_knob():
     assert fewer == config.but(recompute_num_layers=2)
 
 
+def test_a_hybrids_kinds_of_layer_keep_their_order():
+    small, _ = shallow(make_job("nemotron-3-super", 64), Software(), Config(moe_grouped_gemm=True))
+    assert small.model.hybrid.layers == "ME*"
+
+
 def test_an_uneven_split_keeps_its_layers_and_a_stage_with_a_layer_of_its_own_is_started():
     job = make_job("deepseek-v3", 64)
     config = Config(pipeline_model_parallel_size=4, pipeline_model_parallel_layout="Ettt|t*29|t*29|L")
@@ -200,6 +205,17 @@ def test_megatron_refuses_what_one_rule_refuses(starter, model, knobs, said):
     outcome = starts.start(starter, job, config)
     assert violations(job, Software(), config)
     assert outcome.status == "refused" and said in outcome.reason
+
+
+@on_megatron
+@pytest.mark.parametrize(("layers", "starts_well"), [([7, 8], False), ([1, 7], True)])
+def test_graphs_keep_a_hybrids_prediction_in_fp8_only_if_experts_come_first(starter, layers, starts_well):
+    job = make_job("nemotron-3-super", 64, precision="fp8")
+    job = job.but(model=job.model.with_layers(layers))
+    config = Config(**ROUTED | GRAPHS, moe_grouped_gemm=True, fp8_param_gather=True)
+    config = config.but(expert_model_parallel_size=64, cuda_graph_modules=("attn", "moe_router"))
+    assert (not violations(job, Software(), config)) == starts_well
+    assert (starts.start(starter, job, config).status == "started") == starts_well
 
 
 RECOMPUTED_NORMS = {"recompute_granularity": "selective", "recompute_modules": ("layernorm",)}
