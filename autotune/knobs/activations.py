@@ -203,6 +203,7 @@ class ActivationKnobs:
                 "Recomputing mla_up_proj needs multi-latent attention.",
                 lambda t: t.recomputes("mla_up_proj") & (t.model.mla is None),
             ),
+            fine_tuning.RECOMPUTED_FIRST_NORM,
             since_release(f"Recomputing {NORM_OUT}", (0, 19), lambda t: t.recomputes(NORM_OUT)),
             since_release(
                 "In fp8 or fp4, recomputing a hybrid's MLP",

@@ -81,6 +81,15 @@ PACKING_NEEDS_FUSED_ATTENTION = Rule(
 PACKED_DELTA_NET = since_release(
     "With packed rows, DeltaNet", (0, 18), lambda t: bool(t.job.packed and t.model.blocks_of(GatedDeltaNet))
 )
+RECOMPUTED_FIRST_NORM = since_release(
+    "With LoRA, recomputing a first norm that is not fused into its linear layer",
+    (0, 20),
+    lambda t: (
+        t.job.lora is not None
+        and t.recomputes("layernorm")
+        & ~t.runs(lambda k: k.transformer_engine and t.model.layers[0][0].fusable_norm)
+    ),
+)
 NO_MASK_WITH_PACKING = Rule(
     "Packed rows have no attention mask, so the data loader does not make one.",
     lambda t: t.job.packed and t["create_attention_mask_in_dataloader"],

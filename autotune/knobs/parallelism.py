@@ -59,6 +59,10 @@ def _odd_widths(t: ConfigTable) -> Mask | bool:
     return cannot_quantize(t, math.gcd(*widths) // t.tp)
 
 
+def _splits_query_groups(t: ConfigTable) -> Mask:
+    return t.tp > min((block.num_query_groups for block in t.model.blocks_of(Attention)), default=math.inf)
+
+
 def _tokens(t: ConfigTable) -> Counts:
     """Returns the tokens of one rank's micro batch, before sequence parallelism splits them."""
     return t.mbs * (t.job.seq_length // t.cp)
@@ -111,6 +115,9 @@ class ParallelismKnobs:
         partitions_work=True,
         rules=(
             fine_tuning.RANK_BY_TENSOR_SIZE,
+            since_release(
+                "A tensor-parallel size above the number of query groups", (0, 16), _splits_query_groups
+            ),
             Rule(
                 "In fp8, a tensor-parallel rank's share of the attention's and the MLP's width must be a "
                 "multiple of 16. In mxfp8 and nvfp4 it must be a multiple of 32.",

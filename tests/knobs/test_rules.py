@@ -206,6 +206,12 @@ BY_RELEASE = {
         Config(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1),
         *("0.18.2", "0.19.2"),
     ),
+    "query groups": (job_of("qwen3-30b-a3b"), SP.but(tensor_model_parallel_size=8), "0.15.3", "0.16.1"),
+    "frozen first norm": (
+        job_of("deepseek-v3", lora=Lora(rank=16)),
+        SELECTIVE.but(recompute_modules=("layernorm",)),
+        *("0.19.2", "0.20.1"),
+    ),
     "offload": (MIXTRAL, offloading("moe_act"), "0.15.3", "0.16.1"),
     "fp4 weights": (on_blackwell("nvfp4", 4096), Config(fp4_param_gather=True), "0.16.1", "0.17.1"),
     "DeltaNet's context": (NEXT, Config(context_parallel_size=2), "0.18.2", "0.19.2"),
