@@ -123,15 +123,17 @@ def main() -> None:
         confirmed, confirming_hours = cluster.study(replace(whole, projections=projected.trials))
         direct, direct_hours = cluster.study(whole)
         with_margin = whole.candidates.with_margin()
-        winners = [with_margin.fastest(with_margin.fits)]
-        winners += [
-            table.find(study.recommendation.winner.config) for study in (projected, confirmed, direct)
-        ]
-        regrets = [1 - seconds[fits].min() / seconds[row] if fits[row] else 1.0 for row in winners]
+        winners = [table.config(with_margin.fastest(with_margin.fits))]
+        winners += [study.recommendation.winner.config for study in (projected, confirmed, direct)]
+        # A simplified winner need not be among the candidates.
+        own = zip(*cluster.truth(ConfigTable.of(job, table.software, winners)), strict=True)
+        best_s, budget_gib = seconds[fits].min(), request.budget.memory_gib
+        regrets = [1 - best_s / step_s if peak <= budget_gib else 1.0 for step_s, peak in own]
 
-        def errors(point, seconds=seconds, gib=gib):
-            row, result = table.find(point.config), point.result
-            off = abs(result.step_time_s / seconds[row] - 1), abs(result.memory / gib[row] - 1)
+        def errors(point, cluster=cluster):
+            (step_s,), (peak,) = cluster.truth(ConfigTable.of(job, table.software, [point.config]))
+            result = point.result
+            off = abs(result.step_time_s / step_s - 1), abs(result.memory / peak - 1)
             return off[0], result.projection.speed_band, off[1], result.projection.memory_band
 
         ran = [errors(point) for point in projected.points if point.result.ok]
