@@ -242,7 +242,7 @@ class ExpertKnobs:
                 "The flex dispatcher needs the experts spread over several ranks, except with HybridEP on "
                 "recent releases such as 0.20.",
                 lambda t: t.equals(DISPATCHER, "flex") & (t.ep * t.expert_tp == 1),
-                own_config="warned",
+                own_config="reset",
             ),
             Rule(
                 "autotune does not tune the flex dispatcher before megatron-core 0.16, where it needs "

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from autotune.models.costs import Sharding
 from autotune.models.model import Model
 from autotune.predictor.predict import predict_config
 from autotune.records.study import Setup
-from autotune.space.rules import release_held
+from autotune.space.rules import release_held, violations
 
 # With fewer replicas each rank holds more optimizer state, so a proxy may need fewer layers. It may always
 # fill the first fraction of the card, and never more than the second.
@@ -75,8 +76,11 @@ def _deepest(
     limit_gib = min(max(real.peak_memory_gib, SURE_SHARE * card_gib), MOST_SHARE * card_gib)
     host_limit_gib = max(real.host_memory_gib, MOST_SHARE * (host_gib or math.inf))
     sizes = _Sizes.of(config).within(gpus)
-    for layers, chunks in _depths(job.model, config, sizes.pp):
-        proxy = _proxy(job, software, config, gpus, layers, chunks, cut_vocab)
+    depths = _depths(job.model, config, sizes.pp)
+    proxies = (_proxy(job, software, config, gpus, *depth, cut_vocab) for depth in depths)
+    # Too few layers can break a rule that the real job keeps, such as that for offloading several modules.
+    shallower = (each for each in proxies if not violations(each.job, software, each.config))
+    for proxy in chain([next(proxies)], shallower):
         predicted = predict_config(*proxy, software)
         ranks_share = proxy.job.gpus_per_node / job.gpus_per_node
         if (

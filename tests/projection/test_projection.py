@@ -185,3 +185,10 @@ def test_a_user_s_script_runs_as_a_narrower_and_shallower_model_on_one_rank(tmp_
 def test_a_count_that_is_no_part_of_the_job_is_refused():
     with pytest.raises(InputError, match="--measure-on must be from 1 to the job's 8 GPUs"):
         tune("gpt2", 8, measure_on=16, backend="predict")
+
+
+def test_a_proxy_that_cannot_fit_keeps_the_layers_that_its_offload_needs():
+    job = make_job("llama3-70b", 512, gpu_type="a10", seq_length=32768)
+    config = Config(fine_grained_activation_offloading=True, offload_modules=("attn_proj", "core_attn"))
+    small, own = proxy_of(setup_of(job, 2), config)
+    assert (small.model.num_layers, own.offload_modules) == (2, config.offload_modules)
