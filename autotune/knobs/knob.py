@@ -208,6 +208,7 @@ def since_release(what: str, release: tuple[int, int], used: RowTest) -> Rule:
     return Rule(
         "{} needs megatron-core {}.{} or later.".format(what, *release),
         lambda t: t.software.megatron_before(*release) and used(t),
+        own_config="warned",  # A fork or a checkout may have more than its version says.
     )
 
 

@@ -228,6 +228,7 @@ BY_RELEASE = {
 @pytest.mark.parametrize(("job", "config", "before", "since"), BY_RELEASE.values(), ids=BY_RELEASE)
 def test_the_rules_follow_the_installed_release(job, config, before, since):
     assert "megatron-core 0." in violations(job, with_megatron(before), config)[0]
+    assert not violations(job, with_megatron(before), config, lenient=True)
     assert not violations(job, with_megatron(since), config)
     assert not violations(job, with_megatron("unknown"), config)
 
