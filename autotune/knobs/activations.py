@@ -112,8 +112,7 @@ def _offloads_a_lone_layer(t: ConfigTable) -> Mask:
 
     if not t[FINE_GRAINED].any():
         return t[FINE_GRAINED]
-    first, group = t.groups(names := ("offload_modules", *SPLIT_KNOBS))
-    return np.array(list(map(has_lone_layer, *(t.values(name, first) for name in names))), bool)[group]
+    return t.where(("offload_modules", *SPLIT_KNOBS), has_lone_layer)
 
 
 def _offloaded(layer: Layer, modules: Modules) -> list[str]:

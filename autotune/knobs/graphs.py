@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from autotune.job.job import Job
 from autotune.knobs.activations import FINE_GRAINED
 from autotune.knobs.arrays import Mask
@@ -57,9 +55,8 @@ def _unquantizes_prediction(t: ConfigTable) -> Mask | bool:
         letters = "".join(hybrid.layers[own.start : own.stop] for own in last_stage)
         return 0 <= letters.find("*") < letters.find("E")
 
-    first, group = t.groups(SPLIT_KNOBS)
-    in_order = np.array(list(map(attends_first, *(t.values(name, first) for name in SPLIT_KNOBS))), bool)
-    return in_order[group] & t.equals(IMPL, "transformer_engine") & t.graphs("attn") & t.graphs("moe_router")
+    graphs_both = t.equals(IMPL, "transformer_engine") & t.graphs("attn") & t.graphs("moe_router")
+    return graphs_both & t.where(SPLIT_KNOBS, attends_first)
 
 
 def _has_attention_biases(t: ConfigTable) -> bool:

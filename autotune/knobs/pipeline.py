@@ -99,8 +99,7 @@ def _parts_shared_indexer(t: ConfigTable) -> Mask | bool:
 
     if all(t.model.chunk_starts):
         return False
-    first, group = t.groups(SPLIT_KNOBS)
-    return np.array(list(map(parts, *(t.values(name, first) for name in SPLIT_KNOBS))), bool)[group]
+    return t.where(SPLIT_KNOBS, parts)
 
 
 def _has_empty_stage(t: ConfigTable) -> Mask:
@@ -108,8 +107,7 @@ def _has_empty_stage(t: ConfigTable) -> Mask:
         chunks = layout_chunks(layout) if layout else ("t",) * stages
         return any(not "".join(chunks[stage::stages]).strip("EL") for stage in range(stages))
 
-    first, group = t.groups((LAYOUT, "pipeline_model_parallel_size"))
-    return np.array(list(map(has_one, t.values(LAYOUT, first), t.pp[first].tolist())), bool)[group]
+    return t.where((LAYOUT, "pipeline_model_parallel_size"), has_one)
 
 
 def _split(default: bool | None, **declaration: Any) -> Any:

@@ -80,6 +80,11 @@ class ConfigTable:
         values, codes = self.columns[name]
         return [values[code] for code in codes[rows].tolist()]
 
+    def where(self, names: Sequence[str], test: Callable[..., bool]) -> Mask:
+        """Returns the rows whose values of these knobs pass `test`, which sees each combination once."""
+        first, group = self.groups(names)
+        return np.array(list(map(test, *(self.values(name, first) for name in names))), bool)[group]
+
     def equals(self, name: str, value: Any) -> Mask:
         values, codes = self.columns[name]
         if value not in values or len(values) == 1:
