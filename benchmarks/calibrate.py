@@ -139,7 +139,10 @@ class Runs:
             self.batches[run.job, run.software][number] = run.config
 
     def log_errors(self, logs, wanted=None, nudged=None, from_data_sheet=False):
-        """Only the runs that are `wanted` get a value."""
+        """Returns the logarithm of each run's predicted time over its measured one.
+
+        Only the runs that are `wanted` get a value.
+        """
         predicted = np.full(len(self.measured), np.nan)
         for (job, software), configs in self.batches.items():
             if wanted is None or wanted[list(configs)].any():

@@ -59,7 +59,10 @@ class Problem:
 
 
 class Machine:
-    """With no fault, it differs from the predictor by about 1% for each layout and micro batch."""
+    """A simulated machine, which gives each config a true step time and memory.
+
+    With no fault, it differs from the predictor by about 1% for each layout and micro batch.
+    """
 
     def __init__(self, problem: Problem, faults: list["Fault"], seed: int) -> None:
         self.problem, self.table, self.seed = problem, problem.everything.table, seed

@@ -91,7 +91,10 @@ def broken_rules(knob, table):
 
 
 def packed_without_standin(job):
-    """Only the ring has a stand-in for packed rows, and only without multi-token prediction."""
+    """Returns the knobs that must keep their defaults in a packed job.
+
+    Only the ring has a stand-in for packed rows, and only without multi-token prediction.
+    """
     return {"cp_comm_type", *(["context_parallel_size"] if job.model.mtp_num_layers else [])}
 
 
@@ -198,7 +201,10 @@ def report(starts):
 
 
 def strict(starter, seed, numbers):
-    """A rule whose configs all start is too strict, or guards against what only a GPU would show."""
+    """Prints how often Megatron starts a config that breaks each rule.
+
+    A rule whose configs all start is too strict, or guards against what only a GPU would show.
+    """
     outcomes = defaultdict(Counter)
     for number in numbers:
         job, config, reason = draw(seed, number, starter, breaks=True)

@@ -70,7 +70,10 @@ def _run(folder: Path) -> NoReturn:
 
 
 def _end_with_driver() -> None:
-    """The driver writes nothing during a start, so the input becomes readable only if the driver is gone."""
+    """Ends this process as soon as the driver has gone.
+
+    The driver writes nothing during a start, so the input becomes readable only if the driver is gone.
+    """
     select.select([sys.stdin], [], [])
     os._exit(1)
 

@@ -92,9 +92,10 @@ def _offered(usual: list[Modules], of_blocks: list[Modules]) -> list[Modules]:
 
 
 def _offloads_a_lone_layer(t: ConfigTable) -> Mask:
-    """Megatron keeps each module's last use in a stage on the GPU.
+    """Returns the rows in which Megatron's offloader would mix up its micro batches.
 
-    If that is also the first thing that its model chunk would offload, the chunk is taken for finished.
+    It keeps each module's last use in a stage on the GPU. If that is also the first thing that its model
+    chunk would offload, the chunk is taken for finished.
     """
 
     def has_lone_layer(modules: Modules | None, stages: int, *split: Any) -> bool:

@@ -45,8 +45,11 @@ def _replays_dropout(t: ConfigTable) -> Mask:
 
 
 def _unquantizes_prediction(t: ConfigTable) -> Mask | bool:
-    """Transformer Engine wraps each class of layer as it records, and unwraps a subclass wrongly if its
-    parent came first. Expert layers outside the graphs, as multi-token prediction's are, then run in bf16."""
+    """Returns the rows in which CUDA graphs take multi-token prediction out of fp8 or fp4.
+
+    Transformer Engine wraps each class of layer as it records, and unwraps a subclass wrongly if its
+    parent came first. Expert layers outside the graphs, as multi-token prediction's are, then run in bf16.
+    """
     if not ((hybrid := t.model.hybrid) and t.model.mtp_num_layers and t.job.quantization):
         return False
 

@@ -155,7 +155,10 @@ def _training_checks(
 
 
 def _ran_out(rehearsal: Rehearsal) -> bool:
-    """Only the GPU's allocator counts. "CUDA error: out of memory" here is a failure to pin host memory."""
+    """Says whether the rehearsal ran out of GPU memory.
+
+    Only the GPU's allocator counts. "CUDA error: out of memory" here is a failure to pin host memory.
+    """
     return "CUDA out of memory" in (rehearsal.error or "")
 
 

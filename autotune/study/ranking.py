@@ -93,7 +93,7 @@ class Ranking:
 
     @property
     def leaner_ties(self) -> list[Point]:
-        """Those of them that stay on the front, since they also need clearly less memory."""
+        """The passed-over points that stay on the front, since they also need clearly less memory."""
         limit = (1 - LEANER) * self.winner.result.memory if self.winner else 0
         return [point for point in self.passed_over if point.result.memory <= limit]
 

@@ -153,7 +153,10 @@ def test_a_python_that_cannot_load_megatron_starts_nothing(tmp_path):
 def test_a_winner_that_transformer_engine_refuses_gives_way_to_one_that_starts(
     tmp_path, monkeypatch, checking
 ):
-    """Without its rule, the search overlaps tensor-parallel traffic in a precision that has no buffers."""
+    """A rule is removed, so that the search proposes a config that Transformer Engine refuses.
+
+    Without its rule, the search overlaps tensor-parallel traffic in a precision that has no buffers.
+    """
     wrong = quantization.RECIPES["blockwise"]._replace(has_overlap_buffers=True)
     monkeypatch.setitem(quantization.RECIPES, "blockwise", wrong)
     fix = SMALL_FIXES | {"tensor_model_parallel_size": 8, "use_megatron_fsdp": False}

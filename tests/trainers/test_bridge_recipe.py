@@ -41,7 +41,7 @@ def saved(model=None, **sections):
 
 
 def exported(run, target="bridge", *, from_model=False, precision=None, **knobs):
-    """With `from_model`, as if the user had given only --model and --precision."""
+    """Returns the run's export. With `from_model`, it is as if the user gave only --model and --precision."""
     model = run.model.but(details=run.model.details.but(recipe=None)) if from_model else run.model
     usual = Preset(model, run.seq_length, run.global_batch_size)
     job = make_job(usual, real_bridge.GPUS, gpu_type="b200", precision=precision or run.precision)

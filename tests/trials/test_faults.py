@@ -62,7 +62,7 @@ def test_updates_that_report_success_and_change_nothing_are_not_counted(planted)
 
 
 def test_one_ranks_unchanged_sample_counts_only_if_its_weights_are_in_fp32(planted):
-    """In 16 bits, most of an honest update rounds away."""
+    """An unchanged 16-bit sample proves nothing, since most of an honest update rounds away."""
     assert not any(step.applied for step in planted["one-rank-skips"][1].steps)
     assert all(step.applied for report in planted["one-rank-rounds"] for step in report.steps)
 

@@ -190,6 +190,9 @@ class Trainer(Training):
         return (keys > self.position_ids[:, :, None]).unsqueeze(1)
 
     def _mean_loss(self, losses: list[Any], labelled: float) -> float:
-        """Only the last pipeline stage has losses, and every rank of its tensor group has the same ones."""
+        """Returns the step's loss per labelled token, over all ranks.
+
+        Only the last pipeline stage has losses, and every rank of its tensor group has the same ones.
+        """
         total = sum(loss["total"].double() for loss in losses)
         return self.reduce(total) / self.config.tensor_model_parallel_size / labelled

@@ -124,9 +124,10 @@ def _run_on_meta() -> torch.device:
 
 
 def _share_storage(emptied: torch.Tensor, rebuilt: torch.Tensor) -> None:
-    """Megatron compiles this function when it first recomputes a norm, which takes half a minute.
+    """Gives a tensor that recompute has emptied the storage of its rebuilt copy.
 
-    Like the compiled one, it keeps the rebuilt data alive, and allocates nothing that a trace would count.
+    Megatron would compile its own version, which takes half a minute. Like that one, this keeps the rebuilt
+    data alive, and allocates nothing that a trace would count.
     """
     storage = emptied.untyped_storage()
     torch._C.StorageBase.resize_(storage, rebuilt.untyped_storage().nbytes())  # type: ignore[attr-defined]
@@ -272,7 +273,10 @@ def _fused_meta_attention(
     is_causal: bool = False,
     **_: Any,
 ) -> torch.Tensor:
-    """On meta tensors PyTorch picks the kernel that keeps the s x s matrix, which no device would run."""
+    """Runs attention with a fused kernel, which keeps no scores.
+
+    On meta tensors PyTorch picks the kernel that keeps the s x s matrix, which no device would run.
+    """
     mask = None if attn_mask is None else attn_mask.to(query.dtype)
     attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     return attend(query, key, value, is_causal=is_causal, attn_mask=mask)[0]

@@ -102,7 +102,10 @@ def _route_evenly(module: Any) -> None:
             return original(self, tokens, *rest)
 
     def even_selection(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        """Before megatron-core 0.17, the unfused permutation selects its tokens by a mask."""
+        """Runs `permute` with a selection of the expected size.
+
+        Before megatron-core 0.17, the unfused permutation selects its tokens by a mask.
+        """
         count = options.get("num_out_tokens")
         with patch.object(torch.Tensor, "masked_select", lambda x, _: x.flatten()[:count].clone()):
             return original(*arguments, **options)

@@ -120,7 +120,10 @@ def _replace_delta_net(module: Any, kernels: bool) -> None:
 
 
 def _trust_document_ends(module: Any) -> None:
-    """DeltaNet checks the values at which packed documents end, and meta tensors have none."""
+    """Skips DeltaNet's check of packed rows.
+
+    DeltaNet checks the values at which packed documents end, and meta tensors have none.
+    """
 
     def resolve(self: Any, padded: Any, actual: Any, *_: Any, **__: Any) -> Any:
         return actual if padded is None else padded

@@ -35,7 +35,10 @@ def install(device: torch.device) -> None:
 
 
 def _trust_other_ranks(module: Any) -> None:
-    """Megatron asks the context-parallel ranks for their lengths, and skips that if it has no group."""
+    """Skips sparse attention's check of the other ranks' lengths.
+
+    Megatron asks the context-parallel ranks for their lengths, and skips that if it has no group.
+    """
     if hasattr(module, name := "_validate_nonpacked_cp_uniform_length"):
         around(module, name, lambda check, **given: check(**given | {"cp_group": None}))
 

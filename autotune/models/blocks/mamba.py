@@ -144,7 +144,10 @@ class Mamba(Mixer):
         return [Peak(batch.hidden_bytes + np.maximum(in_scan, in_out_proj))]
 
     def _repeated_groups(self, batch: MicroBatch) -> Array:
-        """With fewer groups than ranks, context parallelism gives several ranks a copy of each."""
+        """Returns the extra elements that a rank holds because its groups are copies.
+
+        With fewer groups than ranks, context parallelism gives several ranks a copy of each.
+        """
         copies = np.maximum(batch.tp * batch.cp / self.mamba_num_groups, 1)
         return (copies - 1) * self.share(batch) * (self.convolved_size - self.inner_size)
 

@@ -142,7 +142,7 @@ class SparseAttention(LatentAttention):
         return attending + self.has_indexer * self._index_size * seq_length
 
     def saved_tensors(self, batch: MicroBatch) -> list[SavedTensor]:
-        """Of this block, fine-grained offload reaches only the norm."""
+        """Returns the saved tensors, of which fine-grained offload reaches only the norm's."""
         tensors = super().saved_tensors(batch)
         return [each if each.offload == "attn_norm" else replace(each, offload=None) for each in tensors]
 
